@@ -1,0 +1,120 @@
+"""What every backend offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from minillm.errors import ContextError, InputError
+from minillm.picker.cost import Candidate, Shape
+from minillm.program import Program
+from minillm.quant.weights import Floats
+
+
+class State(ABC):
+    """One sequence's KV cache and recurrent memory. It grows with use, and is freed when dropped.
+
+    The caller tracks the length. The KV cache is rewound by starting a span at an earlier position. Recurrent memory
+    is rewound by `restore`, or by starting a span at position 0.
+    """
+
+    @abstractmethod
+    def snapshot(self) -> Any:
+        """A copy of the recurrent memory, which any state of the same engine can restore."""
+
+    @abstractmethod
+    def restore(self, snapshot: Any) -> None: ...
+
+    @abstractmethod
+    def copy_cache(self, source: Any, length: int) -> None:
+        """Take the first `length` positions of another state's KV cache."""
+
+
+class Span(NamedTuple):
+    """Tokens that continue one sequence."""
+
+    state: Any  # a State of the engine that runs the span
+    start: int  # the first token's position
+    tokens: Sequence[int]
+    wanted: int  # the last `wanted` tokens get a row of output
+
+
+class Engine(ABC):
+    """A program bound to buffers and kernels. One thread at a time may use it."""
+
+    def __init__(self, program: Program, context: int, batch: int) -> None:
+        self.program = program
+        self.context = context
+        self.batch = batch  # the most tokens that one step takes
+        self._vocabulary = program.vocabulary
+
+    def step(self, spans: Sequence[Span]) -> Floats:
+        """Run spans of different sequences together. Returns a new array of their wanted rows, in order."""
+        assert 0 < sum(len(span.tokens) for span in spans) <= self.batch
+        assert len({id(span.state) for span in spans}) == len(spans)
+        for _, start, tokens, wanted in spans:
+            assert start >= 0 and 0 <= wanted <= len(tokens)
+            if start + len(tokens) > self.context:
+                raise ContextError(f"{start + len(tokens)} tokens do not fit in a context of {self.context}")
+            if min(tokens) < 0 or max(tokens) >= self._vocabulary:
+                raise InputError(f"token ids must be from 0 to {self._vocabulary - 1}")
+        return self._run(spans)
+
+    @abstractmethod
+    def _run(self, spans: Sequence[Span]) -> Floats: ...
+
+    @abstractmethod
+    def new_state(self) -> State: ...
+
+    def profile(self, spans: Sequence[Span]) -> dict[str, float]:
+        """Run a step, and return the seconds spent in each kind of work."""
+        raise NotImplementedError
+
+    def close(self) -> None:  # noqa: B027
+        """Free threads and device memory now. Dropping the engine does so too."""
+
+
+class Limits(NamedTuple):
+    """The measured roofline."""
+
+    bytes_per_second: float
+    multiply_adds_per_second: float
+
+
+class Backend(ABC):
+    name: str  # "cpu", "vulkan" or "reference"
+    description: str  # one line about the hardware
+    threads: int = 1
+
+    @abstractmethod
+    def bind(self, program: Program, context: int) -> Engine: ...
+
+
+class KernelBackend(Backend):
+    """A backend whose matmul kernels compete, so that `tune`, `bench` and `selftest` can work on it."""
+
+    family: str  # names the shipped profile: an instruction set, or a class of GPU
+    hardware: str  # names the user's profile: the exact processor or device
+    workers: int  # tiles that can run at once: threads, or workgroups
+
+    @abstractmethod
+    def bind(self, program: Program, context: int, *, force: Candidate | None = None, poison: bool = False) -> Engine:
+        """`force` replaces the picker for matmuls of its type. `poison` fills results with NaN before each step."""
+
+    @abstractmethod
+    def variants(self, type_name: str) -> list[Candidate]:
+        """Every matmul kernel that this hardware can run for a fast type, right or wrong. `force` takes any."""
+
+    @abstractmethod
+    def candidates(self, type_name: str) -> list[Candidate]:
+        """The variants that passed their check against the reference. Only these are picked."""
+
+    @abstractmethod
+    def time_matmul(self, shape: Shape, candidates: Sequence[Candidate], rounds: int) -> list[float]:
+        """Seconds for each candidate with cold weights, from `rounds` rounds that alternate between them."""
+
+    @abstractmethod
+    def measure_limits(self) -> Limits: ...
+
+    @abstractmethod
+    def activation_block(self, type_name: str) -> int:
+        """How many activations share an int8 scale in this type's matmuls; 0 if they stay floats."""

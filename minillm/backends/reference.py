@@ -1,0 +1,158 @@
+"""What each operation means, in NumPy and float64. Slow, and the standard that kernels are held to."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minillm import program as ops
+from minillm.backends.base import Backend, Engine, Span, State
+from minillm.program import Op, Program
+from minillm.quant.weights import Floats
+
+Array = NDArray[np.float64]
+F16_MAX = 65504.0
+
+
+def sigmoid(x: Array) -> Array:
+    return np.exp(-np.logaddexp(0, -x))
+
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "identity": lambda x: x,
+    "sigmoid": sigmoid,
+    "silu": lambda x: x * sigmoid(x),
+    "gelu": lambda x: 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+}
+
+
+class ReferenceState(State):
+    def __init__(self) -> None:
+        # Arrays are replaced and never changed, so copies can share them.
+        self.caches: dict[Op, Array] = {}  # (positions, keys or values, heads, head size)
+        self.memories: dict[Op, Array] = {}
+
+    def snapshot(self) -> dict[Op, Array]:
+        return dict(self.memories)
+
+    def restore(self, snapshot: dict[Op, Array]) -> None:
+        self.memories = dict(snapshot)
+
+    def copy_cache(self, source: "ReferenceState", length: int) -> None:
+        self.caches = {op: cache[:length] for op, cache in source.caches.items()}
+
+
+class ReferenceEngine(Engine):
+    def __init__(self, program: Program, context: int) -> None:
+        super().__init__(program, context, batch=512)
+        self._matrices = {weights: weights.to_floats() for weights in program.matrices}
+
+    def new_state(self) -> ReferenceState:
+        return ReferenceState()
+
+    def _run(self, spans: Sequence[Span]) -> Floats:
+        with np.errstate(all="ignore"):
+            return np.concatenate([self.evaluate(span)[self.program.output] for span in spans]).astype(np.float32)
+
+    def evaluate(self, span: Span) -> dict[Op, Array]:
+        """Every operation's result, unrounded."""
+        if span.start == 0:
+            span.state.memories = {}
+        results: dict[Op, Array] = {}
+        for op in self.program.ops:
+            results[op] = self._apply(op, span, *(results[source] for source in op.inputs))
+        return results
+
+    def _apply(self, op: Op, span: Span, *inputs: Array) -> Array:
+        positions = span.start + np.arange(len(span.tokens))
+        if isinstance(op, ops.Embed):
+            return op.table.take(np.array(span.tokens)).to_floats().astype(np.float64)
+        x = inputs[0]
+        match op:
+            case ops.Matmul():
+                return x @ self._matrices[op.weights].T
+            case ops.Norm():
+                runs = x.reshape(-1, len(op.gain))
+                return (runs / np.sqrt((runs**2).mean(axis=1, keepdims=True) + op.epsilon) * op.gain).reshape(x.shape)
+            case ops.Affine():
+                return x * op.scale + (0 if op.bias is None else op.bias)
+            case ops.Add():
+                return x + inputs[1]
+            case ops.Gate():
+                return ACTIVATIONS[op.activation](x) * inputs[1]
+            case ops.Softcap():
+                return op.cap * np.tanh(x / op.cap)
+            case ops.Slice():
+                return x[:, op.start : op.stop]
+            case ops.Wanted():
+                return x[len(x) - span.wanted :]
+            case ops.Rope():
+                return _rope(op, positions, x)
+            case ops.Remember():
+                return _remember(op, span, *inputs)
+            case ops.Attention():
+                return _attention(op, positions, *inputs)
+            case ops.ShortConv():
+                return _short_conv(op, span.state, x)
+            case ops.DeltaNet():
+                return _delta_net(op, span.state, *inputs)
+        raise NotImplementedError(type(op))
+
+
+def _rope(op: ops.Rope, positions: NDArray[np.integer], x: Array) -> Array:
+    pairs = np.arange(len(op.rotation.frequencies))
+    left, right = (pairs, pairs + len(pairs)) if op.rotation.neox else (2 * pairs, 2 * pairs + 1)
+    cos, sin = op.rotation.table(positions).transpose(1, 0, 2)[:, :, None]
+    heads = x.reshape(len(x), -1, op.head_size)
+    turned = heads.copy()
+    turned[..., left] = heads[..., left] * cos - heads[..., right] * sin
+    turned[..., right] = heads[..., left] * sin + heads[..., right] * cos
+    return turned.reshape(x.shape)
+
+
+def _remember(op: ops.Remember, span: Span, keys: Array, values: Array) -> Array:
+    new = np.stack([keys, values], axis=1).reshape(len(keys), 2, op.heads, op.head_size)
+    new = new.clip(-F16_MAX, F16_MAX).astype(np.float16).astype(np.float64)
+    span.state.caches[op] = np.concatenate([span.state.caches.get(op, new)[: span.start], new])
+    return span.state.caches[op]
+
+
+def _attention(op: ops.Attention, positions: NDArray[np.integer], queries: Array, cache: Array) -> Array:
+    keys, values = cache.repeat(op.group, axis=2).transpose(1, 2, 0, 3)  # (heads, positions, head size)
+    heads = queries.reshape(len(queries), -1, op.cache.head_size).transpose(1, 0, 2)
+    scores = heads @ keys.transpose(0, 2, 1) * op.scale
+    if op.softcap:
+        scores = op.softcap * np.tanh(scores / op.softcap)
+    age = positions[:, None] - np.arange(len(cache))
+    scores = np.where((age >= 0) & (age < (op.window or np.inf)), scores, -np.inf)
+    shares = np.exp(scores - scores.max(axis=2, keepdims=True))
+    return (shares / shares.sum(axis=2, keepdims=True) @ values).transpose(1, 0, 2).reshape(queries.shape)
+
+
+def _short_conv(op: ops.ShortConv, state: ReferenceState, x: Array) -> Array:
+    history = np.concatenate([state.memories.get(op, np.zeros((len(op.taps) - 1, op.width))), x])
+    state.memories[op] = history[len(x) :]
+    return ACTIVATIONS[op.activation](np.sum([tap * history[i : i + len(x)] for i, tap in enumerate(op.taps)], axis=0))
+
+
+def _delta_net(op: ops.DeltaNet, state: ReferenceState, *inputs: Array) -> Array:
+    heads, key_size, value_size = op.memory_shape
+    key_head = np.arange(heads) % op.key_heads
+    memory = state.memories.get(op, np.zeros(op.memory_shape))
+    out = []
+    for query, key, value, decay, strength in zip(*inputs, strict=True):
+        query, key = (x.reshape(-1, key_size, 1)[key_head] for x in (query, key))
+        memory = memory * np.exp(op.decay_rate * np.logaddexp(0, decay))[:, None, None]
+        surprise = value.reshape(heads, value_size) - (memory * key).sum(axis=1)
+        memory = memory + key * (sigmoid(strength)[:, None] * surprise)[:, None, :]
+        out.append((memory * query).sum(axis=1).ravel())
+    state.memories[op] = memory
+    return np.array(out)
+
+
+class ReferenceBackend(Backend):
+    name = "reference"
+    description = "NumPy, float64"
+
+    def bind(self, program: Program, context: int) -> ReferenceEngine:
+        return ReferenceEngine(program, context)

@@ -1,0 +1,288 @@
+"""The few operations that a forward pass is made of.
+
+An operation is also its result: a float32 matrix with one row a token and `width` columns, never changed afterwards.
+`backends/reference.py` defines what each one means. Constructors check every shape, because kernels do not.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minillm.errors import ModelError
+from minillm.quant.weights import Floats, Weights
+
+Activation = Literal["identity", "silu", "gelu", "sigmoid"]  # gelu is the tanh form
+
+
+@dataclass(eq=False, repr=False)
+class Op:
+    width: int = field(init=False)
+
+    @property
+    def inputs(self) -> list["Op"]:
+        values = (getattr(self, entry.name) for entry in fields(self))
+        return [value for value in values if isinstance(value, Op)]
+
+    def _shape(self, width: int, fits: bool = True, what: str = "") -> None:
+        if not fits or width <= 0:
+            raise ModelError(f"the model's shapes disagree at {what or type(self).__name__}; the file is damaged")
+        self.width = width
+
+
+@dataclass(eq=False, repr=False)
+class Embed(Op):
+    """Each token's row of the table."""
+
+    table: Weights
+
+    def __post_init__(self) -> None:
+        self._shape(self.table.columns)
+
+
+@dataclass(eq=False, repr=False)
+class Matmul(Op):
+    """x @ weights.T"""
+
+    x: Op
+    weights: Weights
+
+    def __post_init__(self) -> None:
+        self._shape(self.weights.rows, self.x.width == self.weights.columns, repr(self.weights.name))
+
+
+@dataclass(eq=False, repr=False)
+class Norm(Op):
+    """RMS norm over each run of len(gain) columns (a whole row, or a head), times the gain."""
+
+    x: Op
+    gain: Floats
+    epsilon: float
+
+    def __post_init__(self) -> None:
+        self._shape(self.x.width, self.gain.ndim == 1 and self.gain.size > 0 and self.x.width % self.gain.size == 0)
+
+
+@dataclass(eq=False, repr=False)
+class Affine(Op):
+    """x * scale + bias"""
+
+    x: Op
+    scale: float = 1.0
+    bias: Floats | None = None
+
+    def __post_init__(self) -> None:
+        self._shape(self.x.width, self.bias is None or self.bias.shape == (self.x.width,))
+
+
+@dataclass(eq=False, repr=False)
+class Add(Op):
+    x: Op
+    y: Op
+
+    def __post_init__(self) -> None:
+        self._shape(self.x.width, self.x.width == self.y.width)
+
+
+@dataclass(eq=False, repr=False)
+class Gate(Op):
+    """activation(gate) * x"""
+
+    gate: Op
+    x: Op
+    activation: Activation
+
+    def __post_init__(self) -> None:
+        self._shape(self.x.width, self.x.width == self.gate.width)
+
+
+@dataclass(eq=False, repr=False)
+class Softcap(Op):
+    """cap * tanh(x / cap)"""
+
+    x: Op
+    cap: float
+
+    def __post_init__(self) -> None:
+        self._shape(self.x.width, self.cap > 0)
+
+
+@dataclass(eq=False, repr=False)
+class Slice(Op):
+    """x[:, start:stop]"""
+
+    x: Op
+    start: int
+    stop: int
+
+    def __post_init__(self) -> None:
+        self._shape(self.stop - self.start, self.start >= 0 and self.stop <= self.x.width)
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """How RoPE turns each pair of a head's first 2 * len(frequencies) columns. Equal rotations share a table."""
+
+    frequencies: tuple[float, ...]  # radians a position
+    neox: bool  # pairs column i with i + len(frequencies), and not 2i with 2i + 1
+    magnitude: float = 1.0
+    growth: float = 0.0  # the magnitude is multiplied by 1 + growth * log(1 + position // growth_period)
+    growth_period: int = 1
+
+    def table(self, positions: NDArray[np.integer]) -> NDArray[np.float64]:
+        """(positions, 2, pairs): the cosines and the sines, each times the magnitude."""
+        angles = positions[:, None] * np.array(self.frequencies)
+        magnitude = self.magnitude * (1 + self.growth * np.log1p(positions // self.growth_period))
+        return np.stack([np.cos(angles), np.sin(angles)], axis=1) * magnitude[:, None, None]
+
+
+@dataclass(eq=False, repr=False)
+class Rope(Op):
+    x: Op
+    head_size: int
+    rotation: Rotation
+
+    def __post_init__(self) -> None:
+        fits = 0 < 2 * len(self.rotation.frequencies) <= self.head_size and self.x.width % self.head_size == 0
+        self._shape(self.x.width, fits)
+
+
+@dataclass(eq=False, repr=False)
+class Remember(Op):
+    """Append keys and values to a sequence's cache, as f16 that saturates. Only Attention can read the result."""
+
+    keys: Op
+    values: Op
+    head_size: int
+
+    def __post_init__(self) -> None:
+        fits = self.head_size > 0 and self.keys.width == self.values.width and self.keys.width % self.head_size == 0
+        self._shape(self.keys.width, fits)
+
+    @property
+    def heads(self) -> int:
+        return self.width // self.head_size
+
+
+@dataclass(eq=False, repr=False)
+class Attention(Op):
+    """Causal attention. Query head h reads cache head h // group. Several layers may read one cache."""
+
+    queries: Op
+    cache: Remember
+    scale: float
+    window: int = 0  # a token sees this many positions, its own included; 0 for all
+    softcap: float = 0.0  # applied to the scaled scores; 0 for none
+
+    def __post_init__(self) -> None:
+        fits = self.queries.width % self.cache.width == 0 and 0 <= self.window < 2**31 and self.softcap >= 0
+        self._shape(self.queries.width, fits)
+
+    @property
+    def group(self) -> int:
+        return self.width // self.cache.width
+
+
+@dataclass(eq=False, repr=False)
+class ShortConv(Op):
+    """A causal convolution of each column over time. The last tap meets the current token. Recurrent."""
+
+    x: Op
+    taps: Floats  # (taps, width)
+    activation: Activation
+
+    def __post_init__(self) -> None:
+        self._shape(self.x.width, self.taps.shape[1:] == (self.x.width,) and len(self.taps) >= 2)
+
+
+@dataclass(eq=False, repr=False)
+class DeltaNet(Op):
+    """The gated delta rule, with a (key size, value size) memory for each value head. Recurrent.
+
+    Value head h reads query and key head h % key_heads. Queries and keys arrive normalised and scaled.
+    """
+
+    queries: Op
+    keys: Op
+    values: Op
+    decay: Op  # a head's memory is multiplied by exp(decay_rate * softplus(decay))
+    strength: Op  # a head writes with strength sigmoid(strength)
+    decay_rate: Floats  # (value heads,), negative
+    key_heads: int
+
+    def __post_init__(self) -> None:
+        fits = (
+            self.decay_rate.shape == (self.decay.width,) == (self.strength.width,)
+            and self.queries.width == self.keys.width
+            and self.key_heads > 0
+            and self.keys.width % self.key_heads == 0
+            and self.values.width % self.decay.width == 0
+        )
+        self._shape(self.values.width, fits)
+
+    @property
+    def memory_shape(self) -> tuple[int, int, int]:
+        """(value heads, key size, value size)"""
+        return self.decay.width, self.keys.width // self.key_heads, self.width // self.decay.width
+
+
+@dataclass(eq=False, repr=False)
+class Wanted(Op):
+    """Only the rows whose output was asked for. What follows may not depend on positions or on other rows."""
+
+    x: Op
+
+    def __post_init__(self) -> None:
+        self._shape(self.x.width)
+
+
+class Program:
+    """Everything that `output` depends on, in an order that can be run."""
+
+    def __init__(self, output: Op) -> None:
+        self.output = output if any(isinstance(op, Wanted) for op in _inputs_first(output)) else Wanted(output)
+        self.ops = list(_inputs_first(self.output))
+        self.narrowed: set[Op] = set()  # results that have only the wanted rows
+        for op in self.ops:
+            narrow = [source in self.narrowed for source in op.inputs]
+            if any(narrow):
+                assert all(narrow) and not isinstance(op, Rope | Remember | Attention | ShortConv | DeltaNet | Wanted)
+            if any(narrow) or isinstance(op, Wanted):
+                self.narrowed.add(op)
+
+    @cached_property
+    def readers(self) -> dict[Op, list[Op]]:
+        readers: dict[Op, list[Op]] = {op: [] for op in self.ops}
+        for op in self.ops:
+            for source in op.inputs:
+                readers[source].append(op)
+        return readers
+
+    @property
+    def vocabulary(self) -> int:
+        """Token ids must be below this."""
+        return min(op.table.rows for op in self.ops if isinstance(op, Embed))
+
+    @property
+    def recurrent(self) -> bool:
+        return any(isinstance(op, ShortConv | DeltaNet) for op in self.ops)
+
+    @property
+    def matrices(self) -> list[Weights]:
+        return [op.weights for op in self.ops if isinstance(op, Matmul)]
+
+
+def _inputs_first(output: Op) -> Iterator[Op]:
+    """Depth first, with its own stack, since a deep model would exhaust Python's."""
+    seen, stack = {output}, [(output, iter(output.inputs))]
+    while stack:
+        op, sources = stack[-1]
+        source = next((source for source in sources if source not in seen), None)
+        if source is None:
+            yield stack.pop()[0]
+        else:
+            seen.add(source)
+            stack.append((source, iter(source.inputs)))

@@ -1,0 +1,1 @@
+"""Tensor types and block formats, described as data."""

@@ -1,0 +1,83 @@
+"""A matrix as a GGUF file stores it."""
+
+import mmap
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minillm.errors import ModelError
+from minillm.quant.formats import FAST_TYPES
+from minillm.quant.types import TYPES, TensorType
+
+Floats = NDArray[np.float32]
+_WEIGHTS_A_PASS = 1 << 22  # bounds the float copy that the general route makes
+_PAGE_TABLE_SPAN = 2 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """`rows` x `columns` weights. A vector has one row, and further dimensions are folded into the rows."""
+
+    name: str
+    type: TensorType
+    columns: int
+    data: NDArray[np.uint8]  # (rows, row bytes), C-contiguous
+    mapping: mmap.mmap | None = None  # the read-only file mapping that `data` lies in
+
+    def __post_init__(self) -> None:
+        # Kernels have no bounds checks, and trust this.
+        whole_blocks = self.columns > 0 and self.columns % self.type.block_size == 0
+        if not whole_blocks or self.data.shape[1:] != (self.type.row_bytes(self.columns),) or not self.rows:
+            raise ModelError(f"tensor {self.name!r}: rows of {self.columns} are not whole {self.type.name} blocks")
+        assert self.data.flags.c_contiguous
+
+    @classmethod
+    def from_floats(cls, values: NDArray[np.floating], type_name: str = "F32", name: str = "") -> "Weights":
+        """Round a matrix to any type that the gguf package can write."""
+        data: NDArray = np.ascontiguousarray(np.atleast_2d(values), np.float32)
+        if type_name != "F32":
+            import gguf
+
+            data = gguf.quantize(data, gguf.GGMLQuantizationType[type_name])
+        return cls(name, TYPES[type_name], values.shape[-1], data.view(np.uint8))
+
+    @property
+    def rows(self) -> int:
+        return len(self.data)
+
+    def take(self, rows: slice | NDArray[np.integer]) -> "Weights":
+        """Some of the rows: a view for a slice, a copy for indices."""
+        return replace(self, data=self.data[rows], mapping=self.mapping if isinstance(rows, slice) else None)
+
+    def to_floats(self) -> Floats:
+        """The exact values, from the gguf package, which shares no code with the kernels."""
+        if self.type.name == "F32":
+            return self.data.view(np.float32)
+        import gguf
+
+        try:
+            with np.errstate(all="ignore"):
+                return gguf.dequantize(self.data, gguf.GGMLQuantizationType(self.type.id))
+        except (NotImplementedError, ValueError):
+            raise ModelError(f"tensor {self.name!r} has type {self.type.name}, which minillm cannot run") from None
+
+    def in_fast_type(self) -> "Weights":
+        """The general route: a type without kernels of its own becomes Q8_0."""
+        if self.type.name in FAST_TYPES:
+            return self
+        step = max(1, _WEIGHTS_A_PASS // self.columns)
+        data = np.empty((self.rows, TYPES["Q8_0"].row_bytes(self.columns)), np.uint8)
+        for first in range(0, self.rows, step):
+            rows = slice(first, first + step)
+            with np.errstate(all="ignore"):
+                data[rows] = Weights.from_floats(self.take(rows).to_floats(), "Q8_0").data
+        self.release()
+        return Weights(self.name, TYPES["Q8_0"], self.columns, data)
+
+    def release(self) -> None:
+        """Drop the file's pages from this process once they are copied. Reading them again still works."""
+        if self.mapping is not None and hasattr(mmap, "MADV_DONTNEED"):
+            start = self.data.ctypes.data - np.frombuffer(self.mapping, np.uint8).ctypes.data
+            before = start % _PAGE_TABLE_SPAN  # a fault maps the neighbouring pages too
+            self.mapping.madvise(mmap.MADV_DONTNEED, start - before, before + self.data.nbytes)
