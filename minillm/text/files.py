@@ -1,0 +1,22 @@
+"""Reads prompt and template files."""
+
+import io
+import sys
+from os import PathLike
+from pathlib import Path
+
+from minillm.errors import InputError
+
+
+def read_text(path: str | PathLike[str]) -> str:
+    """The text of a UTF-8 file, or of standard input for "-", without a byte-order mark and with LF line ends."""
+    piped = str(path) == "-"
+    data = sys.stdin.buffer.read() if piped else Path(path).read_bytes()
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{'standard input' if piped else path} is not UTF-8 text: "
+            f"line {line} has the byte 0x{error.object[error.start]:02X}; save it as UTF-8"
+        ) from None

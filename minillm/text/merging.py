@@ -1,0 +1,189 @@
+"""The three kinds of tokenizer. Each cuts text into words, then merges a word's characters pair by pair."""
+
+import heapq
+import re
+import warnings
+from abc import ABC, abstractmethod
+from functools import cached_property
+
+from minillm.errors import ModelError
+from minillm.files.metadata import Metadata
+from minillm.text.vocabulary import Vocabulary
+
+SPACE = "▁"  # How SentencePiece writes a space.
+
+# Byte-level vocabularies write a byte as its Latin-1 character, or, if that is invisible, as one from U+0100 up.
+_INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+BYTE_LETTERS = "".join(chr(0x100 + _INVISIBLE.index(byte) if byte in _INVISIBLE else byte) for byte in range(256))
+_LETTER_BYTES = {letter: bytes([byte]) for byte, letter in enumerate(BYTE_LETTERS)}
+
+
+class Merger(ABC):
+    """Turns text that holds no special tokens into ids, and an ordinary token back into bytes."""
+
+    add_bos: bool
+    space_prefix = False
+
+    def __init__(self, vocabulary: Vocabulary, metadata: Metadata) -> None:
+        self.vocabulary = vocabulary
+
+    @abstractmethod
+    def words(self, text: str) -> list[str]:
+        """Cut text where no merge crosses."""
+
+    @abstractmethod
+    def rank(self, left: str, right: str) -> float | None:
+        """The lowest rank merges first; None never does."""
+
+    def encode_word(self, word: str) -> list[int]:
+        ids = self.vocabulary.ids
+        return [token for part in self.merge(word) for token in ([ids[part]] if part in ids else self.spell(part))]
+
+    def spell(self, part: str) -> list[int]:
+        """One token for each byte. A byte that has none is the unknown token, or failing that is left out."""
+        ids, unknown = self.vocabulary.ids, self.vocabulary.unknown_id
+        tokens = (ids.get(f"<0x{byte:02X}>", unknown) for byte in part.encode())
+        return [token for token in tokens if token is not None]
+
+    def decode(self, token: str) -> bytes:
+        return token.replace(SPACE, " ").encode(errors="replace")
+
+    def merge(self, word: str) -> list[str]:
+        """Merge the best pair, leftmost first, until none is left. A heap of candidates makes it O(n log n)."""
+        size = len(word)
+        # The part that starts at i ends at ends[i] (0 once it is merged away); the part before starts at before[i].
+        ends, before = list(range(1, size + 1)), list(range(-1, size))
+        heap: list[tuple[float, int, int, int]] = []
+
+        def offer(start: int, middle: int, end: int) -> None:
+            rank = self.rank(word[start:middle], word[middle:end])
+            if rank is not None:
+                heapq.heappush(heap, (rank, start, middle, end))
+
+        for start in range(size - 1):
+            offer(start, start + 1, start + 2)
+        while heap:
+            _, start, middle, end = heapq.heappop(heap)
+            if ends[start] != middle or ends[middle] != end:
+                continue  # One of the two has merged with something else since.
+            ends[start], ends[middle], before[end] = end, 0, start
+            if start > 0:
+                offer(before[start], start, end)
+            if end < size:
+                offer(start, end, ends[end])
+        return [word[start:end] for start, end in enumerate(ends) if end]
+
+
+class SentencePiece(Merger):
+    """Merges the pair that makes the token with the highest score."""
+
+    add_bos = True
+
+    def __init__(self, vocabulary: Vocabulary, metadata: Metadata) -> None:
+        super().__init__(vocabulary, metadata)
+        self.space_prefix = metadata.flag("tokenizer.ggml.add_space_prefix", default=True)
+        self._scores = vocabulary.column("scores", 0)
+
+    @cached_property
+    def _word_start(self) -> re.Pattern[str]:
+        return word_start(self.vocabulary.tokens)
+
+    def words(self, text: str) -> list[str]:
+        return self._word_start.split(SPACE * self.space_prefix + text.replace(" ", SPACE))
+
+    def rank(self, left: str, right: str) -> float | None:
+        token = self.vocabulary.ids.get(left + right)
+        return None if token is None else -self._scores.item(token)
+
+
+class RankedMerges(Merger):
+    """Merges pairs in the order of the file's list."""
+
+    def __init__(self, vocabulary: Vocabulary, metadata: Metadata) -> None:
+        super().__init__(vocabulary, metadata)
+        self._merges = metadata.texts("tokenizer.ggml.merges")
+
+    @cached_property
+    def _ranks(self) -> dict[str, int]:
+        # Backwards, so that the first of two equal entries wins.
+        return dict(zip(reversed(self._merges), reversed(range(len(self._merges))), strict=True))
+
+    def rank(self, left: str, right: str) -> float | None:
+        return self._ranks.get(f"{left} {right}")
+
+
+class ByteLevel(RankedMerges):
+    """GPT-2's scheme: a pre-tokenizer cuts the words, and merges work on their bytes."""
+
+    def __init__(self, vocabulary: Vocabulary, metadata: Metadata) -> None:
+        from minillm.text.pretokenizers import find_pretokenizer  # Only this kind pays to import `regex`.
+
+        super().__init__(vocabulary, metadata)
+        name = metadata.text("tokenizer.ggml.pre", default="")
+        if not name:
+            warnings.warn(
+                "the file names no pre-tokenizer (tokenizer.ggml.pre), so answers may be worse; get a newer file",
+                stacklevel=2,
+            )
+        self._pretokenizer = find_pretokenizer(name or "default")
+        self.add_bos = self._pretokenizer.add_bos
+
+    def words(self, text: str) -> list[str]:
+        return self._pretokenizer.split(text)
+
+    def encode_word(self, word: str) -> list[int]:
+        letters = word.encode().decode("latin-1").translate(BYTE_LETTERS)
+        if self._pretokenizer.whole_words and letters in self.vocabulary.ids:
+            return [self.vocabulary.ids[letters]]
+        return super().encode_word(letters)
+
+    def spell(self, part: str) -> list[int]:
+        return [self.vocabulary.ids[letter] for letter in part if letter in self.vocabulary.ids]
+
+    def decode(self, token: str) -> bytes:
+        return b"".join(_LETTER_BYTES.get(letter) or letter.encode(errors="replace") for letter in token)
+
+
+class Gemma4(RankedMerges):
+    """Ranked merges on SentencePiece's alphabet, within lines and within runs of newlines."""
+
+    add_bos = True
+
+    @cached_property
+    def _word_start(self) -> re.Pattern[str]:
+        return word_start(self.vocabulary.tokens)
+
+    def words(self, text: str) -> list[str]:
+        lines = re.findall(r"\n+|[^\n]+", text.replace(" ", SPACE))
+        return [word for line in lines for word in self._word_start.split(line)]
+
+    def encode_word(self, word: str) -> list[int]:
+        if word.startswith("\n") and word in self.vocabulary.ids:
+            return [self.vocabulary.ids[word]]
+        return super().encode_word(word)
+
+
+def word_start(tokens: list[str]) -> re.Pattern[str]:
+    """Matches before each space that no token joins to the character on its left.
+
+    Merging a whole text at once gives the same ids as merging between such cuts, but words repeat and texts do not.
+    """
+    between = "\ud800"  # In no token, since it is not valid Unicode.
+    joined = set(re.findall(f"{SPACE}(?<=([^{between}]){SPACE})", between.join(tokens))) | {SPACE}
+    return re.compile(f"(?={SPACE})(?<=[^{re.escape(''.join(joined))}])")
+
+
+MERGERS: dict[str, type[SentencePiece | ByteLevel | Gemma4]] = {
+    "llama": SentencePiece,
+    "gpt2": ByteLevel,
+    "gemma4": Gemma4,
+}
+
+
+def find_merger(metadata: Metadata) -> type[SentencePiece | ByteLevel | Gemma4]:
+    name = metadata.text("tokenizer.ggml.model", default="none")
+    if name in ("none", "no_vocab"):
+        raise ModelError("the file holds no tokenizer (tokenizer.ggml.model)")
+    if name not in MERGERS:
+        raise ModelError(f"the tokenizer {name[:80]!r} is not supported; supported: {', '.join(MERGERS)}")
+    return MERGERS[name]

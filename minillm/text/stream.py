@@ -1,0 +1,45 @@
+"""Generated tokens to text, as they come."""
+
+import codecs
+from collections.abc import Sequence
+
+from minillm.errors import InputError
+from minillm.text.tokenizer import Tokenizer
+
+
+class TextStream:
+    """Holds back a character until all its bytes have come, and text for as long as it may start a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = ()) -> None:
+        self._tokenizer = tokenizer
+        self._stops = [stop] if isinstance(stop, str) else list(stop)
+        if not all(isinstance(text, str) and text for text in self._stops):
+            raise InputError("a stop string must be text of at least one character")
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+        #: Whether a stop string has appeared. Nothing comes out from its start on.
+        self.stopped = False
+
+    def push(self, id: int) -> str:
+        """Take a token, and return the text that is now certain."""
+        return self._release(self._decoder.decode(self._tokenizer.piece(id)))
+
+    def flush(self) -> str:
+        """Return what was held back, once no more tokens will come."""
+        text = self._release(self._decoder.decode(b"", final=True))
+        text, self._held = text + self._held, ""
+        return text
+
+    def _release(self, new: str) -> str:
+        if self.stopped:
+            return ""
+        text = self._held + new
+        if found := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+            self.stopped, self._held = True, ""
+            return text[: min(found)]
+        certain = next((start for start in range(len(text)) if self._starts_a_stop(text[start:])), len(text))
+        self._held = text[certain:]
+        return text[:certain]
+
+    def _starts_a_stop(self, text: str) -> bool:
+        return any(stop.startswith(text) for stop in self._stops)

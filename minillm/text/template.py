@@ -1,0 +1,145 @@
+"""A conversation to a prompt, by the model's chat template."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from jinja2 import Template, TemplateSyntaxError
+from jinja2.sandbox import SecurityError
+
+from minillm.errors import InputError, MinillmError, ModelError
+from minillm.text import marks
+from minillm.text.sandbox import Sandbox
+from minillm.text.tokenizer import Tokenizer, require_unicode
+
+Objects = Sequence[Mapping[str, Any]]
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+# Older converters gave turn markers the kind "user-defined", which is read from any text.
+_TURN_MARKER = re.compile(r"<\|\w+\|>|<start_of_turn>")
+
+
+class ChatTemplate:
+    """A Jinja chat template. It is compiled on first use, so a broken one does not stop plain completion."""
+
+    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+        self.source = source
+        self._tokenizer = tokenizer
+
+    def render(
+        self,
+        messages: Objects,
+        *,
+        tools: Objects | None = None,
+        reasoning: bool | None = None,
+        add_generation_prompt: bool = True,
+    ) -> str:
+        """The prompt as text. `reasoning` turns thinking on or off; None leaves it to the template."""
+        return marks.unmark(self._run(_as_json(messages, tools), reasoning, add_generation_prompt))
+
+    def encode(
+        self,
+        messages: Objects,
+        *,
+        tools: Objects | None = None,
+        reasoning: bool | None = None,
+        add_generation_prompt: bool = True,
+    ) -> list[int]:
+        """The prompt as ids. Only the template makes control tokens: the same text in a message stays text."""
+        conversation = _as_json(messages, tools)
+        marked = self._run(conversation, reasoning, add_generation_prompt)
+        found, quoted = marks.find_marks(marked), conversation.lower()
+
+        def allowed(token: int, start: int) -> bool:
+            if token not in self._reserved or found.get(start) == marks.WHOLE:
+                return True
+            if found.get(start) != marks.OPENED:
+                return False
+            # The template opened the tag. A message may have supplied its name only if that is a role.
+            name = re.sub(r"^\W+|\W+$", "", self._text_of(token)).lower()
+            return name in ROLES or name not in quoted
+
+        return self._with_one_bos(self._tokenizer._encode(marks.unmark(marked), allowed, self._reserved))
+
+    def _with_one_bos(self, ids: list[int]) -> list[int]:
+        """Some templates write BOS and some leave it to the tokenizer."""
+        tokenizer, bos = self._tokenizer, self._tokenizer.bos_id
+        if bos is None:
+            return ids
+        start = next(
+            (i for i, token in enumerate(ids) if token != bos and tokenizer.piece(token, True).strip()), len(ids)
+        )
+        if not tokenizer.add_bos and bos not in ids[:start]:
+            return ids
+        return [bos, *(token for token in ids[:start] if token != bos), *ids[start:]]
+
+    def _text_of(self, token: int | None) -> str:
+        return "" if token is None else self._tokenizer.piece(token, special=True).decode(errors="replace")
+
+    @cached_property
+    def _reserved(self) -> frozenset[int]:
+        """The tokens that no message may make."""
+        tokenizer = self._tokenizer
+        added = tokenizer._vocabulary.special_ids - tokenizer.control_ids
+        return tokenizer.control_ids.union(token for token in added if _TURN_MARKER.fullmatch(self._text_of(token)))
+
+    def _mark(self, text: str) -> str:
+        spans = self._tokenizer._specials.find(text, lambda token, _: token in self._reserved)
+        return marks.mark(text, [span.start for span in spans])
+
+    @cached_property
+    def _template(self) -> Template:
+        sandbox = Sandbox()
+        sandbox.filters["unmark"] = marks.unmark
+        try:
+            return sandbox.build(self.source, marks.Marker(self._mark))
+        except TemplateSyntaxError as error:
+            raise _unusable(f"line {error.lineno}: {error.message}") from None
+        except (SecurityError, RecursionError, SyntaxError, ValueError, MemoryError) as error:
+            raise _unusable(error) from None
+
+    def _run(self, conversation: str, reasoning: bool | None, add_generation_prompt: bool) -> str:
+        template = self._template
+        messages, tools = json.loads(conversation)
+        variables = {
+            "messages": messages,
+            "tools": tools or None,
+            "documents": None,
+            "add_generation_prompt": add_generation_prompt,
+            "bos_token": self._mark(self._text_of(self._tokenizer.bos_id)),
+            "eos_token": self._mark(self._text_of(self._tokenizer.eos_id)),
+        }
+        if reasoning is not None:
+            variables["enable_thinking"] = reasoning
+        try:
+            return Sandbox.run(template, variables, len(conversation))
+        except MinillmError as error:
+            raise InputError(marks.unmark(str(error))) from None
+        except (SecurityError, RecursionError) as error:
+            raise _unusable(error) from None
+        except Exception as error:  # A template is a program: it can fail in any way that Python can.
+            raise InputError(f"the chat template fails on these messages: {marks.unmark(str(error))[:300]}") from None
+
+
+def _as_json(messages: Objects, tools: Objects | None) -> str:
+    """Going through JSON checks the conversation, measures it, and keeps the caller's objects from the template."""
+    if isinstance(messages, str | Mapping) or not isinstance(messages, Sequence) or not messages:
+        raise InputError('the messages must be a list such as [{"role": "user", "content": "Hi"}], and not empty')
+    for number, message in enumerate(messages, 1):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise InputError(f'message {number} has no role; it must look like {{"role": "user", "content": "Hi"}}')
+    try:
+        conversation = json.dumps([list(map(dict, messages)), tools], ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"messages and tools may hold only what JSON can: {error}") from None
+    require_unicode(conversation)
+    return conversation
+
+
+def _unusable(reason: object) -> ModelError:
+    return ModelError(
+        f"the chat template cannot be used: {str(reason)[:300].rstrip('.')}; "
+        "give another with --chat-template-file, or complete plain text with --raw"
+    )

@@ -1,0 +1,115 @@
+"""Text to token ids and back, with the ids that llama.cpp gives."""
+
+import re
+from collections.abc import Callable, Iterable
+from functools import cache, cached_property
+from os import PathLike
+
+from minillm.errors import InputError
+from minillm.files.gguf import read_gguf
+from minillm.files.metadata import Metadata
+from minillm.text.merging import Gemma4, find_merger
+from minillm.text.specials import SpecialFinder
+from minillm.text.vocabulary import BYTE, NORMAL, Vocabulary
+
+
+class Tokenizer:
+    """The tokenizer of a GGUF file. It never changes, so threads may share it."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        merger = find_merger(metadata)
+        self._vocabulary = vocabulary = Vocabulary(metadata)
+        self._merger = merger(vocabulary, metadata)
+        self._name = str(metadata.get("general.name", "")).lower()
+        self.bos_id = vocabulary.bos_id
+        self.eos_id = vocabulary.eos_id
+        #: Every token that ends a turn.
+        self.end_ids = vocabulary.end_ids
+        #: The tokens that structure a prompt and are no part of its text.
+        self.control_ids = vocabulary.control_ids
+        # Early Gemma 4 files wrongly say that the model takes no BOS.
+        wanted = merger is Gemma4 or metadata.flag("tokenizer.ggml.add_bos_token", default=self._merger.add_bos)
+        #: Whether the model expects its input to start with BOS.
+        self.add_bos = wanted and self.bos_id is not None
+
+    @classmethod
+    def from_gguf(cls, path: str | PathLike[str]) -> "Tokenizer":
+        """Read the tokenizer of a model, or of a vocabulary-only file."""
+        return cls(read_gguf(path).metadata)
+
+    @classmethod
+    def from_metadata(cls, metadata: Metadata) -> "Tokenizer":
+        return cls(metadata)
+
+    def __len__(self) -> int:
+        return len(self._vocabulary.tokens)
+
+    def encode(self, text: str, bos: bool = False, special: bool = False) -> list[int]:
+        """The ids of a text.
+
+        With `bos`, they start with one BOS if the model expects it. With `special`, the text of a control token,
+        such as `<|im_end|>`, becomes that token.
+        """
+        ids = self._encode(text, lambda token, _: special or token not in self.control_ids)
+        if bos and self.add_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
+            ids.insert(0, self.bos_id)
+        return ids
+
+    def decode(self, ids: Iterable[int], special: bool = False) -> str:
+        """The text of some ids, less the space that SentencePiece puts first. `special` keeps control tokens."""
+        data = b"".join(self.piece(token, special) for token in ids)
+        return data.removeprefix(b" " * self._merger.space_prefix).decode(errors="replace")
+
+    def piece(self, id: int, special: bool = False) -> bytes:
+        """The bytes of one token, which may be part of a character. A control token has none without `special`."""
+        vocabulary = self._vocabulary
+        if not 0 <= id < len(self):
+            raise InputError(f"token id {id} is outside the vocabulary of {len(self):,} tokens")
+        text, kind = vocabulary.tokens[id], vocabulary.kinds.item(id)
+        if kind == NORMAL:
+            return self._merger.decode(text)
+        if kind == BYTE and re.fullmatch("<0x[0-9A-Fa-f]{2}>", text):
+            return bytes.fromhex(text[3:5])
+        if id in vocabulary.special_ids and (special or id not in self.control_ids):
+            return text.encode(errors="replace")
+        return b""
+
+    @cached_property
+    def _specials(self) -> SpecialFinder:
+        ids = {self._vocabulary.tokens[token]: token for token in sorted(self._vocabulary.special_ids)}
+        # Phi-3 was trained without the white space after its markers, and only its name says so.
+        if "phi-3" in self._name or "phi3" in self._name:
+            return SpecialFinder(ids, {ids[text] for text in ids.keys() - {"<unk>", "<s>", "<|endoftext|>"}})
+        return SpecialFinder(ids)
+
+    def _encode(
+        self, text: str, allowed: Callable[[int, int], bool], reserved: frozenset[int] = frozenset()
+    ) -> list[int]:
+        """`allowed(token, start)` says where a special token is read as one. Merging yields none of `reserved`."""
+        require_unicode(text)
+        merger, tokens = self._merger, self._vocabulary.tokens
+
+        @cache
+        def encode_word(word: str) -> list[int]:
+            merged = merger.encode_word(word)
+            if reserved.isdisjoint(merged):
+                return merged
+            spelled = (merger.spell(tokens[token]) if token in reserved else [token] for token in merged)
+            return [token for part in spelled for token in part if token not in reserved]
+
+        def encode_plain(plain: str) -> list[int]:
+            return [token for word in merger.words(plain) for token in encode_word(word)] if plain else []
+
+        ids, done = [], 0
+        for start, end, token in self._specials.find(text, allowed):
+            ids += [*encode_plain(text[done:start]), token]
+            done = end
+        return ids + encode_plain(text[done:])
+
+
+def require_unicode(text: str) -> None:
+    """Refuse lone surrogates: Python makes them of arguments that are not UTF-8, and JSON can spell them."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"the text is not valid UTF-8: it holds the surrogate {text[error.start]!a}") from None
