@@ -1,0 +1,4 @@
+from minillm.commands import main
+
+if __name__ == "__main__":
+    main()

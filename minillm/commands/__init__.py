@@ -1,0 +1,70 @@
+"""The command line. Each command is the function of its own name in the module of its own name."""
+
+import io
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from minillm.commands.terminal import note
+from minillm.errors import MinillmError
+
+COMMANDS = ("run", "serve", "inspect", "tokenize", "convert", "perplexity", "bench", "tune", "selftest")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print("minillm", version("minillm"))
+        raise typer.Exit
+
+
+def _program(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Run GGUF language models on a CPU or a Vulkan GPU.
+
+    \b
+    minillm run HuggingFaceTB/SmolLM2-135M-Instruct -p "Why is the sky blue?"
+    """
+
+
+def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
+    app = typer.Typer(
+        callback=_program,
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,  # importing rich would double the time of --help
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    )
+    for name in names:
+        if find_spec(f"{__name__}.{name}"):
+            app.command()(getattr(import_module(f"{__name__}.{name}"), name))
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command, and end with SystemExit."""
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
+    app = build_app([name for name in arguments[:1] if name in COMMANDS] or COMMANDS)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: note(f"warning: {message}")
+        try:
+            app(arguments, prog_name="minillm")
+        except MinillmError as error:
+            note(f"error: {error}")
+        except OSError as error:
+            note(
+                f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error.strerror or error}"
+            )
+        except MemoryError:
+            note("error: out of memory; try a smaller model, a smaller quant or a shorter context (-c)")
+    sys.exit(1)

@@ -1,0 +1,49 @@
+"""Arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from minillm.commands.terminal import show
+
+
+def _list_devices(wanted: bool) -> None:
+    if wanted:
+        from minillm.backends import list_devices
+
+        show("".join(f"{line}\n" for line in list_devices()))
+        raise typer.Exit
+
+
+ModelName = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A GGUF file, a model folder, or a Hugging Face name: user/repo[:QUANT].")
+]
+Threads = Annotated[
+    int | None, typer.Option("-t", "--threads", min=1, help="CPU threads. Default: the physical cores available.")
+]
+Context = Annotated[
+    int | None,
+    typer.Option(
+        "-c", "--ctx-size", min=0, help="Most tokens in a sequence; 0 for the model's own. Default: that, up to 16,384."
+    ),
+]
+BackendName = Annotated[
+    Literal["auto", "cpu", "vulkan", "reference"],
+    typer.Option("--backend", help="auto takes a real GPU that the model fits, else the CPU. reference is slow NumPy."),
+]
+Device = Annotated[int | None, typer.Option("--device", min=0, help="The Vulkan device's number.")]
+ListDevices = Annotated[
+    bool, typer.Option("--list-devices", callback=_list_devices, is_eager=True, help="List the devices and exit.")
+]
+TemplateFile = Annotated[
+    Path | None, typer.Option("--chat-template-file", help="A Jinja chat template to use in place of the model's.")
+]
+Reasoning = Annotated[
+    Literal["auto", "on", "off"], typer.Option("--reasoning", help="Whether a model that can think does so first.")
+]
+Speculate = Annotated[
+    bool, typer.Option(help="Check several guessed tokens a step where that pays. The text is the same either way.")
+]
+
+REASONING = {"auto": None, "on": True, "off": False}

@@ -1,0 +1,163 @@
+"""`minillm run`: answer one prompt, or hold a conversation."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from minillm.commands import options as shared
+from minillm.commands.terminal import note, read_text, show
+from minillm.errors import InputError
+
+if TYPE_CHECKING:
+    from minillm import Generation, Options
+
+
+def run(
+    model_name: shared.ModelName,
+    prompt: Annotated[str | None, typer.Option("-p", "--prompt", help="The prompt. Default: stdin.")] = None,
+    file: Annotated[Path | None, typer.Option("-f", "--file", help="Read the prompt from a UTF-8 file.")] = None,
+    max_tokens: Annotated[
+        int, typer.Option("-n", "--n-predict", min=-1, help="Most tokens to generate; -1 for no limit.")
+    ] = -1,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
+    system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    template_file: shared.TemplateFile = None,
+    reasoning: shared.Reasoning = "auto",
+    print_prompt: Annotated[bool, typer.Option("--print-prompt", help="Print the final prompt and exit.")] = False,
+    stop: Annotated[list[str] | None, typer.Option(help="End the answer before this text. May be repeated.")] = None,
+    json_schema: Annotated[
+        str | None, typer.Option(help="Answer in JSON that satisfies this schema: a file, or the schema itself.")
+    ] = None,
+    grammar: Annotated[
+        str | None, typer.Option(help="Answer in this GBNF or Lark grammar: a file, or the grammar itself.")
+    ] = None,
+    temp: Annotated[float | None, typer.Option(help="Temperature; 0 takes the likeliest token. Default: 0.8.")] = None,
+    top_k: Annotated[int | None, typer.Option(help="Keep this many tokens; 0 for all. Default: 40.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Keep this much of the probability. Default: 0.95.")] = None,
+    min_p: Annotated[
+        float | None, typer.Option(help="Keep tokens at least this likely, relative to the best. Default: 0.05.")
+    ] = None,
+    repeat_penalty: Annotated[float | None, typer.Option(help="Divides recent tokens' logits. Default: 1.")] = None,
+    presence_penalty: Annotated[
+        float | None, typer.Option(help="Taken from recent tokens' logits. Default: 0.")
+    ] = None,
+    frequency_penalty: Annotated[float | None, typer.Option(help="The same, for each occurrence. Default: 0.")] = None,
+    repeat_last_n: Annotated[
+        int | None, typer.Option(help="How many tokens count as recent; -1 for all. Default: 64.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option("-s", "--seed", help="Makes the answer repeatable.")] = None,
+    speculate: shared.Speculate = True,
+    threads: shared.Threads = None,
+    context: shared.Context = None,
+    backend: shared.BackendName = "auto",
+    device: shared.Device = None,
+    list_devices: shared.ListDevices = False,
+) -> None:
+    """Answer a prompt, or chat.
+
+    The answer goes to stdout, and its speed to stderr. At a terminal with no prompt, a conversation opens. A file's
+    own sampling settings replace the defaults below, and flags replace both.
+
+    \b
+    minillm run HuggingFaceTB/SmolLM2-135M-Instruct -p "Why is the sky blue?"
+    minillm run model.gguf --raw -p "Once upon a time" -n 100 --temp 0
+    minillm run model.gguf -f review.txt --json-schema rating.json
+    """
+    if prompt is not None and file is not None:
+        raise typer.BadParameter("give -p or -f, not both")
+    interactive = prompt is None and file is None and sys.stdin.isatty()
+    if interactive and (raw or print_prompt):
+        raise typer.BadParameter("--raw and --print-prompt need a prompt: -p, -f or stdin")
+    shapes_chat = system is not None or template_file is not None or reasoning != "auto"
+    if raw and shapes_chat:
+        raise typer.BadParameter("--system, --chat-template-file and --reasoning do not apply with --raw")
+
+    from minillm import load
+    from minillm.settings import Settings
+
+    options: Options = {
+        "max_tokens": max_tokens,
+        "stop": stop and [_argument(text) for text in stop],
+        "seed": seed,
+        "temperature": temp,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "repeat_penalty": repeat_penalty,
+        "repeat_last_n": repeat_last_n,
+        "presence_penalty": presence_penalty,
+        "frequency_penalty": frequency_penalty,
+        "json_schema": _file_or_text(json_schema, mark="{"),
+        "grammar": _file_or_text(grammar, mark=":"),
+        "speculate": speculate,
+    }
+    thinking = Settings().updated(options).allow_reasoning(shared.REASONING[reasoning])  # refuses before the load
+    messages = [] if system is None else [{"role": "system", "content": _argument(system)}]
+    # An editor ends a file with a newline, which would change what a raw prompt asks for.
+    text = "" if interactive else read_text(file).removesuffix("\n") if prompt is None else _argument(prompt)
+    if not (text or raw or interactive):
+        raise InputError("the prompt is empty; give one with -p, -f or stdin")
+    template = read_text(template_file) if template_file else None
+
+    with load(
+        model_name, backend=backend, threads=threads, context=context, device=device, chat_template=template
+    ) as model:
+        if model.chat_template is None and (interactive or shapes_chat):
+            raise InputError("the model has no chat template; give --chat-template-file, or only a prompt to continue")
+        if interactive:
+            from minillm.commands.chat import Chat
+
+            Chat(model, messages, thinking, options).loop()
+            return
+        if raw or model.chat_template is None:
+            ids = model._encode(text)
+        else:
+            ids = model._template.encode([*messages, {"role": "user", "content": text}], reasoning=thinking)
+        if print_prompt:
+            show(model.tokenizer.decode(ids, special=True))
+            return
+        generation = model.generate(ids, **options)
+        stream(generation, model.context)
+        if generation.finish_reason == "length" and (json_schema or grammar):
+            raise InputError("the structured answer is unfinished; allow more tokens (-n, -c)")
+
+
+def stream(generation: "Generation", context: int) -> None:
+    """Print an answer as it comes, and then its speed."""
+    try:
+        for piece in generation:
+            show(piece)
+    finally:
+        if generation.text and not generation.text.endswith("\n"):
+            show("\n")
+    count = len(generation.tokens)
+    if generation.finish_reason == "length" and generation.prompt_tokens + count == context:
+        note(f"stopped: the context of {context} tokens is full; raise it with -c")
+    computed, cached = generation.prompt_tokens - generation.cached_tokens, generation.cached_tokens
+    # The first token comes from the prompt's step.
+    note(
+        f"prompt: {computed} tokens{_rate(computed, generation.prompt_seconds)}{f', {cached} reused' if cached else ''}"
+        f" | generation: {count} tokens{_rate(count - 1, generation.generation_seconds)}"
+    )
+
+
+def _rate(tokens: int, seconds: float) -> str:
+    return f", {tokens / seconds:.1f} tokens/s" if seconds else ""
+
+
+def _argument(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError("an argument is not UTF-8 text") from None
+    return text
+
+
+def _file_or_text(value: str | None, mark: str) -> str | None:
+    """Every schema or grammar holds `mark`, so a value without it can only be a file's name."""
+    if value is None:
+        return None
+    return read_text(Path(value)) if mark not in value or os.path.isfile(value) else _argument(value)

@@ -1,0 +1,196 @@
+"""A loaded model: the Python interface."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from minillm.arch import build_program, read_spec
+from minillm.backends import bind
+from minillm.backends.base import Engine
+from minillm.errors import ContextError, InputError
+from minillm.files.gguf import read_gguf
+from minillm.files.hub import resolve
+from minillm.generation import Generation
+from minillm.scheduler import Scheduler
+from minillm.session import Runner, Session
+from minillm.settings import Options, Settings, file_settings
+from minillm.text.stream import TextStream
+from minillm.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from minillm.grammar import Vocabulary
+    from minillm.text.template import ChatTemplate
+
+Prompt = str | Sequence[int]
+Messages = Sequence[Mapping[str, Any]]
+
+# The KV cache grows with use, so this costs nothing up front. It bounds what a model that never stops can take.
+DEFAULT_CONTEXT = 16_384
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    backend: str = "auto",
+    threads: int | None = None,
+    context: int | None = None,
+    device: int | None = None,
+    chat_template: str | None = None,
+) -> "Model":
+    """Load a GGUF file, a model folder, or a Hugging Face name (`user/repo[:QUANT]`).
+
+    `context` is the most tokens in a sequence: by default the model's own up to 16,384, and with 0 all of it.
+    `chat_template` is Jinja source that replaces the file's.
+    """
+    for name, value, least in (("threads", threads, 1), ("context", context, 0), ("device", device, 0)):
+        if value is not None and not (isinstance(value, int) and least <= value < 2**31):
+            raise InputError(f"{name} must be a whole number from {least} to {2**31 - 1}, not {value!r}")
+    return Model(source, backend, threads, context, device, chat_template)
+
+
+class Model:
+    """Made by `load`. Threads may share it, and it pickles as the arguments that loaded it."""
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        backend: str,
+        threads: int | None,
+        context: int | None,
+        device: int | None,
+        chat_template: str | None,
+    ) -> None:
+        self._file = read_gguf(resolve(source))
+        # A hub name means the same on another machine. A relative path does not even in another folder.
+        source = os.path.abspath(source) if os.path.exists(source) else os.fspath(source)
+        self._arguments = (source, backend, threads, context, device, chat_template)
+        spec = read_spec(self._file)
+        self.context: int = min(spec.context, DEFAULT_CONTEXT) if context is None else context or spec.context
+        if self.context > spec.context:
+            warnings.warn(f"the model was trained on a context of {spec.context}; answers decay past it", stacklevel=3)
+        program = build_program(spec, self._file)
+        self.tokenizer = Tokenizer.from_metadata(self._file.metadata)
+        self.chat_template: str | None = (
+            chat_template or self._file.metadata.text("tokenizer.chat_template", "") or None
+        )
+        self._defaults = file_settings(self._file.metadata)
+        self._backend, engine = bind(program, self.context, backend, threads=threads, device=device)
+        self._runner = Runner(engine)
+        self._scheduler = Scheduler(self._runner, self._backend)
+
+    def session(self) -> Session:
+        """An empty sequence, for those who want logits."""
+        return Session(self._runner)
+
+    def generate(self, prompt: Prompt, **options: "Unpack[Options]") -> Generation:
+        """Continue token ids, or text in which control tokens are parsed."""
+        return self._start(self._encode(prompt), self._defaults.updated(options))
+
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        reasoning: bool | None = None,
+        **options: "Unpack[Options]",
+    ) -> Generation:
+        """Answer a conversation. What it shares with the previous prompt and answer is not computed again."""
+        settings = self._defaults.updated(options)
+        reasoning = settings.allow_reasoning(reasoning)
+        return self._start(self._template.encode(messages, tools=tools, reasoning=reasoning), settings)
+
+    def generate_batch(
+        self, prompts: Iterable[Prompt], *, parallel: int = 8, **options: "Unpack[Options]"
+    ) -> list[Generation]:
+        """Finish `generate` for each prompt, with `parallel` of them sharing each step."""
+        if isinstance(prompts, str):
+            raise InputError("generate_batch takes a list of prompts, not one string")
+        return self._finish([self.generate(prompt, **options) for prompt in prompts], parallel)
+
+    def chat_batch(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        parallel: int = 8,
+        reasoning: bool | None = None,
+        **options: "Unpack[Options]",
+    ) -> list[Generation]:
+        """Finish `chat` for each conversation, with `parallel` of them sharing each step."""
+        return self._finish([self.chat(each, reasoning=reasoning, **options) for each in conversations], parallel)
+
+    def close(self) -> None:
+        """Free the weights, threads and caches now. Dropping the model does so too."""
+        self._scheduler.clear()
+        self._runner.close()
+
+    def __enter__(self) -> "Model":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, self._arguments
+
+    def __repr__(self) -> str:
+        return f"<minillm.Model {self._arguments[0]!r} on {self._backend.name}>"
+
+    @property
+    def _engine(self) -> Engine:
+        return self._runner.engine
+
+    @cached_property
+    def _template(self) -> "ChatTemplate":
+        from minillm.text.template import ChatTemplate
+
+        if self.chat_template is None:
+            raise InputError("the model has no chat template; give it one, or complete plain text instead")
+        return ChatTemplate(self.chat_template, self.tokenizer)
+
+    @cached_property
+    def _vocabulary(self) -> "Vocabulary":
+        from minillm.grammar import Vocabulary
+
+        return Vocabulary(self.tokenizer)
+
+    def _encode(self, prompt: Prompt) -> list[int]:
+        if not isinstance(prompt, str):
+            return self._runner.check_tokens(prompt)
+        ids = self.tokenizer.encode(prompt, bos=self.tokenizer.add_bos, special=True)
+        return ids[1:] if self.tokenizer.add_bos and ids[1:2] == ids[:1] else ids  # the text had its own BOS
+
+    def _start(self, prompt: list[int], settings: Settings) -> Generation:
+        if not prompt:
+            raise InputError("the prompt is empty")
+        room = self._engine.context - len(prompt)
+        if room < 1:
+            raise ContextError(
+                f"the prompt has {len(prompt)} tokens, which leaves no room for an answer in a context of "
+                f"{self.context}; shorten it, or raise the context (-c)"
+            )
+        if not 0 <= settings.max_tokens <= room:
+            settings = replace(settings, max_tokens=room)
+        constraint = (
+            self._vocabulary.constrain(settings.json_schema, settings.grammar) if settings.constrained else None
+        )
+        stream = TextStream(self.tokenizer, settings.stop)
+        return Generation(self._scheduler.step, prompt, settings, self.tokenizer, stream, constraint)
+
+    def _finish(self, generations: list[Generation], parallel: int) -> list[Generation]:
+        if parallel < 1:
+            raise InputError(f"parallel must be at least 1, not {parallel}")
+        waiting = iter(generations)
+        running: list[Generation] = []
+        while running := running + list(islice(waiting, parallel - len(running))):
+            self._scheduler.step(running)
+            for generation in running:
+                if generation._error:
+                    raise generation._error
+            running = [generation for generation in running if not generation.finish_reason]
+        return generations

@@ -1,0 +1,128 @@
+"""The options of one generation: their names, defaults and limits."""
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Integral, Real
+from typing import Any, TypedDict
+
+from minillm.errors import InputError
+
+MAX_LOGPROBS = 20
+MAX_STOPS = 64
+
+
+class Options(TypedDict, total=False):
+    """Keyword arguments of `generate` and `chat`. None means the file's default, or else minillm's."""
+
+    max_tokens: int | None
+    stop: str | Sequence[str] | None
+    seed: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repeat_penalty: float | None
+    repeat_last_n: int | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
+    json_schema: Mapping[str, Any] | str | None
+    grammar: str | None
+    speculate: bool | None
+
+
+_RANGES = {
+    "max_tokens": (Integral, -1, math.inf),
+    "seed": (Integral, -math.inf, math.inf),
+    "temperature": (Real, 0, 1000),
+    "top_k": (Integral, -1, math.inf),
+    "top_p": (Real, 0, 1),
+    "min_p": (Real, 0, 1),
+    "repeat_penalty": (Real, 0.01, 100),
+    "repeat_last_n": (Integral, -1, math.inf),
+    "presence_penalty": (Real, -100, 100),
+    "frequency_penalty": (Real, -100, 100),
+    "logprobs": (Integral, 0, MAX_LOGPROBS),
+}
+
+_FILE_PREFIX = "general.sampling."
+_FILE_KEYS = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repeat_penalty",
+    "penalty_last_n": "repeat_last_n",
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Options, checked and complete. The defaults, and the meanings of -1 and 0, are llama.cpp's."""
+
+    max_tokens: int = -1  # no limit
+    stop: Sequence[str] = ()
+    seed: int = -1  # random
+    temperature: float = 0.8
+    top_k: int = 40  # 0 or -1 keeps all
+    top_p: float = 0.95
+    min_p: float = 0.05
+    repeat_penalty: float = 1.0
+    repeat_last_n: int = 64  # the tokens that all three penalties look back on; -1 for all
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None  # how many alternatives to report beside each token
+    json_schema: Mapping[str, Any] | str | None = None
+    grammar: str | None = None
+    speculate: bool = True
+
+    def __post_init__(self) -> None:
+        for name, (kind, low, high) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, kind) and low <= value <= high):  # type: ignore[operator]
+                noun = "a whole number" if kind is Integral else "a number"
+                raise InputError(f"{name} must be {noun} from {low} to {high}, not {value!r}")
+        if len(self.stop) > MAX_STOPS or not all(isinstance(text, str) and text for text in self.stop):
+            raise InputError(f"stop takes up to {MAX_STOPS} strings, none of them empty")
+        if not all(-1e6 <= bias <= 1e6 or bias == -math.inf for bias in self.logit_bias.values()):
+            raise InputError("a logit_bias must be from -1e6 to 1e6, or -inf")
+        if self.json_schema is not None and self.grammar is not None:
+            raise InputError("give a JSON schema or a grammar, not both")
+        if self.constrained and self.stop:
+            raise InputError("a stop string could cut structured output short; leave one of the two out")
+
+    @property
+    def constrained(self) -> bool:
+        return self.json_schema is not None or self.grammar is not None
+
+    def allow_reasoning(self, reasoning: bool | None) -> bool | None:
+        """Structured output binds from the first token, which leaves no place to think."""
+        if self.constrained and reasoning:
+            raise InputError("structured output cannot begin with reasoning; turn reasoning off")
+        return False if self.constrained else reasoning
+
+    def updated(self, options: Mapping[str, Any]) -> "Settings":
+        if unknown := options.keys() - Options.__optional_keys__:
+            raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(Options.__annotations__)}")
+        given = {name: value for name, value in options.items() if value is not None}
+        if isinstance(given.get("stop"), str):
+            given["stop"] = [given["stop"]]
+        return replace(self, **given)
+
+
+def file_settings(metadata: Mapping[str, Any]) -> Settings:
+    """The defaults, as a model's publisher changed them."""
+    settings = Settings()
+    for key, name in _FILE_KEYS.items():
+        try:
+            settings = settings.updated({name: metadata.get(_FILE_PREFIX + key)})
+        except InputError as error:
+            warnings.warn(f"ignoring the file's {_FILE_PREFIX}{key}: {error}", stacklevel=2)
+    for key in ("mirostat", "xtc_probability"):
+        if isinstance(value := metadata.get(_FILE_PREFIX + key), Real) and value:
+            warnings.warn(f"ignoring the file's {_FILE_PREFIX}{key}: minillm has no such sampler", stacklevel=2)
+    return settings
