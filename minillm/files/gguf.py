@@ -33,12 +33,12 @@ _SCALARS = {kind: struct.Struct("<" + code) for kind, code in enumerate("BbHhIif
 _INNER_ARRAY_COST = 16  # an array inside an array takes as long to read as this many strings
 _RETIRED_TYPE_IDS = (4, 5, 31, 32, 33, 36, 37, 38)
 _OTHER_FORMATS = {
+    rb"\Z": "empty; download it again",
     rb"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml)": "an HTML page; use the page's download link",
     rb'(?s).{4}\0{4}\s*\{\s*"': "a safetensors file; give minillm the folder that holds it and its config.json",
     rb"PK\x03\x04": "a zip archive or a PyTorch checkpoint",
     rb"lmgg|fmgg|tjgg|algg": "in the GGML format that GGUF replaced; download a newer file",
-    rb'\s*\{\s*"': "JSON text",
     rb"\0{16}": "blank at its start, like an unfinished download",
 }
 
@@ -78,19 +78,6 @@ class GgufFile:
     metadata: Metadata
     tensors: dict[str, Tensor]
 
-    def require_model(self) -> None:
-        """Refuse the kinds of GGUF file that lie beside language models and are mistaken for them."""
-        kind = self.metadata.text("general.type", "model")
-        if kind == "mmproj" or self.metadata.text("general.architecture", "") == "clip":
-            raise ModelError(f"{self.path} is a vision projector (mmproj); run the language model that came with it")
-        if kind == "adapter":
-            raise ModelError(f"{self.path} is a LoRA adapter; merge it into its base model, and run that")
-        if kind == "imatrix":
-            raise ModelError(f"{self.path} is an importance matrix for quantising, not a model")
-        if not self.tensors:
-            what = "a vocabulary-only file" if "tokenizer.ggml.tokens" in self.metadata else "metadata alone"
-            raise ModelError(f"{self.path} is {what}: it has no weights to run")
-
 
 def read_gguf(path: str | os.PathLike[str]) -> GgufFile:
     """Read a file's header and map its weights. Given any shard of a split model, join them all."""
@@ -125,19 +112,41 @@ def _join_shards(given: GgufFile, count: int) -> GgufFile:
     return replace(first, tensors=tensors)
 
 
+def identify(path: Path) -> str | None:
+    """What a file really is, where it is something that downloads often turn out to be."""
+    with path.open("rb") as stream:
+        head = stream.read(256)
+    return next((f"it is {what}" for pattern, what in _OTHER_FORMATS.items() if re.match(pattern, head)), None)
+
+
 def _read_one(path: Path) -> GgufFile:
     if not path.is_file():
         raise ModelError(f"{path} is not a regular file" if path.exists() else f"{path} does not exist")
     with path.open("rb") as stream:
-        head = stream.read(256)
-        if not head:
-            raise ModelError(f"{path} is empty; download it again")
-        if not b"GGUF".startswith(head[:4]):
-            found = [what for pattern, what in _OTHER_FORMATS.items() if re.match(pattern, head)]
-            raise ModelError(
-                f"{path} is not a GGUF file: it " + (f"is {found[0]}" if found else f"begins {head[:16]!r}")
-            )
+        magic = stream.read(4)
+        if magic != b"GGUF":
+            raise ModelError(f"{path} is not a GGUF file: {identify(path) or f'it begins {magic!r}'}")
         return _Parser(path, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)).file()
+
+
+def _short_strings(window: bytes, most: int) -> tuple[list[str], int]:
+    """The leading strings of 1 to 255 bytes, unless one holds a NUL, and the bytes that they take.
+
+    Each string's length says where the next begins, and a Python loop along that chain would add a fifth of a second
+    to a start. So take every place that looks like a short length, and keep those that do form the chain.
+    """
+    data = np.frombuffer(window, np.uint8)
+    lengths = np.ndarray((max(0, len(window) - 7),), "<u8", window, strides=(1,)).copy()
+    starts = np.flatnonzero((lengths > 0) & (lengths < 256))[:most]
+    ends = np.append(0, starts + 8 + data[starts])
+    chained = (starts == ends[:-1]) & (ends[1:] <= len(window))
+    count = int(np.argmin(np.append(chained, False)))
+    text = data[: ends[count]].copy()
+    if np.count_nonzero(text) != len(text) - 7 * count:
+        return [], 0
+    keep = text != 0
+    text[starts[:count]] = 0
+    return text[keep].tobytes().decode("utf-8", "replace").split("\0")[1:], len(text)
 
 
 class _Parser:
@@ -154,7 +163,7 @@ class _Parser:
         tensor_count = self._count(_U64, MAX_TENSORS, "tensors")
         values: dict[str, Any] = {}
         for _ in range(self._count(_U64, MAX_KEYS, "keys")):
-            key = self._name()
+            key = self._string(MAX_NAME_BYTES)
             if key in values:
                 self._damaged(f"it has the key {key!r} twice")
             values[key] = self._value(self._scalar(_U32))
@@ -172,7 +181,7 @@ class _Parser:
 
     def _value(self, kind: int) -> Any:
         if kind == _STRING:
-            return self._strings(1)[0]
+            return self._string()
         return self._array(depth=1) if kind == _ARRAY else self._scalar(self._layout(kind))
 
     def _array(self, depth: int) -> Any:
@@ -191,24 +200,24 @@ class _Parser:
         return [self._array(depth + 1) for _ in range(count)]
 
     def _strings(self, count: int) -> list[str]:
-        # A vocabulary spends nearly all of the reader's time here, so the loop calls no Python function.
-        mapping, end, length_at, stop = self.mapping, self.end, _U64.unpack_from, self.at
-        strings = []
-        try:
-            for _ in range(count):
-                start = stop + 8
-                stop = start + length_at(mapping, stop)[0]
-                if stop > end:
-                    break
-                strings.append(mapping[start:stop].decode("utf-8", "replace"))
-        except struct.error:  # the file ends inside a length
-            stop += 8
-        self._take(stop - self.at)
+        strings: list[str] = []
+        while len(strings) < count:
+            wanted = count - len(strings)
+            window = self.mapping[self.at : min(self.end, self.at + 16 * min(wanted, 4096))]
+            run, size = _short_strings(window, wanted)
+            self._take(size)
+            strings += run
+            # What ended the run is read alone. After a short run more are, so that no file makes this slow.
+            strings += [self._string() for _ in range(min(wanted - len(run), max(1, 256 - len(run))))]
         return strings
+
+    def _string(self, limit: int = MAX_HEADER_BYTES) -> str:
+        start = self._take(self._count(_U64, limit, "bytes in a string"))
+        return self.mapping[start : self.at].decode("utf-8", "replace")
 
     def _tensor(self) -> Tensor:
         """With its offset still counted from the start of the data."""
-        name = self._name()
+        name = self._string(MAX_NAME_BYTES)
         shape = tuple(self._scalar(_U64) for _ in range(self._count(_U32, MAX_DIMENSIONS, "dimensions"))) or (1,)
         type_id = self._scalar(_U32)
         unknown = f"{'retired' if type_id in _RETIRED_TYPE_IDS else 'unknown'} type {type_id}"
@@ -236,10 +245,6 @@ class _Parser:
         if len(placed) < len(tensors):
             self._damaged("two tensors have the same name")
         return placed
-
-    def _name(self) -> str:
-        start = self._take(self._count(_U64, MAX_NAME_BYTES, "bytes in a name"))
-        return self.mapping[start : self.at].decode("utf-8", "replace")
 
     def _layout(self, kind: int) -> struct.Struct:
         return _SCALARS.get(kind) or self._damaged(f"a value has the unknown type {kind}")

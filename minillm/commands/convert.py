@@ -1,0 +1,44 @@
+"""minillm convert"""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from minillm.commands.terminal import note
+from minillm.errors import InputError
+
+
+def convert(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A safetensors folder, or a Hugging Face user/repo.")],
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The GGUF file to write.")],
+    type_name: Annotated[
+        Literal["q8_0", "q4_0", "q4_1", "f16"] | None,
+        typer.Option("--type", case_sensitive=False, help="The weights' type. Default: q8_0."),
+    ] = None,
+) -> None:
+    """Convert a llama-family safetensors model to GGUF.
+
+    \b
+    minillm convert HuggingFaceTB/SmolLM2-135M-Instruct -o smol.gguf --type q4_0
+    """
+    from minillm.files import convert as conversion
+    from minillm.files.conversions import converted_type
+    from minillm.files.hub import locate
+
+    _check_output(output)
+    folder, name, quant = locate(source, safetensors=True)
+    if not folder.is_dir():
+        raise InputError(f"{source} is not a safetensors model with a config.json; a GGUF file runs as it is")
+    conversion.convert(folder, output, converted_type(type_name or quant, name), name)
+    note(f"wrote {output} ({output.stat().st_size / 2**20:,.1f} MiB)")
+
+
+def _check_output(path: Path) -> None:
+    """A slip of the hand must not replace the source's weights, or anything else that is not a converted model."""
+    if path.is_file():
+        with path.open("rb") as stream:
+            if stream.read(4) not in (b"GGUF", b"") and path.suffix != ".gguf":
+                raise InputError(f"{path} exists and is not a GGUF file; choose another name")
+    elif path.exists():
+        raise InputError(f"{path} is not a regular file; give -o a file's name")

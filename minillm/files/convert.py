@@ -1,0 +1,223 @@
+"""Converts a llama-family Hugging Face folder to GGUF, a few rows at a time."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from minillm.errors import ModelError
+from minillm.files.checkpoint import read_json, read_tensors
+from minillm.files.gguf import Tensor
+from minillm.files.metadata import Metadata
+from minillm.files.space import require_space
+from minillm.files.vocabulary import tokenizer_keys
+from minillm.progress import track
+from minillm.quant.types import TYPES, TensorType
+from minillm.quant.weights import Weights
+from minillm.storage import atomic
+
+_MODEL_TYPES = ("llama", "mistral")
+_WEIGHTS_A_PASS = 1 << 20
+_ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
+
+
+class _Output(NamedTuple):
+    name: str
+    source: Weights
+    shape: tuple[int, ...]  # rows first
+    type: TensorType
+    rotary_heads: int = 0  # if not 0, the heads whose rows RoPE pairs up
+
+    @property
+    def nbytes(self) -> int:
+        return self.source.rows * self.type.row_bytes(self.source.columns)
+
+
+def convert(folder: Path, output: Path, type_name: str, name: str) -> None:
+    """Write the model whole or not at all. `type_name` is F16, Q8_0, Q4_0 or Q4_1."""
+    config = read_json(folder / "config.json")
+    check_config(config, str(folder))
+    tensors = read_tensors(folder)
+    try:
+        settings = Metadata(config)
+        outputs = list(_outputs(settings, tensors, TYPES[type_name]))
+        writer = gguf.GGUFWriter(None, "llama")
+        writer.add_name(name)
+        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{type_name}"])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        keys = _model_keys(settings) | tokenizer_keys(folder, settings.integer("vocab_size"), config)
+        for key, value in keys.items():
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise ModelError(f"{folder} has malformed config or tokenizer files: {error!r}") from error
+    require_space(output.parent, sum(tensor.nbytes for tensor in outputs))
+    with atomic(output) as temporary:
+        _write(writer, outputs, temporary)
+
+
+def check_config(config: dict[str, Any], source: str) -> None:
+    """Refuse what cannot be converted, before any weights are fetched."""
+    if not config:
+        raise ModelError(f"{source} has no config.json, so it is not a safetensors model")
+    if config.get("model_type") not in _MODEL_TYPES:
+        problem = f"is a {config.get('model_type')!r} model"
+    elif config.get("quantization_config"):
+        problem = "is quantised for another runtime"
+    elif config.get("hidden_act", "silu") != "silu":
+        problem = f"uses the activation {config['hidden_act']!r}"
+    else:
+        return
+    raise ModelError(f"{source} {problem}; minillm converts plain llama and mistral models, so download a GGUF of it")
+
+
+def _head_shape(config: Metadata) -> tuple[int, int, int]:
+    """(query heads, key and value heads, head size)"""
+    heads = config.integer("num_attention_heads")
+    head_size = config.integer("head_dim", config.integer("hidden_size") // heads)
+    return heads, config.integer("num_key_value_heads", heads), head_size
+
+
+def _rope(config: Metadata) -> Metadata:
+    """Version 5 of transformers gathers into `rope_parameters` what earlier ones scatter."""
+    stated = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    return Metadata(
+        {"rope_theta": config.number("rope_theta", 10000.0), "rope_type": stated.get("type", "default")} | stated
+    )
+
+
+def _model_keys(config: Metadata) -> dict[str, Any]:
+    heads, kv_heads, head_size = _head_shape(config)
+    context = config.integer("max_position_embeddings", 2048)
+    rope = _rope(config)
+    keys: dict[str, Any] = {
+        # GGUF's llama has no sliding window, and equals Mistral only inside it.
+        "context_length": min(context, config.integer("sliding_window", 0) or context),
+        "vocab_size": config.integer("vocab_size"),
+        "embedding_length": config.integer("hidden_size"),
+        "feed_forward_length": config.integer("intermediate_size"),
+        "block_count": config.integer("num_hidden_layers"),
+        "attention.head_count": heads,
+        "attention.head_count_kv": kv_heads,
+        "attention.key_length": head_size,
+        "attention.value_length": head_size,
+        "attention.layer_norm_rms_epsilon": config.number("rms_norm_eps", 1e-6),
+        "rope.dimension_count": head_size,
+        "rope.freq_base": rope.number("rope_theta"),
+    }
+    scaling = rope.text("rope_type")
+    # llama.cpp derives these from the factor, and would silently run another model if they were set.
+    tuned_yarn = scaling == "yarn" and rope.keys() & {
+        "attention_factor",
+        "beta_fast",
+        "beta_slow",
+        "mscale",
+        "truncate",
+    }
+    if tuned_yarn or scaling not in ("default", "llama3", "linear", "yarn"):
+        raise ModelError(f"minillm cannot convert this model's {scaling!r} RoPE scaling; download a GGUF of it")
+    if scaling in ("linear", "yarn"):
+        keys["rope.scaling.type"] = scaling
+        keys["rope.scaling.factor"] = rope.number("factor")
+        keys["rope.scaling.original_context_length"] = rope.integer("original_max_position_embeddings", context)
+    for key, value in keys.items():
+        if not isinstance(value, str) and not 0 < value < 2**32:
+            raise ModelError(f"config.json gives the impossible {key} of {value}")
+    return {f"llama.{key}": value for key, value in keys.items()}
+
+
+def _llama3_divisors(rope: Metadata, head_size: int) -> NDArray[np.float64]:
+    """Pairs that turn often in the original context keep their speed, slow ones are stretched, the rest blend."""
+    frequencies = rope.number("rope_theta") ** -(np.arange(0, head_size, 2) / head_size)
+    turns = rope.number("original_max_position_embeddings") * frequencies / (2 * np.pi)
+    kept = np.interp(turns, [rope.number("low_freq_factor"), rope.number("high_freq_factor")], [0, 1])
+    return 1 / (kept + (1 - kept) / rope.number("factor"))
+
+
+def _outputs(config: Metadata, tensors: dict[str, Tensor], kind: TensorType) -> Iterator[_Output]:
+    """Every tensor of the GGUF file, checked against the shape that the config implies."""
+    heads, kv_heads, head_size = _head_shape(config)
+    width, hidden, vocabulary = (config.integer(key) for key in ("hidden_size", "intermediate_size", "vocab_size"))
+    # Old checkpoints store RoPE's frequencies, which follow from the config.
+    unused = {name: tensor for name, tensor in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
+
+    def module(
+        source: str, name: str, *shape: int, kind: TensorType = kind, rotary_heads: int = 0
+    ) -> Iterator[_Output]:
+        if f"{source}.weight" not in unused:
+            raise ModelError(f"the model lacks the tensor '{source}.weight'")
+        for part, expected in (("weight", shape), ("bias", shape[:1])):
+            if tensor := unused.pop(f"{source}.{part}", None):
+                if tensor.shape[::-1] != expected or (rotary_heads and head_size % 2):
+                    raise ModelError(
+                        f"{tensor.name!r} has shape {tensor.shape[::-1]}, and config.json implies {expected}"
+                    )
+                stored = TYPES["F32"] if len(expected) == 1 else TYPES["F16"] if shape[1] % kind.block_size else kind
+                yield _Output(f"{name}.{part}", tensor.weights(), expected, stored, rotary_heads)
+
+    # The output head loses most from rounding, so it keeps at least eight bits.
+    head_kind = kind if kind.name == "F16" else TYPES["Q8_0"]
+    tied = config.flag("tie_word_embeddings", "lm_head.weight" not in tensors)
+    yield from module("model.embed_tokens", "token_embd", vocabulary, width, kind=head_kind if tied else kind)
+    for layer in range(config.integer("num_hidden_layers")):
+        source, block = f"model.layers.{layer}", f"blk.{layer}"
+        yield from module(f"{source}.input_layernorm", f"{block}.attn_norm", width)
+        yield from module(f"{source}.self_attn.q_proj", f"{block}.attn_q", heads * head_size, width, rotary_heads=heads)
+        yield from module(
+            f"{source}.self_attn.k_proj", f"{block}.attn_k", kv_heads * head_size, width, rotary_heads=kv_heads
+        )
+        yield from module(f"{source}.self_attn.v_proj", f"{block}.attn_v", kv_heads * head_size, width)
+        yield from module(f"{source}.self_attn.o_proj", f"{block}.attn_output", width, heads * head_size)
+        yield from module(f"{source}.post_attention_layernorm", f"{block}.ffn_norm", width)
+        yield from module(f"{source}.mlp.gate_proj", f"{block}.ffn_gate", hidden, width)
+        yield from module(f"{source}.mlp.up_proj", f"{block}.ffn_up", hidden, width)
+        yield from module(f"{source}.mlp.down_proj", f"{block}.ffn_down", width, hidden)
+    yield from module("model.norm", "output_norm", width)
+    if tied:
+        unused.pop("lm_head.weight", None)
+    else:
+        yield from module("lm_head", "output", vocabulary, width, kind=head_kind)
+    if unused:
+        raise ModelError(f"the model has a tensor {min(unused)!r} that llama lacks; download a GGUF of it")
+    if _rope(config).text("rope_type") == "llama3":
+        divisors = _llama3_divisors(_rope(config), head_size)
+        yield _Output("rope_freqs.weight", Weights.from_floats(divisors), divisors.shape, TYPES["F32"])
+
+
+def _write(writer: gguf.GGUFWriter, outputs: list[_Output], path: Path) -> None:
+    for tensor in outputs:
+        kind = gguf.GGMLQuantizationType(tensor.type.id)
+        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes, kind)
+    try:
+        writer.write_header_to_file(path)
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    finally:
+        writer.close()
+    # The writer would want each tensor whole in memory.
+    with path.open("ab") as stream:
+        for tensor in track(outputs, "Converting"):
+            stream.write(bytes(-stream.tell() % _ALIGNMENT))
+            stream.writelines(rows.tobytes() for rows in _stored_rows(tensor))
+        stream.write(bytes(-stream.tell() % _ALIGNMENT))
+        stream.flush()
+        os.fsync(stream.fileno())
+
+
+def _stored_rows(tensor: _Output) -> Iterator[NDArray[np.uint8]]:
+    source = tensor.source
+    step = source.rows if tensor.rotary_heads else max(1, _WEIGHTS_A_PASS // source.columns)
+    for first in range(0, source.rows, step):
+        values = source.take(slice(first, first + step)).to_floats()
+        if not np.abs(values).max() <= np.finfo(np.float32 if tensor.type.name == "F32" else np.float16).max:
+            raise ModelError(f"tensor {source.name!r} holds values that are NaN, or too large for {tensor.type.name}")
+        if tensor.rotary_heads:
+            # transformers pairs a head's two halves, and GGUF's llama pairs neighbours.
+            halves = values.reshape(tensor.rotary_heads, 2, -1, *tensor.shape[1:])
+            values = halves.swapaxes(1, 2).reshape(values.shape)
+        yield Weights.from_floats(values, tensor.type.name).data
+    source.release()
