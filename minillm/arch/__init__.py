@@ -1,0 +1,70 @@
+"""From a GGUF file to a Program: a family reads the metadata into a ModelSpec, and one decoder follows it."""
+
+import warnings
+from dataclasses import replace
+
+from minillm.arch.decoder import Decoder
+from minillm.arch.families import FAMILIES
+from minillm.arch.parameters import Parameters
+from minillm.arch.settings import Settings
+from minillm.arch.spec import ModelSpec
+from minillm.arch.tensors import check_tensors, tensor_shapes, unused_tensors
+from minillm.errors import ModelError
+from minillm.files.gguf import GgufFile
+from minillm.program import Program
+
+__all__ = ["FAMILIES", "ModelSpec", "build_program", "read_spec"]
+
+_SHOWN_NAMES = 3
+
+
+def read_spec(file: GgufFile) -> ModelSpec:
+    """Describe the model, or say why it cannot be run. Every tensor's shape and type is checked."""
+    _refuse_other_kinds(file)
+    settings = Settings(file.metadata)
+    spec = FAMILIES[settings.architecture](settings)
+    embedding = file.tensors.get("token_embd.weight")
+    spec = replace(spec, vocabulary=embedding.shape[1] if embedding and len(embedding.shape) > 1 else 1)
+    check_tensors(spec, file)
+    return spec
+
+
+def build_program(spec: ModelSpec, file: GgufFile, context: int | None = None) -> Program:
+    """`context` is the longest sequence that will be run, which chooses between long and short RoPE factors."""
+    if unused := unused_tensors(spec, file):
+        shown = ", ".join(repr(name) for name in unused[:_SHOWN_NAMES]) + (", ..." if unused[_SHOWN_NAMES:] else "")
+        warnings.warn(
+            f"{len(unused)} of the file's tensors went unused ({shown}); the output may be wrong", stacklevel=2
+        )
+    tensors = {name: file.tensors[name].weights() for name in tensor_shapes(spec, file.tensors)}
+    return Decoder(spec, Parameters(tensors, spec.epsilon), context or spec.context).forward()
+
+
+def _refuse_other_kinds(file: GgufFile) -> None:
+    metadata = file.metadata
+    kind, architecture = metadata.text("general.type", "model"), metadata.text("general.architecture", "")
+    if kind == "mmproj" or architecture == "clip":
+        problem = "is a vision projector (mmproj); run the language model that came with it"
+    elif kind == "adapter" or "adapter.type" in metadata:
+        problem = "is a LoRA adapter; merge it into its base model, and run that"
+    elif kind == "imatrix":
+        problem = "is an importance matrix (imatrix) for quantising, not a model"
+    elif not file.tensors:
+        what = "a vocabulary-only file" if "tokenizer.ggml.tokens" in metadata else "metadata alone"
+        problem = f"is {what}: it has no weights to run"
+    elif not architecture:
+        problem = "does not name its architecture (general.architecture is missing)"
+    elif architecture not in FAMILIES:
+        problem = f"has the unsupported architecture {architecture[:40]!r}; minillm runs {', '.join(FAMILIES)}"
+    elif metadata.integer(f"{architecture}.expert_count", 0):
+        problem = f"is a mixture-of-experts (MoE) {architecture} model; minillm runs dense models only"
+    elif not metadata.flag(f"{architecture}.attention.causal", True):
+        problem = "is an embedding model, whose attention is not causal; it cannot generate text"
+    elif "prism.hadamard.version" in metadata:
+        problem = "has Hadamard-rotated weights, which minillm cannot run"
+    elif f"{architecture}.rope.global.freq_base" in metadata or any(name.startswith("v.") for name in file.tensors):
+        # Such files leave settings to Ollama's own code, so the defaults here would be silently wrong.
+        problem = "is in Ollama's own layout (bundled vision tensors or its own keys); use a GGUF made for llama.cpp"
+    else:
+        return
+    raise ModelError(f"{file.path} {problem}")

@@ -1,0 +1,40 @@
+"""RoPE's frequencies under each kind of scaling."""
+
+import math
+
+import numpy as np
+
+from minillm.arch.spec import RopeSpec
+from minillm.errors import ModelError
+from minillm.program import Rotation
+from minillm.quant.weights import Floats
+
+_MAX_FREQUENCY = 1e6  # radians a position; real models stay near or below 1
+
+
+def divisor_names(rope: RopeSpec, context: int) -> tuple[str, str]:
+    """The tensors that may divide the frequencies; the first that exists does.
+
+    The context decides between long and short factors once, since cached keys cannot be turned again.
+    """
+    return "rope_freqs.weight", f"rope_factors_{'long' if context > rope.original_context else 'short'}.weight"
+
+
+def rotation(rope: RopeSpec, divisors: Floats | None) -> Rotation:
+    pairs = np.arange(rope.size // 2)
+    stretched = np.ones(len(pairs))  # how far each pair takes part in the stretch
+    if rope.yarn_turns:
+        fast, slow = (_pair_that_turns(rope, turns) for turns in rope.yarn_turns)
+        first, last = max(math.floor(fast), 0), min(math.ceil(slow), rope.size - 1)
+        stretched = np.clip((pairs - first) / max(last - first, 0.001), 0, 1)
+    with np.errstate(all="ignore"):
+        frequencies = rope.base ** (-2 * pairs / rope.size) * (stretched / rope.stretch + 1 - stretched)
+        frequencies /= 1 if divisors is None else divisors
+    if not (np.abs(frequencies) < _MAX_FREQUENCY).all():
+        raise ModelError("the model's RoPE factors are zero or not numbers; the file is damaged")
+    return Rotation(tuple(frequencies.tolist()), rope.neox, rope.magnitude)
+
+
+def _pair_that_turns(rope: RopeSpec, turns: float) -> float:
+    """The index of the pair that makes this many full turns over the original context."""
+    return rope.size / 2 * math.log(rope.original_context / (2 * math.pi * turns), rope.base)

@@ -1,0 +1,128 @@
+"""An architecture's metadata keys, read with bounds, and the parts of a ModelSpec that all families share."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from minillm.arch.spec import AttentionSpec, LayerSpec, Mixer, ModelSpec, RopeSpec
+from minillm.errors import ModelError
+from minillm.files.metadata import Metadata
+
+# Far above any real model. Widths are bounded again by the tensors, which must lie inside the file.
+MAX_LAYERS = 1024
+MAX_HEAD_SIZE = 1024
+MAX_TAPS = 16
+MAX_COUNT = 1 << 24
+MAX_NUMBER = 1e15
+TINY = 1e-15  # the least value for a number that must be positive
+
+
+class Settings:
+    """Keys are given without the architecture's prefix. One with no default is required."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        self._metadata = metadata
+        self.architecture = metadata.text("general.architecture")
+        self._blocks = self.count("block_count", most=MAX_LAYERS)
+        self.layers = range(self._blocks - self.count("nextn_predict_layers", 0, least=0, most=self._blocks - 1))
+        self.context = self.count("context_length")
+        self.width = self.count("embedding_length")
+
+    def __contains__(self, key: str) -> bool:
+        return self._full(key) in self._metadata
+
+    def _full(self, key: str) -> str:
+        return f"{self.architecture}.{key}"
+
+    def _check(self, key: str, value: float, least: float, most: float) -> None:
+        if not least <= value <= most:
+            raise ModelError(f"the model's {self._full(key)} is {value}; it must be from {least} to {most}")
+
+    def count(self, key: str, default: int | None = None, least: int = 1, most: int = MAX_COUNT) -> int:
+        value = self._metadata.integer(self._full(key)) if default is None or key in self else default
+        self._check(key, value, least, most)
+        return value
+
+    def number(self, key: str, default: float | None = None, least: float = 0.0) -> float:
+        value = self._metadata.number(self._full(key)) if default is None or key in self else default
+        self._check(key, value, least, MAX_NUMBER)
+        return value
+
+    def flag(self, key: str, default: bool) -> bool:
+        return self._metadata.flag(self._full(key), default)
+
+    def is_array(self, key: str) -> bool:
+        return isinstance(self._metadata.get(self._full(key)), np.ndarray)
+
+    def per_layer(self, key: str, layer: int, default: int | None = None, least: int = 1) -> int:
+        """A count that is stored once for all layers, or as an array."""
+        if not self.is_array(key):
+            return self.count(key, default, least)
+        values = self._metadata.array(self._full(key))
+        if values.dtype.kind not in "biu" or len(values) not in (len(self.layers), self._blocks):
+            raise ModelError(f"the model's {self._full(key)} must hold one integer for each of {self._blocks} layers")
+        self._check(key, int(values[layer]), least, MAX_COUNT)
+        return int(values[layer])
+
+    def marked(self, layer: int, array_key: str, period_key: str, period: int) -> bool:
+        """Whether an array of flags marks the layer. Without one, all but the last of each period are marked."""
+        if self.is_array(array_key):
+            return bool(self.per_layer(array_key, layer, least=0))
+        period = self.count(period_key, period, least=0)
+        return period == 0 or (layer + 1) % period != 0
+
+    def slides(self, layer: int, period: int) -> bool:
+        return self.marked(layer, "attention.sliding_window_pattern", "attention.sliding_window_pattern", period)
+
+    def attention(self, layer: int, *, neox: bool, suffix: str = "", **changes: Any) -> AttentionSpec:
+        """Plain attention, with a family's changes. `suffix` selects a second set of head sizes."""
+        heads = self.per_layer("attention.head_count", layer)
+        kv_heads = self.per_layer("attention.head_count_kv", layer, heads)
+        size = self.count(f"attention.key_length{suffix}", self.width // heads, least=2, most=MAX_HEAD_SIZE)
+        if heads % kv_heads:
+            raise ModelError(f"the model's {heads} query heads cannot share {kv_heads} key heads evenly")
+        if self.count(f"attention.value_length{suffix}", size) != size:
+            raise ModelError("the model's key and value heads differ in size, which minillm cannot run")
+        turned = self.count(f"rope.dimension_count{suffix}", size, least=2, most=size)
+        scale = self.number("attention.scale", 0.0) or size**-0.5
+        return replace(AttentionSpec(heads, kv_heads, size, scale, self._rope(turned, neox)), **changes)
+
+    def _rope(self, size: int, neox: bool) -> RopeSpec:
+        kind = self._metadata.text(self._full("rope.scaling.type"), "linear")
+        if kind not in ("none", "linear", "yarn", "longrope"):
+            raise ModelError(f"the model uses RoPE scaling {kind[:40]!r}, which minillm cannot run")
+        if size % 2:
+            raise ModelError(f"RoPE turns pairs of columns, but the model asks for {size} columns")
+        stretch = 1.0 if kind == "none" else self.number("rope.scaling.factor", self.number("rope.scale_linear", 0.0))
+        rope = RopeSpec(
+            size,
+            base=self.number("rope.freq_base", 10000.0, least=2),
+            neox=neox,
+            stretch=stretch or 1.0,
+            magnitude=self.number("rope.scaling.attn_factor", 1.0),
+            original_context=self.count("rope.scaling.original_context_length", 0, least=0) or self.context,
+        )
+        if kind != "yarn":
+            return rope
+        # YaRN sharpens attention to make up for the stretch. A file's log multiplier takes some of that back.
+        sharpening = 0.1 * math.log(max(rope.stretch, 1))
+        magnitude = (1 + sharpening) / (1 + sharpening * self.number("rope.scaling.yarn_log_multiplier", 0.0))
+        fast = self.number("rope.scaling.yarn_beta_fast", 32.0, least=TINY)
+        slow = self.number("rope.scaling.yarn_beta_slow", 1.0, least=TINY)
+        return replace(rope, yarn_turns=(fast, slow), magnitude=rope.magnitude * magnitude)
+
+    def model(self, mixers: Sequence[Mixer], **changes: Any) -> ModelSpec:
+        """A plain decoder around one mixer a layer, with a family's changes."""
+        return ModelSpec(
+            self.architecture,
+            self.context,
+            vocabulary=0,  # only the embedding knows
+            width=self.width,
+            layers=tuple(LayerSpec(mixer, self.per_layer("feed_forward_length", i)) for i, mixer in enumerate(mixers)),
+            epsilon=self.number("attention.layer_norm_rms_epsilon"),
+            draft_layers=self._blocks - len(self.layers),
+            **changes,
+        )

@@ -1,0 +1,156 @@
+"""Tiny seeded models of every architecture."""
+
+import zlib
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from minillm.arch import FAMILIES
+from minillm.arch.settings import Settings
+from minillm.arch.tensors import tensor_shapes
+from minillm.files.metadata import Metadata
+from minillm.quant.random import random_weights
+from minillm.quant.types import TYPES
+from minillm.quant.weights import Weights
+from minillm.standin import delta_net, dimensions, head_size, is_matrix, model_metadata, write_model
+
+WINDOW = {"attention.sliding_window": 8}
+YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 64}
+QKV_BIASES = ["attn_q.bias", "attn_k.bias", "attn_v.bias"]
+
+# Architecture: layers, keys, and optional tensors (a layer's are named without "blk.N.").
+TINY = {
+    "llama": (2, {}, ["output.weight"]),
+    "qwen2": (2, {"rope.freq_base": 1e6}, QKV_BIASES),
+    "qwen3": (2, head_size(32), []),
+    "gemma2": (2, head_size(32) | WINDOW | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}, []),
+    "gemma3": (
+        6,
+        head_size(32) | WINDOW | {"rope.freq_base": 1e6, "rope.scaling.type": "linear", "rope.scaling.factor": 8.0},
+        [],
+    ),
+    "phi3": (
+        2,
+        {"rope.dimension_count": 12, "rope.scaling.original_context_length": 64, "rope.scaling.attn_factor": 1.2},
+        ["output.weight", "attn_qkv.weight", "rope_factors_long.weight", "rope_factors_short.weight"],
+    ),
+    "granite": (2, {"embedding_scale": 12.0, "residual_scale": 0.3, "attention.scale": 0.1, "logit_scale": 4.0}, []),
+    "smollm3": (4, {}, []),
+    "mistral3": (
+        2,
+        YARN
+        | {
+            "rope.scaling.original_context_length": 16,
+            "rope.scaling.yarn_log_multiplier": 1.0,
+            "attention.temperature_scale": 0.5,
+        },
+        [],
+    ),
+    "qwen35": (5, head_size(32) | delta_net(2, 4, 16, turned=8), []),
+    "gemma4": (
+        6,
+        head_size(64)
+        | head_size(32, "_swa")
+        | WINDOW
+        | {
+            "attention.sliding_window_pattern": [True, False, True, False, True, False],
+            "attention.shared_kv_layers": 2,
+            "embedding_length_per_layer_input": 32,
+            "final_logit_softcapping": 3.0,
+            "rope.freq_base": 1e6,
+            "rope.freq_base_swa": 1e3,
+            "rope.dimension_count": 64,
+            "rope.dimension_count_swa": 32,
+        },
+        ["rope_freqs.weight", "attn_v.weight", "layer_output_scale.weight"],
+    ),
+    "lfm2": (4, {"attention.head_count_kv": [0, 2, 0, 0], "shortconv.l_cache": 3}, []),
+}
+
+
+def tiny_model(
+    folder,
+    architecture="llama",
+    type_name="F32",
+    *,
+    layers=None,
+    width=None,
+    hidden=None,
+    heads=4,
+    kv_heads=2,
+    context=512,
+    vocabulary=512,
+    seed=0,
+    optional=None,
+    tensors=None,
+    **keys,
+):
+    """Write a runnable GGUF file with a tokenizer and a ChatML template, and return its path.
+
+    Every matrix has the type `type_name`. `optional` replaces the architecture's list of optional tensors. `tensors`
+    adds or replaces float tensors, or drops those given as None. Other keywords do the same for metadata keys, which
+    take the architecture's prefix unless they begin with "general." or "tokenizer.". The file is made for the
+    architecture's keys as given, so a key that the model should contradict belongs in `keys["after"]`.
+    """
+    depth, own_keys, own_optional = TINY[architecture]
+    width = width or max(64, TYPES[type_name].block_size)
+    metadata = model_metadata(
+        architecture,
+        vocabulary,
+        dimensions(layers or depth, width, hidden or 2 * width, heads, kv_heads, context) | own_keys,
+    )
+    after = keys.pop("after", {})
+    metadata = _with_keys(metadata, keys)
+    spec = replace(FAMILIES[architecture](Settings(Metadata(metadata))), vocabulary=vocabulary)
+    optional = own_optional if optional is None else optional
+    shapes = tensor_shapes(
+        spec, {*optional, *(f"blk.{i}.{name}" for i in range(len(spec.layers)) for name in optional)}
+    )
+    given = tensors or {}
+    shapes |= {name: values.shape[::-1] for name, values in given.items() if values is not None}
+    shapes = {name: shape for name, shape in shapes.items() if given.get(name, shape) is not None}
+
+    def type_of(name, shape):
+        whole_blocks = shape[0] % TYPES[type_name].block_size == 0
+        return type_name if is_matrix(name, shape) and whole_blocks and name not in given else "F32"
+
+    types = {name: type_of(name, shape) for name, shape in shapes.items()}
+
+    def make(name):
+        if name in given:
+            return Weights.from_floats(given[name].reshape(-1, given[name].shape[-1]))
+        rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
+        if types[name] != "F32":
+            return random_weights(type_name, *shapes[name][::-1], rng)
+        return Weights.from_floats(_floats(architecture, name, rng.random(shapes[name][::-1])))
+
+    path = Path(folder) / f"{architecture}-{type_name}.gguf"
+    write_model(path, _with_keys(metadata, after), shapes, types, make)
+    return path
+
+
+def _with_keys(metadata, keys):
+    prefix = metadata["general.architecture"] + "."
+    metadata = dict(metadata)
+    for key, value in keys.items():
+        metadata[key if key.startswith(("general.", "tokenizer.", prefix)) else prefix + key] = value
+    numeric = {
+        key: np.array(value) for key, value in metadata.items() if type(value) is list and type(value[0]) is not str
+    }
+    return {key: value for key, value in (metadata | numeric).items() if value is not None}
+
+
+def _floats(architecture, name, uniform):
+    """Norms and biases are far from 1 and 0, so that leaving one out shows. Recorded logits depend on these."""
+    if uniform.ndim == 2:
+        return (uniform - 0.5) * np.sqrt(12 / uniform.shape[1])
+    if name.endswith("bias"):
+        return 2 * uniform - 1
+    if name.endswith("ssm_a"):
+        return -0.02 - 0.5 * uniform
+    if name.startswith("rope_"):
+        return 1 + 4 * uniform
+    if architecture == "gemma4" and name.endswith("attn_q_norm.weight"):  # its scores have no scale of their own
+        return 0.05 + 0.25 * uniform
+    return 0.3 + 1.5 * uniform
