@@ -16,6 +16,13 @@ if TYPE_CHECKING:
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
+_TAGS = (b"<tool_call>", b"</tool_call>", b"<think>", b"</think>")
+
+
+def is_tag(tokenizer: Tokenizer, token: int) -> bool:
+    """Some files make these control tokens, which have no text, but an answer cannot be understood without them."""
+    return token in tokenizer.control_ids and tokenizer.piece(token, special=True) in _TAGS
+
 
 class Generation(Iterator[str]):
     """Yields pieces of text, computing them as they are asked for. Made by `Model.generate` and `Model.chat`."""
@@ -76,9 +83,10 @@ class Generation(Iterator[str]):
     def _room(self) -> int:
         return self._settings.max_tokens - (len(self._sequence) - self.prompt_tokens)
 
-    def _fail(self, error: Exception) -> None:
-        self._error = error
-        self.close()
+    def _fail(self, error: Exception | None) -> None:
+        if not self.finish_reason:
+            self._error = error
+            self.close()
 
     def _choose(self, logits: Floats) -> int:
         """Take the next token from its logits."""
@@ -91,7 +99,7 @@ class Generation(Iterator[str]):
 
         ended = token in self._tokenizer.end_ids
         if not ended:
-            self._emit(self._stream.push(token))
+            self._emit(self._stream.push(token, special=is_tag(self._tokenizer, token)))
             ended = self._stream.stopped or (self._constraint is not None and self._constraint.ends_with(token))
         if ended or not self._room:
             self._emit(self._stream.flush())

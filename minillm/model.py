@@ -22,9 +22,9 @@ from minillm.text.stream import TextStream
 from minillm.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from llguidance import LLTokenizer
     from typing_extensions import Unpack
 
-    from minillm.grammar import Vocabulary
     from minillm.text.template import ChatTemplate
 
 Prompt = str | Sequence[int]
@@ -74,7 +74,7 @@ class Model:
         self.context: int = min(spec.context, DEFAULT_CONTEXT) if context is None else context or spec.context
         if self.context > spec.context:
             warnings.warn(f"the model was trained on a context of {spec.context}; answers decay past it", stacklevel=3)
-        program = build_program(spec, self._file)
+        program = build_program(spec, self._file, self.context)
         self.tokenizer = Tokenizer.from_metadata(self._file.metadata)
         self.chat_template: str | None = (
             chat_template or self._file.metadata.text("tokenizer.chat_template", "") or None
@@ -154,16 +154,15 @@ class Model:
         return ChatTemplate(self.chat_template, self.tokenizer)
 
     @cached_property
-    def _vocabulary(self) -> "Vocabulary":
-        from minillm.grammar import Vocabulary
+    def _guide(self) -> "LLTokenizer":
+        from minillm.grammar import make_guide
 
-        return Vocabulary(self.tokenizer)
+        return make_guide(self.tokenizer)
 
     def _encode(self, prompt: Prompt) -> list[int]:
         if not isinstance(prompt, str):
             return self._runner.check_tokens(prompt)
-        ids = self.tokenizer.encode(prompt, bos=self.tokenizer.add_bos, special=True)
-        return ids[1:] if self.tokenizer.add_bos and ids[1:2] == ids[:1] else ids  # the text had its own BOS
+        return self.tokenizer.encode(prompt, bos=True, special=True)
 
     def _start(self, prompt: list[int], settings: Settings) -> Generation:
         if not prompt:
@@ -176,9 +175,11 @@ class Model:
             )
         if not 0 <= settings.max_tokens <= room:
             settings = replace(settings, max_tokens=room)
-        constraint = (
-            self._vocabulary.constrain(settings.json_schema, settings.grammar) if settings.constrained else None
-        )
+        constraint = None
+        if settings.constrained:
+            from minillm.grammar import Constraint
+
+            constraint = Constraint(self._guide, settings)
         stream = TextStream(self.tokenizer, settings.stop)
         return Generation(self._scheduler.step, prompt, settings, self.tokenizer, stream, constraint)
 

@@ -42,12 +42,12 @@ class Scheduler:
         """Advance the generations together, by one step of the engine. A fault of one ends that one alone."""
         with self._runner.lock:
             began = time.perf_counter()
-            running = [(each, self._seat(each)) for each in generations if not each.finish_reason]
             try:
-                work = self._plan(running)
-                logits = self._runner.step([(seat.session, span) for _, seat, span in work]) if work else None
+                work = self._plan([(each, self._seat(each)) for each in generations if not each.finish_reason])
+                if not work:
+                    return
+                logits = self._runner.step([(seat.session, span) for _, seat, span in work])
                 for generation, seat, span in work:
-                    assert logits is not None
                     prompting = len(generation._sequence) == generation.prompt_tokens
                     self._accept(generation, seat, logits[: span.wanted])
                     logits = logits[span.wanted :]
@@ -55,9 +55,9 @@ class Scheduler:
                         generation.prompt_seconds += time.perf_counter() - began
                     else:
                         generation.generation_seconds += time.perf_counter() - began
-            except BaseException:
-                for generation, _ in running:  # each may be part of the way through a token
-                    generation.close()
+            except BaseException as error:
+                for generation in generations:  # each may be part of the way through a token
+                    generation._fail(error if isinstance(error, Exception) else None)
                 raise
 
     def _plan(self, running: list[tuple[Generation, _Seat]]) -> list[tuple[Generation, _Seat, Span]]:

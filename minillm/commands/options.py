@@ -12,7 +12,7 @@ def _list_devices(wanted: bool) -> None:
     if wanted:
         from minillm.backends import list_devices
 
-        show("".join(f"{line}\n" for line in list_devices()))
+        show("".join(f"{device}\n" for device in list_devices()))
         raise typer.Exit
 
 

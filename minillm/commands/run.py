@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from minillm.commands import options as shared
-from minillm.commands.terminal import note, read_text, show
+from minillm.commands.terminal import note, show
 from minillm.errors import InputError
+from minillm.text.files import read_text
 
 if TYPE_CHECKING:
     from minillm import Generation, Options
@@ -80,7 +81,7 @@ def run(
 
     options: Options = {
         "max_tokens": max_tokens,
-        "stop": stop and [_argument(text) for text in stop],
+        "stop": stop,
         "seed": seed,
         "temperature": temp,
         "top_k": top_k,
@@ -95,9 +96,9 @@ def run(
         "speculate": speculate,
     }
     thinking = Settings().updated(options).allow_reasoning(shared.REASONING[reasoning])  # refuses before the load
-    messages = [] if system is None else [{"role": "system", "content": _argument(system)}]
+    messages = [] if system is None else [{"role": "system", "content": system}]
     # An editor ends a file with a newline, which would change what a raw prompt asks for.
-    text = "" if interactive else read_text(file).removesuffix("\n") if prompt is None else _argument(prompt)
+    text = "" if interactive else read_text(file or "-").removesuffix("\n") if prompt is None else prompt
     if not (text or raw or interactive):
         raise InputError("the prompt is empty; give one with -p, -f or stdin")
     template = read_text(template_file) if template_file else None
@@ -148,16 +149,8 @@ def _rate(tokens: int, seconds: float) -> str:
     return f", {tokens / seconds:.1f} tokens/s" if seconds else ""
 
 
-def _argument(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise InputError("an argument is not UTF-8 text") from None
-    return text
-
-
 def _file_or_text(value: str | None, mark: str) -> str | None:
     """Every schema or grammar holds `mark`, so a value without it can only be a file's name."""
     if value is None:
         return None
-    return read_text(Path(value)) if mark not in value or os.path.isfile(value) else _argument(value)
+    return read_text(value) if mark not in value or os.path.isfile(value) else value

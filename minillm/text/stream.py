@@ -20,9 +20,9 @@ class TextStream:
         #: Whether a stop string has appeared. Nothing comes out from its start on.
         self.stopped = False
 
-    def push(self, id: int) -> str:
+    def push(self, id: int, special: bool = False) -> str:
         """Take a token, and return the text that is now certain."""
-        return self._release(self._decoder.decode(self._tokenizer.piece(id)))
+        return self._release(self._decoder.decode(self._tokenizer.piece(id, special)))
 
     def flush(self) -> str:
         """Return what was held back, once no more tokens will come."""

@@ -1,0 +1,67 @@
+"""`minillm perplexity`: score a model on a text, to choose between quants."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from minillm.commands import options as shared
+from minillm.commands.terminal import show
+from minillm.errors import InputError
+from minillm.text.files import read_text
+
+
+def perplexity(
+    model_name: shared.ModelName,
+    file: Annotated[Path, typer.Option("-f", "--file", help="The UTF-8 text to score; - for stdin.")],
+    base_name: Annotated[
+        str | None, typer.Option("--base", metavar="MODEL", help="Also report the KL divergence from this model.")
+    ] = None,
+    context: Annotated[int, typer.Option("-c", "--ctx-size", min=8, help="Tokens in a chunk.")] = 512,
+    chunks: Annotated[int | None, typer.Option(min=1, help="Score only this many chunks.")] = None,
+    output: Annotated[Literal["text", "json"], typer.Option("-o", "--output", help="The format.")] = "text",
+    threads: shared.Threads = None,
+    backend: shared.BackendName = "auto",
+    device: shared.Device = None,
+    list_devices: shared.ListDevices = False,
+) -> None:
+    """Measure how well a model predicts a text.
+
+    The text is cut into chunks and the second half of each is scored, as llama-perplexity does. Lower is better.
+
+    \b
+    minillm perplexity model-q4_0.gguf -f wiki.test.raw
+    minillm perplexity model-q4_0.gguf -f wiki.test.raw --base model-f16.gguf --chunks 20
+    """
+    from minillm import load
+    from minillm.perplexity import Estimate, score, split_chunks
+
+    text = read_text(file).removesuffix("\n")
+    model, *others = (
+        load(name, backend=backend, threads=threads, context=context, device=device)
+        for name in (model_name, base_name)
+        if name is not None
+    )
+    base = others[0] if others else None
+    pieces = split_chunks(model, text, context, chunks)
+    if base and base.tokenizer._vocabulary.tokens != model.tokenizer._vocabulary.tokens:
+        raise InputError("the two models have different vocabularies, so their predictions cannot be compared")
+    scores = score(model, pieces, base)
+    figures = {name: value for name, value in scores._asdict().items() if isinstance(value, Estimate)}
+    if output == "json":
+        report: dict[str, float] = {"chunks": scores.chunks, "tokens": scores.tokens}
+        for name, (mean, error) in figures.items():
+            report |= {name: mean, f"{name}_error": error}
+        show(json.dumps(report, indent=2) + "\n")
+        return
+    labels = {
+        "perplexity": ("Perplexity", ".4f"),
+        "base_perplexity": ("Base perplexity", ".4f"),
+        "kl_divergence": ("KL divergence", ".6f"),
+        "same_top": ("Same top token", ".2%"),
+    }
+    show(f"{'Scored':<16} {scores.tokens:,} tokens in {scores.chunks:,} chunks of {context}\n")
+    for name, (mean, error) in figures.items():
+        label, form = labels[name]
+        show(f"{label:<16} {mean:{form}} +/- {error:{form}}\n")

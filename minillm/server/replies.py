@@ -1,0 +1,65 @@
+"""Sorts a model's text, as it comes, into reasoning, content and tool calls."""
+
+from typing import Any, Literal
+
+from minillm.server.tools import OPEN, Toolbox
+
+THINK, THOUGHT = "<think>", "</think>"
+
+
+class Reply:
+    def __init__(self, toolbox: Toolbox | None, *, may_think: bool, thinking: bool) -> None:
+        """`thinking` says that the prompt has already opened the reasoning."""
+        self.called = False
+        self._toolbox = toolbox
+        self._may_think = may_think and not thinking
+        self._part: Literal["start", "reasoning", "content", "calls"] = "reasoning" if thinking else "start"
+        self._held = ""
+        self._trim = thinking  # white space after a tag belongs to the tag
+
+    def push(self, text: str, final: bool) -> dict[str, Any]:
+        """The part of a message that is now certain, as an OpenAI delta."""
+        self._held += text
+        delta: dict[str, Any] = {"reasoning_content": "", "content": ""}
+        while True:
+            part = self._part
+            if self._trim:
+                self._held = self._held.lstrip()
+                self._trim = not self._held
+            if part == "start":
+                self._open(final)
+            elif part == "reasoning":
+                delta["reasoning_content"] += self._take_until(THOUGHT, final)
+                if self._held.startswith(THOUGHT):
+                    self._held, self._part, self._trim = self._held.removeprefix(THOUGHT), "start", True
+            elif part == "content":
+                delta["content"] += self._take_until(OPEN if self._toolbox and self._toolbox.tagged else "", final)
+                if self._held.startswith(OPEN):
+                    self._part = "calls"
+            elif final and self._toolbox:  # only a whole call can be told from a broken one
+                delta["tool_calls"], rest = self._toolbox.parse(self._held)
+                delta["content"] += rest
+                self.called = bool(delta["tool_calls"])
+            if part == self._part:
+                return {key: value for key, value in delta.items() if value}
+
+    def _open(self, final: bool) -> None:
+        opening = self._held.lstrip()
+        if self._may_think and opening.startswith(THINK):
+            self._held, self._part = opening.removeprefix(THINK), "reasoning"
+            self._trim, self._may_think = True, False
+        elif self._toolbox and opening.startswith(OPEN if self._toolbox.tagged else "{"):
+            self._part = "calls"
+        elif final or not (
+            (self._may_think and THINK.startswith(opening)) or (self._toolbox and OPEN.startswith(opening))
+        ):
+            self._part = "content"
+
+    def _take_until(self, tag: str, final: bool) -> str:
+        """Take the text before the tag, or before what may turn out to be its beginning."""
+        end = self._held.find(tag) if tag else -1
+        if end < 0:
+            partial = (size for size in range(len(tag) - 1, 0, -1) if self._held.endswith(tag[:size]))
+            end = len(self._held) - (0 if final else next(partial, 0))
+        text, self._held = self._held[:end], self._held[end:]
+        return text
