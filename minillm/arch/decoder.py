@@ -133,8 +133,10 @@ def delta_net(spec: DeltaNetSpec, block: Parameters, x: Op) -> Op:
         return ops.Norm(heads, np.full(size, length * size**-0.5, np.float32), block.epsilon / size)
 
     decay = ops.Affine(linears["ssm_alpha"](x), bias=block.vector("ssm_dt.bias"))
-    queries, keys = with_length(queries, size**-0.5), with_length(keys, 1)
-    mixed = ops.DeltaNet(queries, keys, values, decay, linears["ssm_beta"](x), block.vector("ssm_a"), spec.key_heads)
+    strength, decay_rate = linears["ssm_beta"](x), block.vector("ssm_a")
+    mixed = ops.DeltaNet(
+        with_length(queries, size**-0.5), with_length(keys, 1), values, decay, strength, decay_rate, spec.key_heads
+    )
     return ops.Gate(linears["attn_gate"](x), block.norm("ssm_norm", mixed), "silu")
 
 

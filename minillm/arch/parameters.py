@@ -65,11 +65,14 @@ class Parameters:
         return Norm(x, self.vector(f"{name}.weight"), self.epsilon)
 
     def linear(self, name: str) -> Linear:
-        bias = self.vector(f"{name}.bias") if f"{name}.bias" in self else None
-        return Linear(self[f"{name}.weight"], self.scalar(f"{name}.scale"), bias)
+        return self._biased(name, Linear(self[f"{name}.weight"], self.scalar(f"{name}.scale")))
 
     def linears(self, fused: str, **widths: int) -> dict[str, Linear]:
         """Those of the named projections that the file holds, apart or stacked in the tensor `fused`."""
-        if f"{fused}.weight" in self:
-            return dict(zip(widths, self.linear(fused).split(*widths.values()), strict=True))
-        return {name: self.linear(name) for name in widths if f"{name}.weight" in self}
+        if f"{fused}.weight" not in self:
+            return {name: self.linear(name) for name in widths if f"{name}.weight" in self}
+        parts = self.linear(fused).split(*widths.values())
+        return {name: self._biased(name, part) for name, part in zip(widths, parts, strict=True)}
+
+    def _biased(self, name: str, linear: Linear) -> Linear:
+        return replace(linear, bias=self.vector(f"{name}.bias")) if f"{name}.bias" in self else linear

@@ -38,6 +38,8 @@ class _Listing:
         """Projections of one input, which a file holds apart or stacked in one tensor."""
         if self.has(f"{fused}.weight"):
             self.linear(fused, columns, sum(rows.values()))
+            for name, count in rows.items():
+                self.add(f"{name}.bias", count, optional=True)
         else:
             for name, count in rows.items():
                 self.linear(name, columns, count)

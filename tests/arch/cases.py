@@ -1,0 +1,96 @@
+"""The small models whose logits are recorded from llama.cpp, by tools/record_logits.py."""
+
+from pathlib import Path
+
+import numpy as np
+
+from minillm.arch import build_program, read_spec
+from minillm.backends.base import Span
+from minillm.files.gguf import read_gguf
+from minillm.standin import head_size
+from tests.models import QKV_BIASES, TINY, WINDOW, YARN, tiny_model
+
+RECORDED = Path(__file__).with_name("llama_cpp_logits.json")
+CONTEXT = 256
+TOKENS = [(1 + 37 * i * i + 11 * i) % 509 for i in range(70)]  # far past every window and original context of 16
+SAMPLE = np.s_[4::5, 3:512:32]  # the positions and the logits that are recorded
+
+LONG_ROPE = {"rope.scaling.type": "longrope", "rope.scaling.original_context_length": 64}
+OTHER_BIASES = ["attn_output.bias", "ffn_gate.bias", "ffn_up.bias", "ffn_down.bias"]
+
+
+def deep_gemma(layers):
+    """Weak branches, or so many random layers would magnify llama.cpp's f16 GELU table to several percent."""
+    gains = np.linspace(0.03, 0.2, 32)
+    norms = {
+        f"blk.{i}.{name}.weight": gains for i in range(layers) for name in ("post_attention_norm", "post_ffw_norm")
+    }
+    return {"layers": layers, "width": 32, "hidden": 32, "tensors": norms}
+
+
+# Each name begins with its architecture. The values are tiny_model's keywords.
+CASES = {architecture: {} for architecture in TINY} | {
+    "llama-3": {"optional": ["rope_freqs.weight"], "rope.freq_base": 5e5},
+    "llama-linear": {"rope.scaling.type": "linear", "rope.scaling.factor": 4.0},
+    "llama-old-linear": {"rope.scale_linear": 2.0, "attention.head_count_kv": None},
+    "llama-unscaled": {"rope.scaling.type": "none", "rope.scaling.factor": 4.0},
+    "llama-longrope": {"optional": ["rope_factors_long.weight", "rope_factors_short.weight"], **LONG_ROPE},
+    "llama-biases": {"optional": QKV_BIASES + OTHER_BIASES},
+    "llama-tensor-scales": {"optional": ["attn_q.scale", "attn_output.scale", "ffn_up.scale", "ffn_down.scale"]},
+    "llama-odd-sizes": {"width": 140, "heads": 7, "kv_heads": 1, "hidden": 203, "vocabulary": 515},
+    "qwen2-yarn": YARN,
+    "qwen2-stacked": {"optional": ["attn_qkv.weight", "attn_qkv.bias", "output.weight", "output.bias"]},
+    "qwen2-stacked-weights": {"optional": ["attn_qkv.weight", *QKV_BIASES]},
+    "gemma2-27b": {"attn_logit_softcapping": None, "final_logit_softcapping": None, **deep_gemma(46)},
+    "gemma3-27b": deep_gemma(62),
+    "gemma3-no-window": {"layers": 2, "attention.sliding_window": None, "final_logit_softcapping": 3.0, **YARN},
+    "gemma3-pattern": {"layers": 3, "attention.sliding_window_pattern": 3, "rope.freq_base_swa": 100.0},
+    "phi3-short": {"rope.scaling.original_context_length": CONTEXT, "width": 192, "heads": 2, **WINDOW},
+    "granite-no-rope": {"rope.scaling.finetuned": False},
+    "mistral3-sharpened": {"rope.scaling.yarn_log_multiplier": 0.0, "rope.scaling.yarn_beta_slow": 0.1},
+    "qwen35-draft-layer": {
+        "layers": 4,
+        "after": {"block_count": 5, "nextn_predict_layers": 1},
+    },
+    "qwen35-stacked": {"optional": ["attn_qkv_gate.weight", "ssm_beta_alpha.weight", "output.weight"]},
+    "gemma4-double-wide": {"feed_forward_length": [128, 128, 128, 128, 256, 256]},
+    "gemma4-keys-as-values": {
+        "optional": ["rope_freqs.weight"],
+        "attention.head_count_kv": [2, 1, 2, 1, 2, 1],
+        "attention.shared_kv_layers": 0,
+        "embedding_length_per_layer_input": 0,
+    },
+    "gemma4-published-heads": {
+        "layers": 4,
+        "heads": 2,
+        "kv_heads": 1,
+        "attention.sliding_window_pattern": [True, False, True, False],
+        "rope.dimension_count": 512,
+        "rope.dimension_count_swa": 256,
+        "tensors": {"rope_freqs.weight": np.repeat([1, 1e30], [64, 192])},  # most pairs do not turn
+        **head_size(512),
+        **head_size(256, "_swa"),
+    },
+    "lfm2-window": {"attention.head_count_kv": [0, 2, 0, 2], **WINDOW},
+}
+
+
+def case_model(folder, name, **changes):
+    return tiny_model(folder, name.split("-")[0], context=4 * CONTEXT, **(CASES[name] | changes))
+
+
+def program_of(path):
+    file = read_gguf(path)
+    return build_program(read_spec(file), file, CONTEXT)
+
+
+def run(engine, batch, tokens=TOKENS, state=None, start=0):
+    """Every token's logits, in steps of `batch` tokens."""
+    state = state or engine.new_state()
+    steps = [(start + at, tokens[at : at + batch]) for at in range(0, len(tokens), batch)]
+    return np.concatenate([engine.step([Span(state, at, part, len(part))]) for at, part in steps])
+
+
+def worst_error(actual, expected):
+    """Relative, at the worst position."""
+    return (np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()

@@ -1,0 +1,60 @@
+"""Every family against logits recorded from llama.cpp, on every backend."""
+
+import json
+
+import numpy as np
+import pytest
+
+from minillm.backends import bind
+from tests.arch.cases import CASES, CONTEXT, RECORDED, SAMPLE, TOKENS, case_model, program_of, run, worst_error
+
+LOGITS = json.loads(RECORDED.read_text())
+TOLERANCE = 0.01
+
+
+@pytest.fixture(params=["reference", "cpu", "vulkan"])
+def bind_program(request):
+    if request.param == "vulkan":
+        return lambda program: request.getfixturevalue("vulkan").bind(program, CONTEXT)
+    return lambda program: bind(program, CONTEXT, request.param, threads=1)[1]
+
+
+@pytest.mark.filterwarnings("error:.*unused")
+@pytest.mark.parametrize("name", CASES)
+def test_logits_match_llama_cpp(tmp_path, bind_program, name):
+    engine = bind_program(program_of(case_model(tmp_path, name)))
+    for batch in (len(TOKENS), 1):
+        assert worst_error(run(engine, batch)[SAMPLE], np.array(LOGITS[name])) < TOLERANCE, f"in steps of {batch}"
+    engine.close()
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "wrong"),
+    [
+        ("llama-linear", "rope.scaling.factor", 1.0),
+        ("llama-longrope", "rope.scaling.original_context_length", CONTEXT),
+        ("qwen2-yarn", "rope.scaling.type", "linear"),
+        ("gemma2", "attention.sliding_window", 9),
+        ("gemma2", "attn_logit_softcapping", 0.0),
+        ("gemma2", "final_logit_softcapping", 0.0),
+        ("gemma3", "rope.freq_base_swa", 1e6),
+        ("gemma3", "rope.scaling.factor", 1.0),
+        ("phi3", "rope.scaling.attn_factor", 1.0),
+        ("granite", "attention.scale", 0.0),
+        ("mistral3", "attention.temperature_scale", 0.0),
+        ("mistral3", "rope.scaling.yarn_log_multiplier", 0.0),
+        ("qwen35", "rope.dimension_count", 32),
+        ("gemma4", "rope.freq_base", 1e3),
+        ("lfm2-window", "attention.sliding_window", 7),
+    ],
+)
+def test_the_recorded_sample_notices_one_wrong_setting(tmp_path, name, key, wrong):
+    engine = bind(program_of(case_model(tmp_path, name, after={key: wrong})), CONTEXT, "reference")[1]
+    assert worst_error(run(engine, len(TOKENS))[SAMPLE], np.array(LOGITS[name])) > TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["gemma2-27b", "gemma3-27b"])
+def test_the_recorded_sample_notices_the_scale_of_smaller_gemmas(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("minillm.arch.families.gemma2.scale_27b", lambda settings, attention, layers: attention)
+    engine = bind(program_of(case_model(tmp_path, name)), CONTEXT, "reference")[1]
+    assert worst_error(run(engine, len(TOKENS))[SAMPLE], np.array(LOGITS[name])) > TOLERANCE
