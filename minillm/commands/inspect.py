@@ -1,0 +1,37 @@
+"""minillm inspect"""
+
+import json
+from typing import Annotated, Literal
+
+import typer
+
+from minillm.commands.options import ModelName
+from minillm.commands.terminal import show
+
+
+def inspect(
+    model: ModelName,
+    context: Annotated[
+        int,
+        typer.Option(
+            "-c", "--ctx-size", min=0, max=2**31 - 1, help="Tokens to count memory for; 0 for the model's own context."
+        ),
+    ] = 0,
+    tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor. JSON always does.")] = False,
+    output: Annotated[Literal["text", "json"], typer.Option("-o", "--output", help="The report's format.")] = "text",
+) -> None:
+    """Describe any GGUF file, and say whether minillm can run it.
+
+    \b
+    minillm inspect model.gguf -c 8192
+    """
+    from minillm import summary
+    from minillm.files.gguf import read_gguf
+    from minillm.files.hub import resolve
+
+    facts = summary.summarise(read_gguf(resolve(model)), context)
+    if output == "json":
+        print(json.dumps(facts, indent=2))
+        return
+    sections = [summary.metadata_lines(facts), summary.tensor_lines(facts) if tensors else [], summary.lines(facts)]
+    show("\n\n".join("\n".join(section) for section in sections if section) + "\n")

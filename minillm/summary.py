@@ -1,0 +1,152 @@
+"""What a GGUF file holds, how much memory it needs, and whether minillm can run it. No weights are read."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from minillm import program as ops
+from minillm.arch import build_program, read_spec
+from minillm.errors import MinillmError, ModelError
+from minillm.files.gguf import GgufFile, Tensor
+from minillm.quant.formats import FAST_TYPES
+from minillm.quant.types import TYPES
+from minillm.text.template import ChatTemplate
+from minillm.text.tokenizer import Tokenizer
+
+Facts = dict[str, Any]  # plain JSON
+
+_LISTED_ITEMS = 128  # a longer array is a vocabulary, and only its start is shown
+_SHOWN_CHARACTERS = 70
+
+
+def summarise(file: GgufFile, context: int | None = None) -> Facts:
+    """Memory is counted for `context` tokens, by default the model's own context."""
+    tensors = list(file.tensors.values())
+    types = sorted({tensor.type.name for tensor in tensors})
+    return {
+        "path": str(file.path),
+        "version": file.version,
+        "architecture": _plain(file.metadata.get("general.architecture")),
+        "name": _plain(file.metadata.get("general.name")),
+        **_totals(tensors),
+        **_assess(file, context),
+        "types": {name: _totals([tensor for tensor in tensors if tensor.type.name == name]) for name in types},
+        "metadata": {key: _plain(value) for key, value in file.metadata.items()},
+        "tensors": [{"name": t.name, "type": t.type.name, "shape": list(t.shape), "bytes": t.nbytes} for t in tensors],
+    }
+
+
+def _totals(tensors: list[Tensor]) -> Facts:
+    parameters = sum(tensor.size for tensor in tensors)
+    known = all(tensor.type.block_bytes for tensor in tensors)
+    size = sum(tensor.nbytes for tensor in tensors)
+    return {
+        "tensor_count": len(tensors),
+        "parameters": parameters,
+        "bytes": size if known else None,
+        "bits_per_weight": 8 * size / parameters if known and parameters else None,
+    }
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | np.ndarray):
+        shown = value[: _LISTED_ITEMS if len(value) <= _LISTED_ITEMS else 8]
+        items = [_plain(item) for item in (shown.tolist() if isinstance(shown, np.ndarray) else shown)]
+        return items if len(items) == len(value) else {"length": len(value), "first": items}
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _assess(file: GgufFile, context: int | None) -> Facts:
+    """Go through the steps of loading, and collect what each one objects to."""
+    problems: list[str] = []
+    notes: list[str] = []
+    memory = None
+    with _collecting(problems, notes):
+        spec = read_spec(file)
+        context = context or spec.context
+        memory = _memory(build_program(spec, file, context), file, context)
+    with _collecting(problems, notes):
+        tokenizer = Tokenizer.from_metadata(file.metadata)
+        with _collecting(notes, notes):
+            if not (source := file.metadata.text("tokenizer.chat_template", "")):
+                raise ModelError("it has no chat template, so it completes text")
+            ChatTemplate(source, tokenizer).render([{"role": "user", "content": "Hello"}])
+    return {"runnable": not problems, "problems": problems, "notes": notes, "memory": memory}
+
+
+@contextmanager
+def _collecting(errors: list[str], notes: list[str]) -> Iterator[None]:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        try:
+            yield
+        except MinillmError as error:
+            errors.append(str(error))
+    notes += [str(warning.message) for warning in caught]
+
+
+def _memory(program: ops.Program, file: GgufFile, context: int) -> Facts:
+    """Bytes for the weights and for one sequence that fills the context."""
+    weights = sum(
+        t.nbytes if t.type.name in FAST_TYPES else TYPES["Q8_0"].row_bytes(t.size) for t in file.tensors.values()
+    )
+    halves = sum(2 * op.width * context for op in program.ops if isinstance(op, ops.Remember))
+    floats = sum(math.prod(op.memory_shape) for op in program.ops if isinstance(op, ops.DeltaNet))
+    floats += sum(op.taps[1:].size for op in program.ops if isinstance(op, ops.ShortConv))
+    parts = {"weights": weights, "kv_cache": 2 * halves, "recurrent_state": 4 * floats}
+    return {"context": context, **parts, "total": sum(parts.values())}
+
+
+def lines(facts: Facts) -> list[str]:
+    """The summary as text."""
+    rows = [("file", facts["path"]), ("format", f"GGUF V{facts['version']}")]
+    rows += [(key, _brief(facts[key])) for key in ("architecture", "name") if facts[key] is not None]
+    rows += [(f"type {name}", f"{of['tensor_count']} tensors, {_size(of)}") for name, of in facts["types"].items()]
+    count = facts["parameters"]
+    rounded = f"{count / 1e9:.2f} B" if count >= 1e9 else f"{count / 1e6:.2f} M"
+    rows += [("parameters", f"{rounded} in {facts['tensor_count']} tensors"), ("size", _size(facts))]
+    if memory := facts["memory"]:
+        names = {"weights": "weights", "kv_cache": "KV cache", "recurrent_state": "recurrent state"}
+        parts = ", ".join(f"{name} {_mebibytes(memory[key])}" for key, name in names.items() if memory[key])
+        rows.append(("memory", f"{_mebibytes(memory['total'])} at a context of {memory['context']} ({parts})"))
+    rows.append(("minillm runs it", "yes" if facts["runnable"] else "no"))
+    rows += [("problem", text) for text in facts["problems"]] + [("note", text) for text in facts["notes"]]
+    return _columns(rows)
+
+
+def metadata_lines(facts: Facts) -> list[str]:
+    return _columns([(_brief(key), _brief(value)) for key, value in facts["metadata"].items()])
+
+
+def tensor_lines(facts: Facts) -> list[str]:
+    return _columns([(_brief(tensor["name"]), f"{tensor['type']:8}{tensor['shape']}") for tensor in facts["tensors"]])
+
+
+def _columns(rows: list[tuple[str, str]]) -> list[str]:
+    width = max((len(label) for label, _ in rows), default=0)
+    return [f"{label:{width}} = {value}" for label, value in rows]
+
+
+def _size(totals: Facts) -> str:
+    if totals["bytes"] is None:
+        return "size unknown"
+    bits = totals["bits_per_weight"]
+    return _mebibytes(totals["bytes"]) + (f" ({bits:.2f} BPW)" if bits else "")
+
+
+def _mebibytes(size: int) -> str:
+    return f"{size / 2**20:.2f} MiB"
+
+
+def _brief(value: Any) -> str:
+    """One short line, with a file's control characters spelled out."""
+    if isinstance(value, dict):
+        return f"{value['length']} items: {_brief(value['first'])}"
+    if isinstance(value, float):
+        return f"{value:.7g}"
+    text = repr(value[: _SHOWN_CHARACTERS + 1])[1:-1] if isinstance(value, str) else repr(value)
+    return text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "..."
