@@ -173,7 +173,7 @@ def _added_tokens(
 
 def _special_ids(folder: Path, ids: dict[str, int], settings: dict[str, Any], config: dict[str, Any]) -> dict[str, int]:
     def listed(source: dict[str, Any], role: str) -> list[int]:
-        value = source.get(f"{role}_token_id")
+        value: Any = source.get(f"{role}_token_id")
         return [index for index in (value if isinstance(value, list) else [value]) if index in ids.values()]
 
     keys = {}
