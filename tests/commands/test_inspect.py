@@ -5,21 +5,9 @@ import gguf
 import numpy as np
 import pytest
 
-from minillm.commands import main
 from minillm.files.gguf import read_gguf
 from tests.files.samples import STRING, checkpoint, gguf_bytes, key, string, tensor
 from tests.models import tiny_model
-
-
-@pytest.fixture
-def command(capsys):
-    def run(*arguments, status=0):
-        with pytest.raises(SystemExit) as end:
-            main(list(map(str, arguments)))
-        assert end.value.code == status
-        return capsys.readouterr()
-
-    return run
 
 
 def inspect_json(command, *arguments):

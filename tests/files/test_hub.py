@@ -48,7 +48,7 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self.wfile.write(b"" if self.server.dropping and "ETag" in headers else body)
 
     def log_message(self, *_):
         pass
@@ -57,7 +57,7 @@ class Handler(BaseHTTPRequestHandler):
 class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.files, self.requests, self.refusal = {}, [], None
+        self.files, self.requests, self.refusal, self.dropping = {}, [], None, False
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def offer(self, *names):
@@ -219,6 +219,16 @@ def test_a_full_disk_is_found_before_the_download(hub, monkeypatch):
     with pytest.raises(ModelError, match="too full"):
         resolve("user/repo")
     assert not hub.fetched
+
+
+def test_a_dropped_download_leaves_no_model_behind(hub, monkeypatch):
+    hub.offer(*QUANTS)
+    hub.dropping = True
+    monkeypatch.setattr("time.sleep", lambda _: None)  # between the client's retries
+    with pytest.raises(ModelError, match="cannot download"):
+        resolve("user/repo")
+    hub.dropping = False
+    assert resolve("user/repo").read_text() == "m-Q4_K_M.gguf"
 
 
 def test_two_first_runs_at_once(hub, tmp_path):
