@@ -15,8 +15,7 @@ from jinja2.visitor import NodeTransformer
 from minillm.text.sandbox import apply_filter
 
 WHOLE = "\ud800"  # Stands before a control token that the template spells out.
-OPENED = "\ud801"  # Stands before a tag that a string leaves open, as in '<|' + role + '|>'.
-_OPEN_TAG = re.compile(r"[<\[][^\s<>\[\]]*\Z")
+OPENED = "\ud801"  # Ends a string that opens a tag, as in '<|' + role + '|>'.
 # The methods and filters whose first argument is looked for, not written.
 _SEARCHES = re.compile(
     r"[lr]?(split|strip|find|index|partition)|(starts|ends)with|remove(pre|suf)fix|count|replace|trim"
@@ -26,11 +25,7 @@ _SEARCHES = re.compile(
 def mark(text: str, starts: list[int]) -> str:
     """Mark one of the template's strings, given where its control tokens start."""
     marked = WHOLE.join(text[start:end] for start, end in zip([0, *starts], [*starts, len(text)], strict=True))
-    return _OPEN_TAG.sub(OPENED + r"\g<0>", marked) if not starts or starts[-1] < _tag_start(text) else marked
-
-
-def _tag_start(text: str) -> int:
-    return max(text.rfind("<"), text.rfind("["))
+    return marked + OPENED * text.endswith(("<", "<|", "<｜", "["))
 
 
 def unmark(value: Any) -> Any:
@@ -39,9 +34,10 @@ def unmark(value: Any) -> Any:
     return type(value)(map(unmark, value)) if type(value) in (list, tuple) else value
 
 
-def find_marks(marked: str) -> dict[int, str]:
-    """Each mark, by its position in the unmarked text."""
-    return {match.start() - count: match[0] for count, match in enumerate(re.finditer(f"[{WHOLE}{OPENED}]", marked))}
+def find_marks(marked: str) -> set[tuple[int, str]]:
+    """Each mark, with its position in the unmarked text."""
+    matches = re.finditer(f"[{WHOLE}{OPENED}]", marked)
+    return {(match.start() - count, match[0]) for count, match in enumerate(matches)}
 
 
 class Marker(NodeTransformer):

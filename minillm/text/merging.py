@@ -173,14 +173,10 @@ def word_start(tokens: list[str]) -> re.Pattern[str]:
     return re.compile(f"(?={SPACE})(?<=[^{re.escape(''.join(joined))}])")
 
 
-MERGERS: dict[str, type[SentencePiece | ByteLevel | Gemma4]] = {
-    "llama": SentencePiece,
-    "gpt2": ByteLevel,
-    "gemma4": Gemma4,
-}
+MERGERS: dict[str, type[Merger]] = {"llama": SentencePiece, "gpt2": ByteLevel, "gemma4": Gemma4}
 
 
-def find_merger(metadata: Metadata) -> type[SentencePiece | ByteLevel | Gemma4]:
+def find_merger(metadata: Metadata) -> type[Merger]:
     name = metadata.text("tokenizer.ggml.model", default="none")
     if name in ("none", "no_vocab"):
         raise ModelError("the file holds no tokenizer (tokenizer.ggml.model)")

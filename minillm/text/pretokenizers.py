@@ -15,7 +15,7 @@ class Pretokenizer:
     add_bos: bool = False  # For a file that does not say.
 
     @cached_property
-    def _compiled(self) -> list[regex.Pattern[str]]:
+    def _compiled(self) -> "list[regex.Pattern[str]]":
         return [regex.compile(f"({pattern})") for pattern in self.patterns]
 
     def split(self, text: str) -> list[str]:

@@ -9,7 +9,7 @@ import json
 import re
 import string
 import time
-from collections.abc import Callable, ItemsView, Iterator, ValuesView
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, ValuesView
 from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NoReturn
@@ -24,16 +24,16 @@ from jinja2.visitor import NodeTransformer
 
 from minillm.errors import InputError
 
-MAX_SOURCE = 1 << 18  # Characters. The longest known template has a tenth of that.
+MAX_SOURCE = 1 << 17  # Characters. Gemma 4's template, a long one, has an eighth of that.
 # What one rendering may use: a base, and a share for each character of the conversation.
-SECONDS, SECONDS_PER_CHARACTER = 2.0, 2e-5
+SECONDS, SECONDS_PER_CHARACTER = 2.0, 1e-4  # Gemma 4's takes time as the square of the number of messages.
 SIZE, SIZE_PER_CHARACTER = 1 << 20, 16
 VALUES = 64  # All the values that it makes may add up to this many times the largest allowed.
 MAX_INTEGER_BITS = 4096
 
 # Left out: whatever pads or repeats by a count (center, zfill, batch, ...), and whatever is for HTML.
 FILTERS = """abs capitalize count d default dictsort e escape first float format groupby indent int items join last
-    length list lower map max min reject rejectattr replace reverse safe select selectattr sort string title trim
+    length list lower map max min reject rejectattr reverse safe select selectattr sort string title trim
     truncate unique upper wordcount"""
 REFUSED_METHODS = {"center", "ljust", "rjust", "zfill", "expandtabs", "translate", "encode", "to_bytes", "fromkeys"}
 
@@ -64,10 +64,10 @@ class Budget:
                 size += len(value)
             elif isinstance(value, int):
                 size += value.bit_length() // 3 if value.bit_length() <= MAX_INTEGER_BITS else self.size + 1
-            elif isinstance(value, dict):
+            elif isinstance(value, Mapping):
                 size += 2 * len(value)
                 waiting += [*value, *value.values()]
-            elif isinstance(value, list | tuple | set | range | ItemsView | ValuesView | type({}.keys())):
+            elif isinstance(value, list | tuple | set | ItemsView | KeysView | ValuesView):
                 size += 2 * len(value)
                 waiting += value
         self.spend(0 if size <= self.size else size)
@@ -82,6 +82,8 @@ def _checked(value: Any) -> Any:
     budget = _budget.get()
     if isinstance(value, str):
         budget.spend(len(value))
+    elif isinstance(value, bool):  # Each turn of each loop comes here.
+        budget.spend(0)
     else:
         budget.measure(value)
         budget.spend(8 * len(value) if isinstance(value, list | tuple | dict) else 0)
@@ -95,25 +97,26 @@ def _ask(name: str, subject: Any, arguments: list[Any]) -> None:
     if name == "join":
         budget.spend(len(subject) * size)
     elif name == "replace":
-        subject = str(subject)
-        budget.spend(max(subject.count(str(old)) for old in arguments[:2]) * size)
+        budget.spend(str(subject).count(str(arguments[0])) * size)
     elif name in ("indent", "tojson") and arguments:
         width = size + sum(abs(number) for number in arguments if isinstance(number, int))
         lines = len(str(subject).splitlines()) + 1 if name == "indent" else _indents(subject)
         budget.spend(lines * width)
     elif name in ("%", "format", "format_map"):
-        subject = str(subject)
-        if name == "%":
-            padded = re.search(r"%(?![-\d.]{0,3}[a-z])", subject.replace("%%", "")) is not None
-        else:
-            padded = any(
-                len(spec or "") > 3 or "{" in (spec or "") for *_, spec, _ in string.Formatter().parse(subject)
-            )
-        if padded:
-            raise SecurityError("it formats a value with a width that is not allowed")
-        budget.spend((subject.count("%") + subject.count("{")) * size)
-    elif isinstance(subject, str):
-        budget.spend(len(subject) * size // 256)  # Searching backwards and stripping can compare every pair.
+        budget.spend(_fields(str(subject), percent=name == "%") * (size + 999))  # The most that three digits pad.
+    elif name in ("rfind", "rindex", "rsplit", "rpartition", "strip", "lstrip", "rstrip", "trim"):
+        budget.spend(len(str(subject)) * size // 256)  # These can compare every pair of characters, though quickly.
+
+
+def _fields(layout: str, percent: bool) -> int:
+    """How many values a format string takes. None may have a width of over three digits, or a computed one."""
+    if percent:
+        widths = re.findall(r"%([^A-Za-z%]*)[A-Za-z%]", layout + "s")
+    else:
+        widths = [spec for *_, spec, _ in string.Formatter().parse(layout) if spec is not None]
+    if any(len(width) > 3 or set(width) & set("*{(") for width in widths):
+        raise SecurityError("it formats a value with a width that is not allowed")
+    return len(widths)
 
 
 def _indents(value: Any, depth: int = 1) -> int:
@@ -134,10 +137,15 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         if rest or kwargs:
             _ask("%" if name == "format" else name, subject, [*rest, *kwargs.values()])
         result = function(*state, subject, *rest, **kwargs)
-        # A lazy filter would hide its items from the budget.
-        return map(_checked, result) if isinstance(result, Iterator) else _checked(result)
+        # A lazy filter would hide its items from the budget, and a long chain of them overflows the C stack.
+        return iter(_checked(list(result))) if isinstance(result, Iterator) else _checked(result)
 
     return metered
+
+
+def _replace(text: Any, old: Any, new: Any, /, count: int = -1) -> str:
+    """Unlike Jinja's, it takes its strings only in this order, so `_ask` knows which is which."""
+    return str(text).replace(str(old), str(new), count)
 
 
 def _tojson(
@@ -152,6 +160,10 @@ def _raise_exception(message: object) -> NoReturn:
 
 
 class _Namespace(Namespace):
+    def __getattribute__(self, name: str) -> Any:
+        # Python's own attributes are never the template's to supply.
+        return object.__getattribute__(self, name) if name.startswith("__") else Namespace.__getattribute__(self, name)
+
     def __repr__(self) -> str:
         return "<Namespace>"  # Without its contents, which the budget does not see.
 
@@ -178,9 +190,9 @@ class _Meter(NodeTransformer):
         if isinstance(node, nodes.For):
             node.test = apply_filter("checked", node.test or nodes.Const(True, lineno=node.lineno))
         elif isinstance(node, nodes.Concat):
-            node.nodes = [apply_filter("checked", part) for part in node.nodes]
+            return apply_filter("join", nodes.List(node.nodes, lineno=node.lineno))
         sliced = isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
-        built = isinstance(node, nodes.List | nodes.Dict | nodes.Concat | nodes.Compare)
+        built = isinstance(node, nodes.List | nodes.Dict | nodes.Compare)
         if sliced or built or (isinstance(node, nodes.Tuple) and node.ctx == "load"):
             return apply_filter("checked", node)
         return node
@@ -189,7 +201,7 @@ class _Meter(NodeTransformer):
 class Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(("+", "-", "*", "**", "%"))
 
-    def __init__(self) -> None:
+    def __init__(self, **filters: Callable[..., Any]) -> None:
         super().__init__(
             trim_blocks=True,
             lstrip_blocks=True,
@@ -197,13 +209,14 @@ class Sandbox(ImmutableSandboxedEnvironment):
             finalize=_checked,
             optimized=False,
         )
-        filters = {name: self.filters[name] for name in FILTERS.split()} | {"tojson": _tojson}
+        filters.update({name: self.filters[name] for name in FILTERS.split()}, replace=_replace, tojson=_tojson)
         self.filters = {name: _metered(name, function) for name, function in filters.items()} | {"checked": _checked}
         self.tests = {name: _metered("test", function) for name, function in self.tests.items()}
         self.globals = {
             "range": self.globals["range"],
-            "dict": dict,
-            "namespace": _Namespace,
+            # Functions, since the classes would hand out their unbound methods.
+            "dict": lambda *args, **kwargs: dict(*args, **kwargs),
+            "namespace": lambda *args, **kwargs: _Namespace(*args, **kwargs),
             "raise_exception": _raise_exception,
             "strftime_now": lambda layout: datetime.now().strftime(layout[:256]),
         }
@@ -240,7 +253,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         name = getattr(function, "__name__", "") if subject is not None else ""
         if name in REFUSED_METHODS:
             raise SecurityError(f"it calls {name}(), which is not allowed")
-        # Names that start with an underscore are Jinja's own variables.
+        # Jinja passes its own variables along with the template's.
         arguments = [*args, *(value for key, value in kwargs.items() if key not in ("_loop_vars", "_block_vars"))]
         if name == "join" and len(args) == 1:
             args = (_checked(list(args[0])),)

@@ -21,7 +21,7 @@ class TextStream:
         self.stopped = False
 
     def push(self, id: int, special: bool = False) -> str:
-        """Take a token, and return the text that is now certain."""
+        """Take a token, and return the text that is now certain. A control token has text only with `special`."""
         return self._release(self._decoder.decode(self._tokenizer.piece(id, special)))
 
     def flush(self) -> str:

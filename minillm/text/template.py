@@ -17,8 +17,9 @@ from minillm.text.tokenizer import Tokenizer, require_unicode
 Objects = Sequence[Mapping[str, Any]]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-# Older converters gave turn markers the kind "user-defined", which is read from any text.
-_TURN_MARKER = re.compile(r"<\|\w+\|>|<start_of_turn>")
+_TAG_NAME = re.compile(r"\w(.*\w)?")
+# Converters give some markers of turns and tool calls the kind "user-defined", which is read from any text.
+_TURN_MARKER = re.compile(r"<\|.+>|<.+\|>|<start_of_turn>")
 
 
 class ChatTemplate:
@@ -53,13 +54,13 @@ class ChatTemplate:
         found, quoted = marks.find_marks(marked), conversation.lower()
 
         def allowed(token: int, start: int) -> bool:
-            if token not in self._reserved or found.get(start) == marks.WHOLE:
+            if token not in self._reserved or (start, marks.WHOLE) in found:
                 return True
-            if found.get(start) != marks.OPENED:
+            # Where the template opens a tag and goes on with a name, a message may supply that only if it is a role.
+            name = _TAG_NAME.search(self._text_of(token).lower())
+            if name is None or (start + name.start(), marks.OPENED) not in found:
                 return False
-            # The template opened the tag. A message may have supplied its name only if that is a role.
-            name = re.sub(r"^\W+|\W+$", "", self._text_of(token)).lower()
-            return name in ROLES or name not in quoted
+            return name[0] in ROLES or name[0] not in quoted
 
         return self._with_one_bos(self._tokenizer._encode(marks.unmark(marked), allowed, self._reserved))
 
@@ -91,13 +92,11 @@ class ChatTemplate:
 
     @cached_property
     def _template(self) -> Template:
-        sandbox = Sandbox()
-        sandbox.filters["unmark"] = marks.unmark
         try:
-            return sandbox.build(self.source, marks.Marker(self._mark))
+            return Sandbox(unmark=marks.unmark).build(self.source, marks.Marker(self._mark))
         except TemplateSyntaxError as error:
             raise _unusable(f"line {error.lineno}: {error.message}") from None
-        except (SecurityError, RecursionError, SyntaxError, ValueError, MemoryError) as error:
+        except Exception as error:  # Python's compiler has limits of its own, such as on nesting.
             raise _unusable(error) from None
 
     def _run(self, conversation: str, reasoning: bool | None, add_generation_prompt: bool) -> str:
@@ -131,11 +130,19 @@ def _as_json(messages: Objects, tools: Objects | None) -> str:
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise InputError(f'message {number} has no role; it must look like {{"role": "user", "content": "Hi"}}')
     try:
-        conversation = json.dumps([list(map(dict, messages)), tools], ensure_ascii=False)
+        conversation = json.dumps([list(map(_tidy, messages)), tools], ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"messages and tools may hold only what JSON can: {error}") from None
     require_unicode(conversation)
     return conversation
+
+
+def _tidy(message: Mapping[str, Any]) -> dict[str, Any]:
+    """As in `transformers`: a null field is an absent one, and reasoning goes by any of three names."""
+    fields = {key: value for key, value in message.items() if value is not None}
+    fields.setdefault("content", "")  # A message that only calls a tool has none, and many templates need it.
+    thoughts = [fields[key] for key in ("reasoning_content", "thinking", "reasoning") if key in fields]
+    return {"thinking": thoughts[0], **fields, "reasoning_content": thoughts[0]} if thoughts else fields
 
 
 def _unusable(reason: object) -> ModelError:

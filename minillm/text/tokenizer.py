@@ -109,6 +109,8 @@ class Tokenizer:
 
 def require_unicode(text: str) -> None:
     """Refuse lone surrogates: Python makes them of arguments that are not UTF-8, and JSON can spell them."""
+    if not isinstance(text, str):
+        raise InputError(f"the text must be a string, not {type(text).__name__}")
     try:
         text.encode()
     except UnicodeEncodeError as error:
