@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
-_TAGS = (b"<tool_call>", b"</tool_call>", b"<think>", b"</think>")
+_TAGS = (b"<tool_call>", b"</tool_call>", b"<think>", b"</think>", b"<|channel>", b"<channel|>")
 
 
 def is_tag(tokenizer: Tokenizer, token: int) -> bool:
@@ -103,6 +103,7 @@ class Generation(Iterator[str]):
             ended = self._stream.stopped or (self._constraint is not None and self._constraint.ends_with(token))
         if ended or not self._room:
             self._emit(self._stream.flush())
+            self._constraint = None  # a finished generation may be kept, and a parser is large
             self.finish_reason = "stop" if ended or self._stream.stopped else "length"
         return token
 

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from minillm.arch import build_program, read_spec
@@ -111,7 +110,7 @@ class Model:
         """Finish `generate` for each prompt, with `parallel` of them sharing each step."""
         if isinstance(prompts, str):
             raise InputError("generate_batch takes a list of prompts, not one string")
-        return self._finish([self.generate(prompt, **options) for prompt in prompts], parallel)
+        return self._finish([self._encode(prompt) for prompt in prompts], self._defaults.updated(options), parallel)
 
     def chat_batch(
         self,
@@ -122,7 +121,11 @@ class Model:
         **options: "Unpack[Options]",
     ) -> list[Generation]:
         """Finish `chat` for each conversation, with `parallel` of them sharing each step."""
-        return self._finish([self.chat(each, reasoning=reasoning, **options) for each in conversations], parallel)
+        settings = self._defaults.updated(options)
+        reasoning = settings.allow_reasoning(reasoning)
+        return self._finish(
+            [self._template.encode(each, reasoning=reasoning) for each in conversations], settings, parallel
+        )
 
     def close(self) -> None:
         """Free the weights, threads and caches now. Dropping the model does so too."""
@@ -164,7 +167,7 @@ class Model:
             return self._runner.check_tokens(prompt)
         return self.tokenizer.encode(prompt, bos=True, special=True)
 
-    def _start(self, prompt: list[int], settings: Settings) -> Generation:
+    def _room_after(self, prompt: list[int]) -> int:
         if not prompt:
             raise InputError("the prompt is empty")
         room = self._engine.context - len(prompt)
@@ -173,6 +176,10 @@ class Model:
                 f"the prompt has {len(prompt)} tokens, which leaves no room for an answer in a context of "
                 f"{self.context}; shorten it, or raise the context (-c)"
             )
+        return room
+
+    def _start(self, prompt: list[int], settings: Settings) -> Generation:
+        room = self._room_after(prompt)
         if not 0 <= settings.max_tokens <= room:
             settings = replace(settings, max_tokens=room)
         constraint = None
@@ -183,15 +190,20 @@ class Model:
         stream = TextStream(self.tokenizer, settings.stop)
         return Generation(self._scheduler.step, prompt, settings, self.tokenizer, stream, constraint)
 
-    def _finish(self, generations: list[Generation], parallel: int) -> list[Generation]:
+    def _finish(self, prompts: list[list[int]], settings: Settings, parallel: int) -> list[Generation]:
         if parallel < 1:
             raise InputError(f"parallel must be at least 1, not {parallel}")
-        waiting = iter(generations)
+        for prompt in prompts:  # a bad one is refused before any work is done
+            self._room_after(prompt)
+        started: list[Generation] = []
         running: list[Generation] = []
-        while running := running + list(islice(waiting, parallel - len(running))):
+        while running or len(started) < len(prompts):
+            while len(running) < parallel and len(started) < len(prompts):
+                started.append(self._start(prompts[len(started)], settings))
+                running.append(started[-1])
             self._scheduler.step(running)
             for generation in running:
                 if generation._error:
                     raise generation._error
             running = [generation for generation in running if not generation.finish_reason]
-        return generations
+        return started

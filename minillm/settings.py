@@ -11,6 +11,7 @@ from minillm.errors import InputError
 
 MAX_LOGPROBS = 20
 MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
 
 
 class Options(TypedDict, total=False):
@@ -86,8 +87,10 @@ class Settings:
             if value is not None and not (isinstance(value, kind) and low <= value <= high):  # type: ignore[operator]
                 noun = "a whole number" if kind is Integral else "a number"
                 raise InputError(f"{name} must be {noun} from {low} to {high}, not {value!r}")
-        if len(self.stop) > MAX_STOPS or not all(isinstance(text, str) and text for text in self.stop):
-            raise InputError(f"stop takes up to {MAX_STOPS} strings, none of them empty")
+        if len(self.stop) > MAX_STOPS or not all(
+            isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in self.stop
+        ):
+            raise InputError(f"stop takes up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters")
         if not all(-1e6 <= bias <= 1e6 or bias == -math.inf for bias in self.logit_bias.values()):
             raise InputError("a logit_bias must be from -1e6 to 1e6, or -inf")
         if self.json_schema is not None and self.grammar is not None:

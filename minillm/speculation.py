@@ -19,7 +19,7 @@ class PromptLookup:
 
     def __init__(self, prompt: Sequence[int]) -> None:
         self._tokens = list(prompt)
-        self._places: defaultdict[tuple[int, int], list[int]] = defaultdict(list)  # the positions that follow a pair
+        self._places: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)  # the positions that follow a pair
         for place in range(2, len(prompt)):
             self._places[prompt[place - 2], prompt[place - 1]].append(place)
         self._source = self._matched = 0  # the guess is at `source`, after `matched` tokens that equal the last ones
@@ -33,7 +33,7 @@ class PromptLookup:
         if len(tokens) >= 2:
             self._places[tokens[-2], tokens[-1]].append(len(tokens))
         tokens.append(token)
-        places = self._places.get((tokens[-2], token), [])[: -_PLACES_TRIED - 1 : -1]
+        places = self._places.get(tuple(tokens[-2:]), [])[: -_PLACES_TRIED - 1 : -1]
         self._source = max([self._source + 1] * right + places, key=self._match_length, default=0)
         self._matched = self._match_length(self._source)
 

@@ -1,11 +1,13 @@
 """The conversation that `minillm run` opens at a terminal."""
 
 import os
+import sys
 from contextlib import suppress
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
+from prompt_toolkit.output import create_output
 
 from minillm import ContextError, InputError, Model, Options
 from minillm.commands.run import stream
@@ -32,7 +34,8 @@ class Chat:
     def loop(self) -> None:
         keys = KeyBindings()
         keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
-        editor: PromptSession[str] = PromptSession("> ", history=_history(), key_bindings=keys)
+        screen = create_output(sys.stderr) if sys.stderr.isatty() else None  # stdout may be a transcript
+        editor: PromptSession[str] = PromptSession("> ", history=_history(), key_bindings=keys, output=screen)
         note("/help lists the commands, and Ctrl-D leaves.")
         with suppress(EOFError):
             while True:

@@ -9,7 +9,7 @@ from typing import Any
 
 from minillm import BackendError, Generation, InputError, Logprob, Model
 from minillm.generation import is_tag
-from minillm.server.replies import THINK, THOUGHT, Reply
+from minillm.server.replies import Reply
 from minillm.server.requests import ChatRequest, CompletionRequest
 from minillm.server.tools import Toolbox
 from minillm.settings import Settings
@@ -177,8 +177,7 @@ def _chat_choices(service: Service, request: ChatRequest) -> list[Choice]:
         tools=[tool.model_dump(exclude_none=True) for tool in request.tools] if toolbox else None,
         reasoning=service.reasoning if reasoning is None else reasoning,
     )
-    may_think = THOUGHT in template.source
-    opened = model.tokenizer.decode(prompt[-12:], special=True).rstrip().endswith(THINK)
-    thinking = may_think and opened and not settings.constrained
+    # Constrained text is never reasoning, even where the template insists on opening it.
+    prompt_end = "" if settings.constrained else model.tokenizer.decode(prompt[-20:], special=True)
     generations = service.start(prompt, settings, request.n)
-    return [ChatChoice(each, Reply(toolbox, may_think=may_think, thinking=thinking)) for each in generations]
+    return [ChatChoice(each, Reply(toolbox, template.source, prompt_end)) for each in generations]

@@ -4,15 +4,18 @@ from typing import Any, Literal
 
 from minillm.server.tools import OPEN, Toolbox
 
-THINK, THOUGHT = "<think>", "</think>"
+# What opens and closes the reasoning: most models' tags, then Gemma 4's.
+_REASONING_TAGS = (("<think>", "</think>"), ("<|channel>thought", "<channel|>"))
 
 
 class Reply:
-    def __init__(self, toolbox: Toolbox | None, *, may_think: bool, thinking: bool) -> None:
-        """`thinking` says that the prompt has already opened the reasoning."""
+    def __init__(self, toolbox: Toolbox | None, template: str, prompt_end: str) -> None:
+        """The template tells which tags mark reasoning, and the prompt may have opened it already."""
+        self._think, self._thought = next((tags for tags in _REASONING_TAGS if tags[1] in template), ("", ""))
+        thinking = bool(self._think) and prompt_end.rstrip().endswith(self._think)
         self.called = False
         self._toolbox = toolbox
-        self._may_think = may_think and not thinking
+        self._may_think = bool(self._think) and not thinking
         self._part: Literal["start", "reasoning", "content", "calls"] = "reasoning" if thinking else "start"
         self._held = ""
         self._trim = thinking  # white space after a tag belongs to the tag
@@ -29,9 +32,9 @@ class Reply:
             if part == "start":
                 self._open(final)
             elif part == "reasoning":
-                delta["reasoning_content"] += self._take_until(THOUGHT, final)
-                if self._held.startswith(THOUGHT):
-                    self._held, self._part, self._trim = self._held.removeprefix(THOUGHT), "start", True
+                delta["reasoning_content"] += self._take_until(self._thought, final)
+                if self._held.startswith(self._thought):
+                    self._held, self._part, self._trim = self._held.removeprefix(self._thought), "start", True
             elif part == "content":
                 delta["content"] += self._take_until(OPEN if self._toolbox and self._toolbox.tagged else "", final)
                 if self._held.startswith(OPEN):
@@ -45,13 +48,13 @@ class Reply:
 
     def _open(self, final: bool) -> None:
         opening = self._held.lstrip()
-        if self._may_think and opening.startswith(THINK):
-            self._held, self._part = opening.removeprefix(THINK), "reasoning"
+        if self._may_think and opening.startswith(self._think):
+            self._held, self._part = opening.removeprefix(self._think), "reasoning"
             self._trim, self._may_think = True, False
         elif self._toolbox and opening.startswith(OPEN if self._toolbox.tagged else "{"):
             self._part = "calls"
         elif final or not (
-            (self._may_think and THINK.startswith(opening)) or (self._toolbox and OPEN.startswith(opening))
+            (self._may_think and self._think.startswith(opening)) or (self._toolbox and OPEN.startswith(opening))
         ):
             self._part = "content"
 

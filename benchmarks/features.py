@@ -1,0 +1,107 @@
+"""What continuous batching and speculation gain, as median ratios of runs that alternate.
+
+python benchmarks/features.py batching
+python benchmarks/features.py speculation [MODEL]
+"""
+
+import json
+import re
+import subprocess
+import sys
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from statistics import median
+from typing import Annotated
+
+import typer
+
+import minillm
+from minillm.standin import standin
+
+app = typer.Typer(help=__doc__, add_completion=False)
+
+Model = Annotated[str | None, typer.Argument()]
+
+PASSAGE = """\
+The harbour town woke slowly in winter. Before dawn, Marta unlocked the bakery on Rope Street, lit the two ovens, and \
+set the first trays of rye on the long wooden table. By six the fishermen were at the door, stamping the frost from \
+their boots and arguing about the price of diesel. She knew every order by heart, and she seldom wrote anything down. \
+When the ferry sounded its horn at eight, the schoolchildren came running for buns, and the windows clouded with their \
+breath. In the quiet hour that followed, Marta counted the coins, swept the floor, and planned the next day's bread."""
+
+TASKS = {
+    "editing": [
+        f"Copy this passage word for word, but change the name Marta to Helen.\n\n{PASSAGE}",
+        f"Fix the spelling mistakes in this passage, and change nothing else.\n\n{PASSAGE.replace('oo', 'o')}",
+    ],
+    "prose": [
+        "Write a story about a lighthouse keeper who finds a map.",
+        "Explain why the seasons change.",
+        "Write a letter to a friend about a journey by train.",
+        "Describe a market in a mountain village.",
+    ],
+}
+
+
+def summary(ratios: list[float]) -> str:
+    return f"{median(ratios):.3f}x (from {min(ratios):.3f} to {max(ratios):.3f} over {len(ratios)} rounds)"
+
+
+@app.command()
+def batching(model: Model = None, threads: int = 2, tokens: int = 48, rounds: int = 5) -> None:
+    """Four requests at once against one, through a real server. The default model is the Q4_0 stand-in."""
+    options = ["--port", "0", "--backend", "cpu", "-t", str(threads), "--no-speculate"]
+    command = [sys.executable, "-m", "minillm", "serve", model or str(standin()), *options]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(match[0] for line in server.stderr or () if (match := re.search(r"http://\S+", line)))
+
+            def ask(index: int) -> tuple[str, int]:
+                body = {"prompt": f"Chapter {index}", "max_tokens": tokens, "seed": index}
+                with urllib.request.urlopen(f"{url}/completions", json.dumps(body).encode()) as response:
+                    answer = json.load(response)
+                return answer["choices"][0]["text"], answer["usage"]["completion_tokens"]
+
+            def speed(indices: list[int]) -> float:
+                began = time.perf_counter()
+                with ThreadPoolExecutor(len(indices)) as pool:
+                    answers = list(pool.map(ask, indices))
+                seconds = time.perf_counter() - began
+                if answers != [alone[index] for index in indices]:
+                    sys.exit("a request's text changed in company")
+                return sum(count for _, count in answers) / seconds
+
+            alone = [ask(index) for index in range(4)]
+            pairs = [(speed([turn % 4]), speed([0, 1, 2, 3])) for turn in range(rounds)]
+        finally:
+            server.terminate()
+    one, four = map(median, zip(*pairs, strict=True))
+    print(f"one request {one:.1f} tokens/s; four together {four:.1f}, each with the text it gives alone")
+    print(f"four against one: {summary([four / one for one, four in pairs])}")
+
+
+@app.command()
+def speculation(model: Model = None, threads: int = 2, tokens: int = 150, rounds: int = 5) -> None:
+    """Generation with prompt lookup against without. The default model is SmolLM2-135M-Instruct."""
+    source = model or "HuggingFaceTB/SmolLM2-135M-Instruct"
+    with minillm.load(source, backend="cpu", threads=threads) as loaded:
+        for task, prompts in TASKS.items():
+            totals = [[0.0, 0.0] for _ in range(rounds)]
+            for turn, seconds in enumerate(totals):
+                for prompt in prompts:
+                    options: minillm.Options = {"max_tokens": tokens, "seed": turn}
+                    options["temperature"] = 0 if task == "editing" else None
+                    messages = [{"role": "user", "content": prompt}]
+                    both = [loaded.chat(messages, speculate=flag, **options) for flag in (False, True)]
+                    # The machine's speed drifts by more than is being measured, so the two take turns token by token.
+                    while running := [each for each in both if not each.finish_reason]:
+                        next(min(running, key=lambda each: len(each.tokens)), None)
+                    if both[0].tokens != both[1].tokens:
+                        sys.exit("speculation changed the text")
+                    seconds[:] = [total + each.generation_seconds for total, each in zip(seconds, both, strict=True)]
+            print(f"{task}: {summary([plain / guessing for plain, guessing in totals])}, with the same text")
+
+
+if __name__ == "__main__":
+    app()

@@ -1,0 +1,35 @@
+import errno
+
+import pytest
+
+from minillm.commands import COMMANDS, main
+from tools import command_docs
+
+
+def test_the_reference_is_current():
+    assert command_docs.PAGE.read_text(encoding="utf-8") == command_docs.page(), "run python tools/command_docs.py"
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_commands_help_has_an_example(name, capsys):
+    with pytest.raises(SystemExit) as ending:
+        main([name, "--help"])
+    assert ending.value.code == 0 and f"\n  minillm {name}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (OSError(errno.ENOSPC, "No space left on device", "out\x1b.gguf"), "out\\x1b.gguf: No space left on device"),
+        (MemoryError(), "out of memory"),
+    ],
+)
+def test_trouble_with_the_machine_is_one_line(monkeypatch, capsys, error, message):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr("minillm.model.resolve", fail)
+    with pytest.raises(SystemExit) as ending:
+        main(["run", "model.gguf", "-p", "hi"])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert ending.value.code == 1 and line.startswith(f"error: {message}")

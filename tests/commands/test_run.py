@@ -1,0 +1,123 @@
+import json
+import signal
+import subprocess
+import sys
+
+import jsonschema
+import numpy as np
+import pytest
+
+import minillm
+from minillm.commands import main
+from minillm.commands.terminal import show
+from tests.models import tiny_model
+from tests.talk import MINILLM, PERSON, user
+
+ENDLESS = ["--grammar", "root ::= [a-z]{60000}"]
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("model"), context=100_000)
+
+
+@pytest.fixture
+def run(path, capsys):
+    def run(*arguments, model=path):
+        with pytest.raises(SystemExit) as ending:
+            main(["run", str(model), "--backend", "cpu", *map(str, arguments)])
+        return ending.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_the_answer_goes_to_stdout_and_its_speed_to_stderr(run, path):
+    model = minillm.load(path, backend="cpu")
+    status, out, err = run("-p", "hi", "-n", 9, "--seed", 4, "--top-k", 5)
+    assert (status, out) == (0, "".join(model.chat(user("hi"), max_tokens=9, seed=4, top_k=5)) + "\n")
+    assert err.count("tokens/s") == 2 and "generation: 9 tokens" in err
+    raw = "".join(model.generate("hi", max_tokens=9, temperature=0))
+    assert run("-p", "hi", "-n", 9, "--temp", 0, "--raw")[1] == raw + "\n"
+
+
+def test_the_final_prompt_shows_system_template_and_reasoning(run, tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text("{% for m in messages %}[{{ m.role }}:{{ m.content }}]{% endfor %}{{ enable_thinking }}")
+    options = ["--system", "be kind", "--chat-template-file", template, "--reasoning", "off", "--print-prompt"]
+    assert run("-p", "hi", *options)[1] == "<s> [system:be kind][user:hi]False"
+
+
+def test_a_windows_prompt_file_gives_the_same_prompt(run, tmp_path):
+    (tmp_path / "prompt").write_bytes(b"\xef\xbb\xbfone\r\ntwo\r\n")
+    assert run("-f", tmp_path / "prompt", "--print-prompt") == run("-p", "one\ntwo", "--print-prompt")
+
+
+def test_a_schema_may_be_a_file_or_inline(run, tmp_path):
+    (tmp_path / "schema.json").write_text(json.dumps(PERSON))
+    status, out, _ = run("-p", "who?", "--seed", 1, "--json-schema", tmp_path / "schema.json")
+    jsonschema.validate(json.loads(out), PERSON)
+    assert (status, out) == run("-p", "who?", "--seed", 1, "--json-schema", json.dumps(PERSON))[:2]
+
+
+def test_a_model_without_a_template_continues_the_text(run, tmp_path):
+    model = tiny_model(tmp_path, **{"tokenizer.chat_template": None})
+    assert run("-p", "hi", "--print-prompt", model=model)[1] == "<s> hi"
+    assert "no chat template" in run("-p", "hi", "--system", "x", model=model)[2]
+
+
+def test_a_broken_template_does_not_block_raw(run, tmp_path):
+    model = tiny_model(tmp_path, **{"tokenizer.chat_template": "{% if"})
+    assert run("-p", "hi", "-n", 1, model=model)[0] == 1
+    assert run("-p", "hi", "-n", 1, "--raw", model=model)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        (["-p", "word " * 50, "-c", 20], 1, "context of 20"),
+        (["-p", ""], 1, "empty"),
+        (["-p", "\udcff"], 1, "UTF-8"),
+        (["-f", "missing.txt"], 1, "missing.txt"),
+        (["-p", "a", "--top-p", 3], 1, "top_p"),
+        (["-p", "a", "--json-schema", "missing.json"], 1, "missing.json"),
+        (["-p", "a", "--json-schema", json.dumps(PERSON), "-n", 2], 1, "unfinished"),
+        (["-p", "a", "-f", "b"], 2, "not both"),
+        (["-p", "a", "--raw", "--system", "b"], 2, "--raw"),
+    ],
+)
+def test_a_mistake_gets_a_short_message(run, arguments, status, cause):
+    code, _, err = run(*arguments)
+    assert code == status and cause in err.splitlines()[-1]
+
+
+def test_a_warning_is_one_line(run, tmp_path):
+    model = tiny_model(tmp_path, tensors={"stray.weight": np.ones(4, np.float32)})
+    warning, _speed = run("-p", "a", "-n", 1, model=model)[2].splitlines()
+    assert warning.startswith("warning: ") and "stray.weight" in warning
+
+
+def test_escape_codes_reach_a_pipe_but_not_a_terminal(capsys, monkeypatch):
+    show("\x1b[2J\r\n")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    show("\x1b[2J\r\n")
+    assert capsys.readouterr().out == "\x1b[2J\r\n" + "\\x1b[2J\n"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.parametrize("how", ["ctrl-c", "closed pipe"])
+def test_an_answer_from_stdin_can_be_cut_off_cleanly(path, how):
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(
+        [*MINILLM, "run", path, "--backend", "cpu", "-c", "0", *ENDLESS],
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits SIG_IGN
+        **pipes,
+    ) as process:
+        process.stdin.write(b"hi")
+        process.stdin.close()
+        assert process.stdout.read(5).isalpha()
+        if how == "ctrl-c":
+            process.send_signal(signal.SIGINT)
+        else:
+            process.stdout.close()
+        assert process.stderr.read().strip() == b""
+    assert process.returncode == (130 if how == "ctrl-c" else 1)

@@ -1,0 +1,120 @@
+import random
+
+import numpy as np
+import pytest
+
+import minillm
+from minillm.speculation import PromptLookup
+from tests.models import tiny_model
+from tests.talk import LETTERS, record_steps, user
+
+OPTIONS = {"max_tokens": 8, "seed": 3, "logit_bias": LETTERS, "logprobs": 0}
+
+# As Qwen's templates do, this opens the reasoning in the prompt and leaves it out of earlier answers.
+REWRITING = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n<think>\n"
+)
+
+
+@pytest.fixture(scope="module", params=["llama", "gemma3", "qwen35", "lfm2"])
+def path(request, tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("model"), request.param)
+
+
+def finish(generation):
+    list(generation)
+    return generation
+
+
+def afresh(model, prompt):
+    """The log-probabilities, which show any bit of the logits that moved, with nothing to reuse."""
+    model._scheduler.clear()
+    return finish(model.generate(prompt, **OPTIONS, speculate=False)).logprobs
+
+
+def test_a_continued_sequence_computes_only_what_is_new(path):
+    with minillm.load(path, backend="cpu") as model:
+        prompt = list(range(300, 330))
+        prompt += [*finish(model.generate(prompt, **OPTIONS)).tokens, 400, 401]
+        second = finish(model.generate(prompt, **OPTIONS))
+        assert second.cached_tokens == len(prompt) - 3
+        retry = finish(model.generate(prompt, **OPTIONS))
+        assert retry.cached_tokens == len(prompt) - 1
+        assert second.logprobs == retry.logprobs == afresh(model, prompt)
+
+
+def test_earlier_turns_are_not_recomputed_when_the_template_rewrites_the_answer(path):
+    with minillm.load(path, backend="cpu", chat_template=REWRITING) as model:
+        messages, steps, known = [], record_steps(model), 0
+        for turn in range(5):
+            messages += user(f"question {turn}")
+            steps.clear()
+            generation = finish(model.chat(messages, **OPTIONS))
+            assert steps[0][0].start == generation.cached_tokens >= known
+            prompt = model._template.encode(messages)
+            known = max(at + 1 for at, token in enumerate(prompt) if token in model.tokenizer.end_ids)
+            messages.append({"role": "assistant", "content": "answer"})
+        assert generation.logprobs == afresh(model, prompt)
+
+
+def test_any_mix_of_shared_prefixes_gives_the_fresh_result(path):
+    rng, prompts, running, results = random.Random(0), [[1, 300]], [], []
+    with minillm.load(path, backend="cpu") as model:
+        scheduler = model._scheduler
+        scheduler.capacity, scheduler._batch = 3, 9
+        for _ in range(200):
+            if len(running) < 3 and rng.random() < 0.4:
+                stem = rng.choice(prompts[-6:])
+                prompt = stem[: rng.choice([len(stem), rng.randint(1, len(stem))])][:60]
+                prompt += rng.choices([260, 300, 301], k=rng.randint(0, 12))  # 260 ends a message
+                running.append(model.generate(prompt, **OPTIONS))
+                results.append((prompt, running[-1]))
+            scheduler.step(running)
+            if running and rng.random() < 0.05:
+                rng.choice(running).close()
+            prompts += [list(generation._sequence) for generation in running]
+            running = [generation for generation in running if not generation.finish_reason]
+            assert len(scheduler._sessions) <= 3
+        assert sum(generation.cached_tokens > 2 for _, generation in results) > 10
+        for prompt, generation in results:
+            assert generation.logprobs == afresh(model, prompt)[: len(generation.logprobs)]
+
+
+def test_a_dropped_generation_frees_its_session(tmp_path):
+    with minillm.load(tiny_model(tmp_path), backend="cpu") as model:
+        for letter in "abcde":
+            next(model.generate(letter * 30, logit_bias=LETTERS))
+        assert len(model._scheduler._sessions) == 1
+
+
+@pytest.mark.parametrize("temperature", [0, 0.5])
+@pytest.mark.parametrize("extra", [{}, {"repeat_penalty": 1.05}, {"max_tokens": 77}, {"grammar": "root ::= [a-c]{90}"}])
+def test_speculation_changes_the_steps_and_nothing_else(tmp_path, temperature, extra):
+    few = dict.fromkeys(range(512), -100.0) | {263: 0, 264: 0}  # so that the text repeats, but not always
+    options = {"max_tokens": 150, "seed": 5, "temperature": temperature, "logit_bias": few, "logprobs": 0} | extra
+    with minillm.load(tiny_model(tmp_path), backend="cpu") as model:
+        plain = finish(model.generate("ab", speculate=False, **options))
+        steps = record_steps(model)
+        fast = finish(model.generate("ab", **options))
+    assert (fast.text, fast.logprobs, fast.finish_reason) == (plain.text, plain.logprobs, plain.finish_reason)
+    assert len(steps) < len(fast.tokens)
+
+
+def replay(prompt, answer):
+    """The steps, and the tokens drafted in vain, that an answer takes."""
+    lookup, steps, wasted, done = PromptLookup(prompt), 0, 0, 0
+    while done < len(answer):
+        draft = lookup.draft(len(answer) - done - 1)
+        right = next((at for at, token in enumerate(draft) if token != answer[done + at]), len(draft))
+        for token in answer[done : done + right + 1]:
+            lookup.push(token)
+        steps, wasted, done = steps + 1, wasted + len(draft) - right, done + right + 1
+    return steps, wasted
+
+
+def test_lookup_drafts_far_in_a_copy_and_gives_up_on_noise():
+    rng = np.random.default_rng(0)
+    passage = rng.integers(0, 1000, 400).tolist()
+    assert replay(passage, [*passage[:200], 7, *passage[201:]])[0] < 400 / 5
+    assert replay([], rng.integers(0, 8, 1000).tolist())[1] < 1000 * 0.05

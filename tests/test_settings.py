@@ -1,0 +1,50 @@
+import dataclasses
+import math
+
+import pytest
+
+from minillm import InputError, Options
+from minillm.settings import Settings, file_settings
+
+
+def test_every_option_is_a_setting():
+    assert set(Options.__annotations__) == {field.name for field in dataclasses.fields(Settings)}
+
+
+def test_flags_replace_the_file_which_replaces_the_defaults():
+    settings = file_settings({"general.sampling.temp": 0.25, "general.sampling.top_k": 7})
+    settings = settings.updated({"top_k": 3, "temperature": None})
+    assert (settings.temperature, settings.top_k, settings.top_p) == (0.25, 3, 0.95)
+
+
+@pytest.mark.parametrize(("key", "value"), [("temp", "hot"), ("top_p", 7.0), ("mirostat", 2)])
+def test_a_files_unusable_setting_is_reported(key, value):
+    with pytest.warns(UserWarning, match=f"general.sampling.{key}"):
+        assert file_settings({f"general.sampling.{key}": value}) == Settings()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"temperature": -1}, "temperature"),
+        ({"temperature": math.nan}, "temperature"),
+        ({"top_k": 1.5}, "top_k"),
+        ({"top_p": 2}, "top_p"),
+        ({"repeat_penalty": 0}, "repeat_penalty"),
+        ({"max_tokens": -2}, "max_tokens"),
+        ({"logprobs": 21}, "logprobs"),
+        ({"stop": ""}, "stop"),
+        ({"stop": ["x" * 5000]}, "stop"),
+        ({"logit_bias": {1: math.nan}}, "logit_bias"),
+        ({"json_schema": {}, "grammar": "x"}, "not both"),
+        ({"json_schema": {}, "stop": "}"}, "cut structured output short"),
+    ],
+)
+def test_bad_options_are_named(options, cause):
+    with pytest.raises(InputError, match=cause):
+        Settings().updated(options)
+
+
+def test_a_misspelt_option_is_not_ignored():
+    with pytest.raises(TypeError, match="temprature"):
+        Settings().updated({"temprature": 1})
