@@ -35,7 +35,7 @@ def tokenize(
 
     if prompt is not None and file is not None:
         raise typer.BadParameter("give the text with -p or with -f, not both")
-    if prompt is None and file is None and sys.stdin.isatty():
+    if prompt is None and file is None and (sys.stdin is None or sys.stdin.isatty()):
         raise typer.BadParameter("give the text with -p, with -f or on stdin")
     text = read_text(file or "-") if prompt is None else prompt
     tokenizer = Tokenizer.from_gguf(resolve(model))

@@ -11,6 +11,8 @@ from minillm.errors import InputError
 def read_text(path: str | PathLike[str]) -> str:
     """The text of a UTF-8 file, or of standard input for "-", without a byte-order mark and with LF line ends."""
     piped = str(path) == "-"
+    if piped and sys.stdin is None:
+        raise InputError("standard input is closed")
     data = sys.stdin.buffer.read() if piped else Path(path).read_bytes()
     try:
         return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()

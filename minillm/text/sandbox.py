@@ -211,7 +211,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         )
         filters.update({name: self.filters[name] for name in FILTERS.split()}, replace=_replace, tojson=_tojson)
         self.filters = {name: _metered(name, function) for name, function in filters.items()} | {"checked": _checked}
-        self.tests = {name: _metered("test", function) for name, function in self.tests.items()}
+        tests: dict[str, Any] = self.tests
+        self.tests = {name: _metered("test", function) for name, function in tests.items()}
         self.globals = {
             "range": self.globals["range"],
             # Functions, since the classes would hand out their unbound methods.

@@ -22,3 +22,9 @@ def test_another_encoding_is_refused_with_the_place(tmp_path, encoding, place):
     (tmp_path / "prompt.txt").write_bytes("Hi\nGrüße".encode(encoding))
     with pytest.raises(InputError, match=f"prompt.txt is not UTF-8 text: {place}"):
         read_text(tmp_path / "prompt.txt")
+
+
+def test_closed_standard_input_is_named(monkeypatch):
+    monkeypatch.setattr("sys.stdin", None)
+    with pytest.raises(InputError, match="standard input is closed"):
+        read_text("-")
