@@ -1,0 +1,155 @@
+"""Chooses a device and its kernels, and times them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+
+from numpy.typing import NDArray
+
+from minillm import program as ops
+from minillm.backends.base import KernelBackend, Limits
+from minillm.backends.vulkan import timing
+from minillm.backends.vulkan.constants import packed_bytes
+from minillm.backends.vulkan.device import open_device
+from minillm.backends.vulkan.engine import BATCH, VulkanEngine
+from minillm.backends.vulkan.hardware import DeviceInfo, find_devices, free_memory
+from minillm.backends.vulkan.layout import Matrix
+from minillm.backends.vulkan.lowering import padded
+from minillm.backends.vulkan.state import StatePlan
+from minillm.backends.vulkan.trust import Verdicts
+from minillm.backends.vulkan.variants import Variant, Vector, variants_for
+from minillm.errors import BackendError, InputError
+from minillm.picker.cost import Candidate, CostModel, Shape
+from minillm.picker.profile import load_cost_model
+from minillm.program import Program
+from minillm.progress import track
+from minillm.quant.formats import FAST_TYPES
+
+_RESERVED_POSITIONS = 4096  # a model fits if this much of its context does; the cache grows only with use
+
+
+def choose_device(index: int | None) -> DeviceInfo:
+    devices = find_devices()
+    if index is not None and not 0 <= index < len(devices):
+        raise InputError(f"there is no Vulkan device {index}; --list-devices shows the {len(devices)} found")
+    info = min(devices, key=lambda info: info.rank) if index is None else devices[index]
+    if info.lacks:
+        raise BackendError(f"{info.name} lacks {info.lacks}; update its driver, or use --backend cpu")
+    return info
+
+
+class VulkanBackend(KernelBackend):
+    name = "vulkan"
+
+    def __init__(self, device: int | None = None, **limits: object) -> None:
+        """`limits` replaces fields of the DeviceInfo, to act as a lesser device."""
+        self.info = info = replace(choose_device(device), **limits)  # type: ignore[arg-type]
+        self.family = "vulkan-software" if info.software else "vulkan-gpu"
+        self.hardware = info.name
+        self.workers = info.cores
+        cores = "x".join(map(str, info.matrix_shape)) if info.matrix_shape else "none"
+        self.description = (
+            f"{info.name} | uma: {info.kind != 'discrete GPU':d} | fp16: {info.fp16:d} | "
+            f"warp size: {info.subgroup_size} | matrix cores: {cores}"
+        )
+        self._device = open_device(info)
+        self._verdicts = Verdicts(self._device)
+        self._variants = cache(lambda type_name: variants_for(info, type_name))
+
+    def bind(
+        self, program: Program, context: int, *, force: Candidate | None = None, poison: bool = False
+    ) -> VulkanEngine:
+        self._check_fit(program, context)
+        if not poison:  # a poisoned engine is under test, and must be allowed to show its faults
+            self._check_driver(program)
+        costs = load_cost_model(self.family, self.hardware)
+
+        @cache
+        def choose_for(shape: Shape) -> tuple[Variant, int]:
+            forced = force is not None and force.type == shape.type
+            candidate = force if force and forced else self._pick(costs, shape)
+            if not candidate.fits(shape.k):
+                raise InputError(f"{candidate.key} needs k to be a multiple of {candidate.k_multiple}, not {shape.k}")
+            return self._variant(candidate), candidate.split_k
+
+        def choose(matrix: Matrix, tokens: int) -> tuple[Variant, int]:
+            return choose_for(Shape(matrix.type, matrix.rows, tokens, matrix.columns))
+
+        return VulkanEngine(self._device, program, context, choose, poison)
+
+    def _check_fit(self, program: Program, context: int) -> None:
+        widest = max(op.width for op in program.ops if op not in program.narrowed)
+        results = 16 * 4 * min(context, BATCH) * widest  # about sixteen are alive at once
+        needed = packed_bytes(program) + StatePlan(program).bytes(min(context, _RESERVED_POSITIONS)) + results
+        if needed > (free := free_memory(self.info)):
+            raise BackendError(
+                f"the model needs {needed / 2**20:,.0f} MiB of GPU memory, and {self.info.name} has "
+                f"{free / 2**20:,.0f} MiB free; try a smaller model or context, or --backend cpu"
+            )
+
+    def _check_driver(self, program: Program) -> None:
+        tables = {op.table.type.name for op in program.ops if isinstance(op, ops.Embed)}
+        for name in sorted({name if name in FAST_TYPES else "Q8_0" for name in tables}):
+            if not self._verdicts.embedding_is_right(name):
+                raise self._wrong(f"{name} dequantisation")
+        if not self._verdicts.other_kernels_are_right():
+            raise self._wrong("attention or norms")
+
+    def _wrong(self, what: str) -> BackendError:
+        return BackendError(
+            f"the driver of {self.info.name} computes {what} wrongly; update it, or use --backend cpu "
+            "(`minillm selftest --backend vulkan` has the details)"
+        )
+
+    def _variant(self, candidate: Candidate) -> Variant:
+        return next(
+            variant for known, variant in self._variants(candidate.type).items() if known.name == candidate.name
+        )
+
+    def _pick(self, costs: CostModel, shape: Shape) -> Candidate:
+        """The cheapest that passes. Checking only those in line to be used keeps a first start short."""
+        variants = self._variants(shape.type)
+        partials = 4 * padded(shape.m) * shape.n
+        left = [
+            c
+            for c in variants
+            if c.fits(shape.k) and (c.split_k == 1 or c.split_k * partials <= self.info.buffer_bytes)
+        ]
+        while left:
+            candidate = left.pop(costs.pick(left, shape.m, shape.n, shape.k, self.workers))
+            if self._verdicts.product_is_right(candidate, variants[candidate]):
+                return candidate
+        raise self._wrong(f"every {shape.type} matrix product")
+
+    def variants(self, type_name: str) -> list[Candidate]:
+        return list(self._variants(type_name))
+
+    def candidates(self, type_name: str) -> list[Candidate]:
+        variants = self._variants(type_name)
+        unchecked = [pair for pair in variants.items() if not self._verdicts.is_known(*pair)]
+        kernels = [variant.kernel(type_name) for _, variant in unchecked]
+        self._device.compile(
+            kernels + [v.kernel(type_name, normed=True) for _, v in unchecked if isinstance(v, Vector)]
+        )
+        for pair in track(unchecked, f"Checking the driver's {type_name} kernels"):
+            self._verdicts.product_is_right(*pair)
+        return [
+            candidate for candidate, variant in variants.items() if self._verdicts.product_is_right(candidate, variant)
+        ]
+
+    def activation_block(self, type_name: str) -> int:
+        return 0
+
+    def time_matmul(self, shape: Shape, candidates: Sequence[Candidate], rounds: int) -> list[float]:
+        return timing.time_products(self._device, shape, [(self._variant(c), c.split_k) for c in candidates], rounds)
+
+    def measure_limits(self) -> Limits:
+        """The rate of a large copy, reads and writes together, and of the fastest kernel on a large F16 product."""
+        side = 256 if self.info.software else 4096
+        tiles = [c for c in self.variants("F16") if "aligned" in c.traits and c.split_k == 1]
+        seconds = min(self.time_matmul(Shape("F16", side, side, side), tiles, rounds=3))
+        return Limits(timing.copy_rate(self._device), side**3 / seconds)
+
+    def round_trip(self, data: NDArray, pinned: bool) -> tuple[NDArray, float, float]:
+        """What comes back from a trip to the device, and the seconds that each way took."""
+        return timing.round_trip(self._device, data, pinned)

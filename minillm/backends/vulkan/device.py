@@ -1,0 +1,266 @@
+"""An open device: its queue, its memory and its compiled kernels."""
+
+import atexit
+import hashlib
+import struct
+import threading
+import time
+import weakref
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import vulkan as vk
+from numpy.typing import NDArray
+
+from minillm import storage
+from minillm.backends.vulkan.hardware import COOPERATIVE_MATRIX, DeviceInfo, translated_errors
+from minillm.errors import BackendError
+
+SPIRV = Path(__file__).parent / "shaders" / "spirv"
+PUSH_BYTES = 128  # the least that any device offers
+_STAGING_BYTES = 32 << 20
+_SPIN_SECONDS = 0.02  # sleeping on a fence wakes 0.2 ms late, which matters only to short steps
+_ALIGNMENT = 256
+
+
+class Kernel(NamedTuple):
+    shader: str
+    constants: tuple[int, ...]  # by constant_id; the first is the workgroup's size
+
+
+class Buffer:
+    """Device memory, or host memory that the device can reach. It is freed when dropped."""
+
+    def __init__(self, device: "Device", size: int, *, host: bool = False) -> None:
+        if size > device.info.buffer_bytes:
+            raise BackendError(
+                f"{device.info.name} allows {device.info.buffer_bytes:,} bytes in one buffer, and {size:,} are needed; "
+                "try a smaller context, or --backend cpu"
+            )
+        self.size = size
+        usage = vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.lib.VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT
+        usage |= vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
+        with translated_errors():
+            self.handle = vk.vkCreateBuffer(device.handle, vk.VkBufferCreateInfo(size=size, usage=usage), None)
+            release_with(self, vk.vkDestroyBuffer, device, self.handle)
+            needs = vk.vkGetBufferMemoryRequirements(device.handle, self.handle)
+            request = vk.VkMemoryAllocateInfo(
+                pNext=vk.VkMemoryAllocateFlagsInfo(flags=vk.lib.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT),
+                allocationSize=needs.size,
+                memoryTypeIndex=device.memory_type(needs.memoryTypeBits, host),
+            )
+            memory = vk.vkAllocateMemory(device.handle, request, None)
+            release_with(self, vk.vkFreeMemory, device, memory)
+            vk.vkBindBufferMemory(device.handle, self.handle, memory, 0)
+            which = vk.VkBufferDeviceAddressInfo(buffer=self.handle)
+            self.address: int = vk.lib.vkGetBufferDeviceAddress(device.handle, vk.ffi.addressof(which))
+            if host:
+                self.mapped = np.frombuffer(vk.vkMapMemory(device.handle, memory, 0, size, 0), np.uint8)
+
+    def whole(self) -> "Region":
+        return Region(self, 0, self.size)
+
+
+def release_with(owner: object, destroy: Any, device: "Device", handle: Any) -> None:
+    weakref.finalize(owner, destroy, device.handle, handle, None).atexit = False  # type: ignore[misc]
+
+
+class Region(NamedTuple):
+    """Bytes of a buffer, which it keeps alive."""
+
+    buffer: Buffer
+    offset: int
+    size: int
+
+    @property
+    def address(self) -> int:
+        return self.buffer.address + self.offset
+
+    @property
+    def mapped(self) -> NDArray[np.uint8]:
+        return self.buffer.mapped[self.offset : self.offset + self.size]
+
+    def part(self, offset: int, size: int | None = None) -> "Region":
+        size = self.size - offset if size is None else size
+        assert offset >= 0 and 0 <= size <= self.size - offset
+        return Region(self.buffer, self.offset + offset, size)
+
+
+class Arena:
+    """Hands out regions of a few large buffers, since drivers limit allocations and make small ones slowly."""
+
+    def __init__(self, device: "Device", block_bytes: int) -> None:
+        self._device = device
+        self._block_bytes = min(block_bytes, device.info.buffer_bytes)
+        self._rest: Region | None = None
+
+    @classmethod
+    def holding(cls, device: "Device", sizes: list[int]) -> list[Region]:
+        arena, regions = cls(device, 0), []
+        for index, size in enumerate(sizes):
+            arena._block_bytes = min(sum(map(_aligned, sizes[index:])), device.info.buffer_bytes)
+            regions.append(arena.take(size))
+        return regions
+
+    def take(self, size: int) -> Region:
+        rest = self._rest
+        if rest is None or rest.size < _aligned(size):
+            rest = Buffer(self._device, max(_aligned(size), self._block_bytes)).whole()
+        if self._rest is None or rest.buffer is self._rest.buffer or rest.size - size > self._rest.size:
+            self._rest = rest.part(_aligned(size))
+        return rest.part(0, size)
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+class Device:
+    """Lives as long as the process, so that nothing made from it can outlive it."""
+
+    @translated_errors()
+    def __init__(self, info: DeviceInfo) -> None:
+        self.info = info
+        self.lock = threading.RLock()  # guards the queue, the staging buffers and the pipelines
+        families = vk.vkGetPhysicalDeviceQueueFamilyProperties(info.handle)
+        self.family = next(i for i, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
+        self.timestamp_bits = families[self.family].timestampValidBits
+        basics = vk.vkGetPhysicalDeviceProperties(info.handle)
+        self.tick_seconds = basics.limits.timestampPeriod * 1e-9
+        self.handle = self._create()
+        self._queue = vk.vkGetDeviceQueue(self.handle, self.family, 0)
+        self._fence = vk.ffi.new("VkFence[]", [vk.vkCreateFence(self.handle, vk.VkFenceCreateInfo(), None)])
+        pushed = vk.VkPushConstantRange(stageFlags=vk.VK_SHADER_STAGE_COMPUTE_BIT, size=PUSH_BYTES)
+        layout = vk.VkPipelineLayoutCreateInfo(pPushConstantRanges=[pushed])
+        self.layout = vk.vkCreatePipelineLayout(self.handle, layout, None)
+        memory = vk.vkGetPhysicalDeviceMemoryProperties(info.handle)
+        self._memory_flags = [memory.memoryTypes[i].propertyFlags for i in range(memory.memoryTypeCount)]
+        self.pipelines: dict[Kernel, Any] = {}
+
+        # What was learnt about one driver and one set of shaders holds for no other.
+        identity = f"{info.name} {info.driver} {basics.driverVersion} {info.subgroup_size} {info.matrix_shape}"
+        self.identity = hashlib.sha256(identity.encode() + (SPIRV / "manifest.txt").read_bytes()).hexdigest()[:16]
+        self._cache_file = storage.cache_folder() / "vulkan" / f"{self.identity}.pipelines"
+        self._pipeline_cache = self._load_pipeline_cache()
+
+    def _create(self) -> Any:
+        info, cooperative = self.info, self.info.matrix_shape is not None
+        extensions = list(info.extensions & {"VK_KHR_portability_subset"})
+        features = vk.VkPhysicalDeviceVulkan12Features(
+            bufferDeviceAddress=True, shaderFloat16=cooperative, vulkanMemoryModel=cooperative
+        )
+        if cooperative:
+            extensions.append(COOPERATIVE_MATRIX)
+            features = vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR(pNext=features, cooperativeMatrix=True)
+        if cooperative and info.pins_subgroup_size:
+            features = vk.VkPhysicalDeviceVulkan13Features(
+                pNext=features, subgroupSizeControl=True, computeFullSubgroups=True
+            )
+        queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=self.family, pQueuePriorities=[1.0])
+        request = vk.VkDeviceCreateInfo(pNext=features, pQueueCreateInfos=[queue], ppEnabledExtensionNames=extensions)
+        return vk.vkCreateDevice(info.handle, request, None)
+
+    def memory_type(self, allowed: int, host: bool) -> int:
+        reachable = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
+        on_host = [reachable | vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT, reachable]
+        return next(
+            index
+            for wanted in (on_host if host else [vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 0])
+            for index, flags in enumerate(self._memory_flags)
+            if allowed >> index & 1 and flags & wanted == wanted
+        )
+
+    @cached_property
+    def staging(self) -> tuple[Region, Region]:
+        """A buffer on each side, for transfers. Hold the lock while using them."""
+        size = min(_STAGING_BYTES, self.info.buffer_bytes)
+        return Buffer(self, size, host=True).whole(), Buffer(self, size).whole()
+
+    def submit(self, submission: Any) -> None:
+        """Run commands and wait for them."""
+        with self.lock, translated_errors():
+            result = vk.lib.vkQueueSubmit(self._queue, 1, submission, self._fence[0])
+            if result == vk.VK_SUCCESS:
+                try:
+                    deadline = time.perf_counter() + (0 if self.info.software else _SPIN_SECONDS)
+                    while vk.lib.vkGetFenceStatus(self.handle, self._fence[0]) == vk.VK_NOT_READY:
+                        if time.perf_counter() > deadline:
+                            break
+                finally:  # even after Ctrl-C, since buffers must not be freed under a running step
+                    result = self._wait()
+            if result == vk.VK_ERROR_DEVICE_LOST:
+                open_device.cache_clear()
+            if result != vk.VK_SUCCESS:
+                raise vk.exception_codes.get(result, vk.VkErrorUnknown)
+
+    def _wait(self) -> int:
+        try:
+            return vk.lib.vkWaitForFences(self.handle, 1, self._fence, True, 2**64 - 1)
+        finally:
+            vk.lib.vkResetFences(self.handle, 1, self._fence)
+
+    def compile(self, kernels: Iterable[Kernel]) -> None:
+        """Make the pipelines that are missing, side by side."""
+        with self.lock, translated_errors():
+            if missing := list(set(kernels) - self.pipelines.keys()):
+                with ThreadPoolExecutor() as pool:
+                    self.pipelines.update(zip(missing, pool.map(self._create_pipeline, missing), strict=True))
+
+    def _create_pipeline(self, kernel: Kernel) -> Any:
+        code = (SPIRV / f"{kernel.shader}.spv").read_bytes()
+        module = vk.vkCreateShaderModule(self.handle, vk.VkShaderModuleCreateInfo(codeSize=len(code), pCode=code), None)
+        values = struct.pack(f"{len(kernel.constants)}I", *(value % 2**32 for value in kernel.constants))
+        constants = vk.VkSpecializationInfo(
+            pMapEntries=[vk.VkSpecializationMapEntry(i, 4 * i, 4) for i in range(len(kernel.constants))],
+            dataSize=len(values),
+            pData=vk.ffi.from_buffer(values),
+        )
+        pinned = kernel.shader.endswith("coopmat") and self.info.pins_subgroup_size
+        size = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=self.info.subgroup_size)
+        stage = vk.VkPipelineShaderStageCreateInfo(
+            pNext=size if pinned else None,
+            flags=vk.lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT if pinned else 0,
+            stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
+            module=module,
+            pName="main",
+            pSpecializationInfo=constants,
+        )
+        request = vk.VkComputePipelineCreateInfo(stage=stage, layout=self.layout)
+        try:
+            return vk.vkCreateComputePipelines(self.handle, self._pipeline_cache, 1, [request], None)[0]
+        finally:
+            vk.vkDestroyShaderModule(self.handle, module, None)
+
+    def _load_pipeline_cache(self) -> Any:
+        stored = b""
+        with suppress(OSError):
+            stored = self._cache_file.read_bytes()
+        # Drivers can crash on a damaged cache, so it starts with a checksum.
+        data = stored[32:] if hashlib.sha256(stored[32:]).digest() == stored[:32] else b""
+        self._saved_bytes = len(data)
+        request = vk.VkPipelineCacheCreateInfo(initialDataSize=len(data), pInitialData=vk.ffi.from_buffer(data))
+        return vk.vkCreatePipelineCache(self.handle, request, None)
+
+    def save_pipeline_cache(self) -> None:
+        size = vk.ffi.new("size_t*")
+        with self.lock, suppress(OSError):
+            vk.lib.vkGetPipelineCacheData(self.handle, self._pipeline_cache, size, vk.ffi.NULL)
+            if size[0] != self._saved_bytes:
+                data = bytearray(size[0])
+                vk.lib.vkGetPipelineCacheData(self.handle, self._pipeline_cache, size, vk.ffi.from_buffer(data))
+                del data[size[0] :]
+                self._saved_bytes = len(data)
+                with storage.atomic(self._cache_file) as temporary:
+                    temporary.write_bytes(hashlib.sha256(data).digest() + data)
+
+
+@cache
+def open_device(info: DeviceInfo) -> Device:
+    device = Device(info)
+    atexit.register(device.save_pipeline_cache)
+    return device

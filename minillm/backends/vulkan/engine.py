@@ -1,0 +1,122 @@
+"""A program on a device. A step writes its tokens to a buffer, and replays the commands recorded for its shape."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from minillm.backends.base import Engine, Span
+from minillm.backends.vulkan.constants import Constants
+from minillm.backends.vulkan.device import Buffer, Device
+from minillm.backends.vulkan.dispatch import Copy, Dispatch, Poison, Recording, Stage, download
+from minillm.backends.vulkan.fusion import Product, fuse
+from minillm.backends.vulkan.layout import Matrix
+from minillm.backends.vulkan.lowering import SHALLOW, TOKEN_BYTES, Lowering, Setup, StepShape, padded
+from minillm.backends.vulkan.products import PARTIALS
+from minillm.backends.vulkan.state import StatePlan, VulkanState
+from minillm.backends.vulkan.variants import Variant
+from minillm.program import Program
+from minillm.quant.weights import Floats
+
+BATCH = 512
+_KEPT_RECORDINGS = 32
+
+
+class _Step(NamedTuple):
+    recording: Recording
+    output: Floats  # lies in host memory that the recording writes
+
+
+class VulkanEngine(Engine):
+    def __init__(
+        self,
+        device: Device,
+        program: Program,
+        context: int,
+        choose: Callable[[Matrix, int], tuple[Variant, int]],
+        poison: bool = False,
+    ) -> None:
+        levels, plan = fuse(program), StatePlan(program)
+        tasks = [task for level in levels for task in level]
+        widest = max(sum(op.width for op in (t.matmuls if isinstance(t, Product) else t.outputs)) for t in tasks)
+        super().__init__(program, context, batch=max(1, min(BATCH, device.info.buffer_bytes // (4 * padded(widest)))))
+        size = self.batch * (TOKEN_BYTES + 8 * len(plan))
+        self._inputs = Buffer(device, size, host=True).whole()
+        self._outputs = Buffer(device, 4 * padded(program.output.width), host=True).whole()
+        constants, inputs = Constants(device, program), Buffer(device, size).whole()
+        self._setup = Setup(device, program, levels, constants, plan, choose, inputs, pool=[], reuse=not poison)
+        self._steps: dict[StepShape, _Step] = {}  # least recently used first
+        Lowering(self._setup, StepShape(1, 1, 1, SHALLOW))  # uploads everything, so that a failure comes now
+
+    def new_state(self) -> VulkanState:
+        return VulkanState(self._setup.device, self._setup.plan, self.context)
+
+    def _run(self, spans: Sequence[Span]) -> Floats:
+        shape = self._write_inputs(spans)
+        step = self._steps[shape] = self._steps.pop(shape, None) or self._record(shape)
+        if len(self._steps) > _KEPT_RECORDINGS:
+            del self._steps[next(iter(self._steps))]
+        step.recording.run()
+        return step.output.copy()
+
+    def _write_inputs(self, spans: Sequence[Span]) -> StepShape:
+        ids: list[int] = []
+        positions: list[int] = []
+        wanted_rows: list[int] = []
+        span_starts = []
+        for state, start, tokens, wanted in spans:
+            state.reserve(start + len(tokens))
+            span_starts.append(len(ids))
+            ids.extend(tokens)
+            positions.extend(range(start, start + len(tokens)))
+            wanted_rows.extend(range(len(ids) - wanted, len(ids)))
+        mapped = self._inputs.mapped
+        table = mapped[: TOKEN_BYTES * len(ids)].view(np.uint32).reshape(-1, 4)
+        for field, values in enumerate((ids, positions, wanted_rows, span_starts)):
+            table[: len(values), field] = values
+        addresses = spans[0].state.addresses
+        if len(spans) > 1:
+            addresses = np.stack([span.state.addresses for span in spans for _ in span.tokens], axis=1).ravel()
+        mapped[table.nbytes : table.nbytes + addresses.nbytes] = addresses.view(np.uint8)
+        return StepShape(len(ids), len(wanted_rows), len(spans), max(SHALLOW, 1 << max(positions).bit_length()))
+
+    def _record(self, shape: StepShape, timed: bool = False) -> _Step:
+        setup, width = self._setup, self.program.output.width
+        lowering = Lowering(setup, shape)
+        used = TOKEN_BYTES * shape.tokens + 8 * len(setup.plan) * (shape.tokens if shape.spans > 1 else 1)
+        poison = [] if setup.reuse else [Poison(buffer.whole()) for buffer in lowering.taken]
+        stages = [Stage("transfer", [Copy(self._inputs.part(0, used), setup.inputs), *poison]), *lowering.stages]
+        output = np.empty((0, width), np.float32)
+        if shape.wanted:
+            region, stride = lowering.results[self.program.output]
+            size = 4 * ((shape.wanted - 1) * stride + width)
+            if size > self._outputs.size:
+                self._steps.clear()  # so that the smaller buffer is freed
+                self._outputs = Buffer(setup.device, size, host=True).whole()
+            stages.append(Stage("transfer", [Copy(region.part(0, size), self._outputs)]))
+            output = np.ndarray((shape.wanted, width), np.float32, self._outputs.mapped, strides=(4 * stride, 4))
+        return _Step(Recording(setup.device, stages, timed=timed), output)
+
+    def profile(self, spans: Sequence[Span]) -> dict[str, float]:
+        recording = self._record(self._write_inputs(spans), timed=True).recording
+        recording.run()
+        totals: dict[str, float] = defaultdict(float)
+        for stage, seconds in zip(recording.stages, recording.seconds(), strict=True):
+            totals[stage.kind] += float(seconds)
+        return dict(totals)
+
+    def partials(self) -> Floats | None:
+        """(slices, tokens, rows) from the last step's last split product. Only a poisoned engine keeps them."""
+        *_, (shape, step) = self._steps.items()
+        for stage in reversed(step.recording.stages):
+            adds = [c for c in stage.commands if isinstance(c, Dispatch) and c.kernel.shader == "add_slices"]
+            if adds:
+                parts = [download(self._setup.device, add.addresses[PARTIALS]).view(np.float32) for add in adds]
+                shaped = [part.reshape(add.numbers[7], add.grid[1], -1) for part, add in zip(parts, adds, strict=True)]
+                return np.concatenate(shaped, axis=2)[..., : self.program.output.width]
+        return None
+
+    def close(self) -> None:
+        self._steps.clear()
+        self.__dict__.pop("_setup", None)

@@ -1,0 +1,255 @@
+"""Turns fused tasks into dispatches, for steps of one shape."""
+
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from typing import NamedTuple
+
+from minillm import program as ops
+from minillm.backends.vulkan.constants import Constants
+from minillm.backends.vulkan.device import Buffer, Device, Kernel, Region
+from minillm.backends.vulkan.dispatch import Dispatch, Stage
+from minillm.backends.vulkan.fusion import Heads, Product, Single, Task
+from minillm.backends.vulkan.layout import Matrix, ceil_div
+from minillm.backends.vulkan.products import ACTIVATIONS, THREADS, Operands, Rows, product_stages
+from minillm.backends.vulkan.state import StatePlan
+from minillm.backends.vulkan.variants import Variant
+from minillm.errors import BackendError
+from minillm.program import Op, Program
+
+TOKEN_BYTES = 16  # a Token of common.glsl
+SHALLOW = 512  # the least depth that steps are recorded for; attention cuts only a longer past into parts
+_MOST_QUERIES = 8  # in a workgroup of attention; each takes 8 registers of sums
+_MOST_PARTS = 32
+
+
+class StepShape(NamedTuple):
+    """All that a recording depends on. Tokens, positions and states come from a buffer."""
+
+    tokens: int
+    wanted: int
+    spans: int
+    depth: int  # positions are below this
+
+
+class Setup(NamedTuple):
+    """What every recording of an engine shares."""
+
+    device: Device
+    program: Program
+    levels: list[list[Task]]
+    constants: Constants
+    plan: StatePlan
+    choose: Callable[[Matrix, int], tuple[Variant, int]]  # a matrix and a token count -> a variant and its slices of k
+    inputs: Region  # each token's Token; then, for each of a state's buffers, its address for each token
+    pool: list[Buffer]  # for results; recordings run one at a time, so all can use it
+    reuse: bool  # whether a buffer may hold several results in turn
+
+
+def padded(width: int) -> int:
+    return ceil_div(width, 8) * 8
+
+
+class Lowering:
+    def __init__(self, setup: Setup, shape: StepShape) -> None:
+        self._setup, self._shape, self._info = setup, shape, setup.device.info
+        self._constants, self._tokens = setup.constants, setup.inputs
+        self._free = sorted(setup.pool, key=lambda buffer: buffer.size)
+        self.taken: set[Buffer] = set()
+        self.results: dict[Op, Rows] = {}
+        self.stages: list[Stage] = []
+
+        last_read = {op: index for index, level in enumerate(setup.levels) for task in level for op in task.inputs}
+        for index, level in enumerate(setup.levels):
+            self._add_level([task for task in level if self._row_count(task.outputs[0])])
+            self.results = {op: rows for op, rows in self.results.items() if last_read.get(op, index + 1) > index}
+            if setup.reuse:
+                self.taken = {rows.region.buffer for rows in self.results.values()}
+
+    def _add_level(self, tasks: Sequence[Task]) -> None:
+        """The tasks' first stages run together, then their second ones, and so on."""
+        for together in zip_longest(*map(self._lower, tasks)):
+            stages = [stage for stage in together if stage]
+            self.stages.append(Stage(stages[0].kind, [command for stage in stages for command in stage.commands]))
+
+    def _lower(self, task: Task) -> list[Stage]:
+        match task:
+            case Product():
+                return self._product(task)
+            case Heads():
+                return [Stage("norm and rope", [self._heads(task)])]
+            case Single(ops.Embed() as op):
+                return [Stage("embed", self._embed(op))]
+            case Single(ops.Attention() as op):
+                return [Stage("attention", [dispatch]) for dispatch in self._attention(op)]
+            case Single(ops.ShortConv() as op):
+                return [Stage("recurrent", [self._short_conv(op)])]
+            case Single(ops.DeltaNet() as op):
+                return [Stage("recurrent", [self._delta_net(op)])]
+            case Single(ops.Slice() as op) if op.start % 4 == 0:
+                self.results[op] = self.results[op.x].skip(columns=op.start)
+                return []
+            case Single(ops.Wanted() as op) if self._shape.spans == 1 or self._shape.wanted == self._shape.tokens:
+                self.results[op] = self.results[op.x].skip(rows=self._shape.tokens - self._shape.wanted)
+                return []
+        return [Stage("pointwise", [self._pointwise(task.op)])]
+
+    def _row_count(self, op: Op) -> int:
+        return self._shape.wanted if op in self._setup.program.narrowed else self._shape.tokens
+
+    def _scratch(self, size: int) -> Region:
+        """A buffer that is free until this level ends, or for as long as a result lies in it."""
+        buffer = next((buffer for buffer in self._free if buffer.size >= size and buffer not in self.taken), None)
+        if buffer is None:  # powers of two keep the pool small when shapes vary
+            rounded = min(max(1 << 16, 1 << (size - 1).bit_length()), self._info.buffer_bytes)
+            buffer = Buffer(self._setup.device, max(size, rounded))
+            self._setup.pool.append(buffer)
+            self._free = sorted(self._setup.pool, key=lambda buffer: buffer.size)
+        self.taken.add(buffer)
+        return Region(buffer, 0, size)
+
+    def _allocate(self, *outputs: Op) -> Rows:
+        """Room for results that lie side by side."""
+        stride = padded(sum(op.width for op in outputs))
+        whole = Rows(self._scratch(4 * stride * self._row_count(outputs[0])), stride)
+        column = 0
+        for op in outputs:
+            self.results[op] = whole.skip(columns=column)
+            column += op.width
+        return whole
+
+    def _addresses(self, op: Op, side: int = 0) -> Region:
+        """Where a step lists one of a state's buffers: for each token, or just once if there is one span."""
+        entries = self._shape.tokens if self._shape.spans > 1 else 1
+        return self._tokens.part(TOKEN_BYTES * self._shape.tokens + 8 * entries * (self._setup.plan.slots[op] + side))
+
+    def _product(self, task: Product) -> list[Stage]:
+        matrix = self._constants.matrix([op.weights for op in task.matmuls], interleaved=task.gate is not None)
+        operands = Operands(
+            matrix,
+            self.results[task.x],
+            self._allocate(*task.outputs),
+            self._row_count(task.outputs[0]),
+            *self._norm(task.norm),
+            activation=task.gate.activation if task.gate else None,
+            residual=self.results[task.residual] if task.residual else None,
+        )
+        return product_stages(operands, *self._setup.choose(matrix, operands.tokens), self._scratch)
+
+    def _norm(self, op: ops.Norm | None) -> tuple[Region | None, float]:
+        return (self._constants.vector(op.gain), float(op.epsilon)) if op else (None, 0.0)
+
+    def _optional(self, op: Op | None) -> tuple[Region | None, int]:
+        return self.results[op] if op else (None, 0)
+
+    def _embed(self, op: ops.Embed) -> list[Dispatch]:
+        table, y = self._constants.matrix([op.table]), self._allocate(op)
+        kernel = Kernel("embed", (THREADS, *table.layout.constants))
+        grid = (ceil_div(table.octets, THREADS), self._shape.tokens, 1)
+        return [
+            Dispatch(kernel, grid, (region, self._tokens, y.region), (*table.arguments, first, quads, table.octets))
+            for first, quads, region in table.parts
+        ]
+
+    def _pointwise(self, op: Op) -> Dispatch:
+        gate, bias, residual, wanted, activation, scale, cap = None, None, None, None, 0, 1.0, 0.0
+        x = self.results[op.inputs[0]]
+        match op:
+            case ops.Gate():
+                gate, x, activation = op.gate, self.results[op.x], ACTIVATIONS.index(op.activation)
+            case ops.Affine():
+                scale, bias = float(op.scale), self._constants.vector(op.bias)
+            case ops.Add():
+                residual = op.y
+            case ops.Softcap():
+                cap = float(op.cap)
+            case ops.Slice():
+                x = x.skip(columns=op.start)
+            case ops.Wanted():
+                wanted = self._tokens
+            case _:
+                raise NotImplementedError(type(op))
+        (gates, gate_stride), (added, added_stride), y = *map(self._optional, (gate, residual)), self._allocate(op)
+        return Dispatch(
+            Kernel("pointwise", (THREADS,)),
+            (ceil_div(op.width, THREADS), self._row_count(op), 1),
+            (x.region, gates, bias, added, wanted, y.region),
+            (op.width, x.stride, gate_stride, added_stride, y.stride, activation, scale, cap),
+        )
+
+    def _heads(self, task: Heads) -> Dispatch:
+        op, x, runs = task.outputs[0], self.results[task.x], task.x.width // task.size
+        caches = None if task.cache_side is None else self._addresses(op, task.cache_side)
+        y, y_stride = (None, 0) if caches else self._allocate(op)
+        bias, scale = (
+            (self._constants.vector(task.affine.bias), float(task.affine.scale)) if task.affine else (None, 1.0)
+        )
+        (gain, epsilon), (added, added_stride) = self._norm(task.norm), self._optional(task.residual)
+        turns, pairs, neox = None, 0, False
+        if task.rope:
+            rotation = task.rope.rotation
+            turns, pairs, neox = (
+                self._constants.turns(rotation, self._shape.depth),
+                len(rotation.frequencies),
+                rotation.neox,
+            )
+        threads = 32 if task.size <= 64 else 128 if task.size <= 256 else min(512, self._info.most_threads)
+        return Dispatch(
+            Kernel("heads", (threads,)),
+            (runs, self._row_count(op), 1),
+            (x.region, bias, gain, turns, added, self._tokens, caches, y),
+            (task.size, runs, pairs, neox, x.stride, added_stride, y_stride, self._shape.spans > 1, scale, epsilon),
+        )
+
+    def _attention(self, op: ops.Attention) -> list[Dispatch]:
+        shape, size = self._shape, op.cache.head_size
+        heads, past = op.width // size, min(op.window or shape.depth, shape.depth)
+        threads = min(256 if shape.tokens == shape.spans else 128, self._info.most_threads)
+        fitting = (self._info.shared_bytes - 32 * threads) // (4 * padded(size) + 5 * threads)
+        if fitting < 1 or padded(size) > 8 * threads:
+            raise BackendError(f"attention heads of {size} are too large for {self._info.name}; use --backend cpu")
+
+        # Queries in one workgroup share their loads, but the device must have enough workgroups first.
+        enough = 2 * self._info.cores
+        most_parts = min(_MOST_PARTS, past // threads, self._info.most_groups) if past > SHALLOW else 1
+        queries = max(1, min(_MOST_QUERIES, fitting, shape.tokens * heads * most_parts // enough))
+        group_heads = max(count for count in range(1, queries + 1) if op.group % count == 0)
+        group_tokens = queries // group_heads if shape.spans == 1 and shape.tokens > 1 else 1
+        group_tokens = 1 << group_tokens.bit_length() - 1  # so that few kernels are ever compiled
+        grid = (heads // group_heads, ceil_div(shape.tokens, group_tokens))
+        parts = min(most_parts, ceil_div(2 * enough, grid[0] * grid[1]))
+
+        x, y = self.results[op.queries], self._allocate(op)
+        partials = self._scratch(4 * shape.tokens * heads * parts * (size + 2)) if parts > 1 else None
+        regions = (x.region, self._tokens, self._addresses(op.cache), self._addresses(op.cache, 1), partials, y.region)
+        numbers = (
+            *(shape.tokens, heads, op.cache.heads, parts, op.window or 2**31),
+            *(x.stride, y.stride, shape.spans > 1, float(op.scale), float(op.softcap)),
+        )
+        attend = Dispatch(
+            Kernel("attention", (threads, size, group_heads, group_tokens)), (*grid, parts), regions, numbers
+        )
+        join = Dispatch(Kernel("join_parts", (THREADS, size)), (heads, shape.tokens, 1), regions, numbers)
+        return [attend, join] if partials else [attend]
+
+    def _short_conv(self, op: ops.ShortConv) -> Dispatch:
+        x, y, shape, columns = self.results[op.x], self._allocate(op), self._shape, 32
+        return Dispatch(
+            Kernel("short_conv", (min(256, self._info.most_threads), columns)),
+            (ceil_div(op.width, columns), shape.spans, 1),
+            (x.region, self._constants.vector(op.taps), self._tokens, self._addresses(op), y.region),
+            (shape.tokens, shape.spans, op.width, len(op.taps), x.stride, y.stride, ACTIVATIONS.index(op.activation)),
+        )
+
+    def _delta_net(self, op: ops.DeltaNet) -> Dispatch:
+        (heads, key_size, value_size), threads = op.memory_shape, 32
+        batch = min(8, self._info.shared_bytes // (8 * padded(key_size) + 4 * threads + 8))
+        if batch < 1:
+            raise BackendError(f"recurrent heads of {key_size} are too large for {self._info.name}; use --backend cpu")
+        regions, strides = zip(*(self.results[source] for source in op.inputs), strict=True)
+        y = self._allocate(op)
+        return Dispatch(
+            Kernel("delta_net", (threads, key_size, batch)),
+            (heads * ceil_div(value_size, threads), self._shape.spans, 1),
+            (*regions, self._constants.vector(op.decay_rate), self._tokens, self._addresses(op), y.region),
+            (self._shape.tokens, self._shape.spans, op.key_heads, value_size, *strides, y.stride),
+        )

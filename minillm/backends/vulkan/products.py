@@ -1,0 +1,68 @@
+"""The dispatches of one matrix product."""
+
+from collections.abc import Callable
+from typing import NamedTuple, get_args
+
+from minillm.backends.vulkan.device import Kernel, Region
+from minillm.backends.vulkan.dispatch import Dispatch, Stage
+from minillm.backends.vulkan.layout import Matrix, ceil_div
+from minillm.backends.vulkan.variants import Variant, Vector
+from minillm.program import Activation
+
+ACTIVATIONS = (*get_args(Activation), None)  # numbered as in common.glsl
+THREADS = 128  # every device allows this many
+PARTIALS = 4  # where a product's partial sums are among its addresses
+
+
+class Rows(NamedTuple):
+    """Floats on the device, a row a token. Rows start on 16 bytes, and can be read up to a whole octet."""
+
+    region: Region
+    stride: int  # floats
+
+    def skip(self, rows: int = 0, columns: int = 0) -> "Rows":
+        return Rows(self.region.part(4 * (rows * self.stride + columns)), self.stride)
+
+
+class Operands(NamedTuple):
+    matrix: Matrix
+    x: Rows
+    y: Rows
+    tokens: int
+    gain: Region | None = None  # of a norm before the product
+    epsilon: float = 0.0
+    activation: Activation | None = None  # of a gate after it
+    residual: Rows | None = None
+
+
+def product_stages(operands: Operands, variant: Variant, slices: int, scratch: Callable[[int], Region]) -> list[Stage]:
+    matrix, x, y, tokens, gain, epsilon, activation, residual = operands
+    x_scale, prepare, multiply, add = None, [], [], []
+    if isinstance(variant, Vector):
+        kernel = variant.kernel(matrix.type, normed=gain is not None)
+    else:
+        kernel = variant.kernel(matrix.type)
+        halves, x_scale = Rows(scratch(tokens * matrix.octets * 16), matrix.octets * 4), scratch(4 * tokens)
+        regions = (x.region, gain, halves.region, x_scale)
+        sizes = (matrix.columns, x.stride // 4, epsilon)
+        prepare.append(Dispatch(Kernel("halve", (THREADS,)), (1, tokens, 1), regions, sizes))
+        x = halves
+
+    for first_quad, quads, weights in matrix.parts:
+        partials = scratch(slices * tokens * quads * 16) if slices > 1 else None
+        added = residual.skip(columns=4 * first_quad).region if residual else None
+        result = y.skip(columns=(2 if activation else 4) * first_quad).region
+        addresses = (weights, x.region, gain, x_scale, partials, added, result)
+        numbers = (
+            *(*matrix.arguments, quads, tokens, matrix.octets, slices),
+            *(x.stride // 4, residual.stride // 4 if residual else 0, y.stride // 4),
+            *(ACTIVATIONS.index(activation), epsilon),
+        )
+        down, across = ceil_div(4 * quads, variant.rows), ceil_div(tokens, variant.tokens)
+        grid = (down, across, 1) if isinstance(variant, Vector) else (across, down, slices)
+        multiply.append(Dispatch(kernel, grid, addresses, numbers))
+        if partials:
+            add.append(
+                Dispatch(Kernel("add_slices", (THREADS,)), (ceil_div(quads, THREADS), tokens, 1), addresses, numbers)
+            )
+    return [Stage("matmul", commands) for commands in (prepare, multiply, add) if commands]

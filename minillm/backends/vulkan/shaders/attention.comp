@@ -1,0 +1,132 @@
+#version 460
+// Causal attention with a running softmax. A workgroup takes HEADS heads of TOKENS neighbouring tokens, which all read
+// one cache head, and walks the past THREADS positions at a time.
+#include "common.glsl"
+#include "attention.glsl"
+
+layout(constant_id = 2) const uint HEADS = 1;
+layout(constant_id = 3) const uint TOKENS = 1;
+
+const uint QUERIES = HEADS * TOKENS, OCTETS = (HEAD_SIZE + 7) / 8;
+const uint LANES = THREADS / OCTETS;  // threads that share the positions for one octet of the values
+const uint BATCH = OCTETS % 8 == 0 ? 8 : OCTETS % 4 == 0 ? 4 : 1;  // loads in flight
+shared vec4 queries[QUERIES * OCTETS * 2];
+shared float weights[THREADS * QUERIES];
+shared float by_subgroup[MOST_SUBGROUPS * QUERIES];
+shared vec4 by_lane[THREADS * 2];
+
+float tops[QUERIES], totals[QUERIES], scores[QUERIES];
+vec4 sums[QUERIES * 2];
+
+#define HEAD(q) (GROUP.x * HEADS + (q) % HEADS)
+#define TOKEN(q) (GROUP.y * TOKENS + (q) / HEADS)
+
+void load_queries() {
+    for (uint i = THREAD; i < QUERIES * OCTETS * 2; i += THREADS) {
+        uint q = i / (OCTETS * 2), column = i % (OCTETS * 2) * 4;
+        uint start = min(TOKEN(q), p.token_count - 1) * p.query_stride + HEAD(q) * HEAD_SIZE;
+        vec4 four = vec4(0);
+        UNROLLED(j, 4) if (HEAD_SIZE % 8 == 0 || column + j < HEAD_SIZE) four[j] = p.queries.at[start + column + j];
+        queries[i] = four * p.scale;
+    }
+    barrier();
+}
+
+void score(ConstUvec4s keys, uint start) {
+    UNROLLED(q, QUERIES) scores[q] = 0;
+    for (uint first = 0; first < OCTETS; first += BATCH) {
+        uvec4 key[BATCH];
+        UNROLLED(i, BATCH) key[i] = keys.at[start + first + i];
+        UNROLLED(i, BATCH) UNROLLED(side, 2) {
+            vec4 four = from_halves(side == 0 ? key[i].xy : key[i].zw);
+            UNROLLED(q, QUERIES) {
+                vec4 query = queries[(q * OCTETS + first + i) * 2 + side];
+                UNROLLED(j, 4) scores[q] = fma(four[j], query[j], scores[q]);
+            }
+        }
+    }
+}
+
+// Turns scores into weights under a new top score, and rescales what was summed under the old one.
+void weigh() {
+    UNROLLED(q, QUERIES) {
+        float top = subgroupMax(scores[q]);
+        if (subgroupElect()) by_subgroup[gl_SubgroupID * QUERIES + q] = top;
+    }
+    barrier();
+    UNROLLED(q, QUERIES) {
+        float top = tops[q];
+        for (uint s = 0; s < gl_NumSubgroups; s++) top = max(top, by_subgroup[s * QUERIES + q]);
+        float fade = exp(tops[q] - top), weight = scores[q] == NO_SCORE ? 0 : exp(scores[q] - top);
+        weights[THREAD * QUERIES + q] = weight;
+        tops[q] = top;
+        totals[q] = totals[q] * fade + weight;
+        sums[2 * q] *= fade;
+        sums[2 * q + 1] *= fade;
+    }
+    barrier();
+}
+
+void add_values(ConstUvec4s values, uint start, uint stride, uint count) {
+    for (uint first = THREAD / OCTETS; first < count && THREAD < LANES * OCTETS; first += BATCH * LANES) {
+        uvec4 value[BATCH];
+        UNROLLED(i, BATCH) value[i] = values.at[start + min(first + i * LANES, count - 1) * stride + THREAD % OCTETS];
+        UNROLLED(i, BATCH) UNROLLED(q, QUERIES) {
+            uint position = first + i * LANES;
+            float weight = position < count ? weights[min(position, THREADS - 1) * QUERIES + q] : 0;
+            sums[2 * q] += weight * from_halves(value[i].xy);
+            sums[2 * q + 1] += weight * from_halves(value[i].zw);
+        }
+    }
+}
+
+void finish(uint q) {
+    float total = subgroupAdd(totals[q]);
+    if (q > 0) barrier();
+    if (subgroupElect()) by_subgroup[gl_SubgroupID] = total;
+    UNROLLED(side, 2) by_lane[2 * THREAD + side] = sums[2 * q + side];
+    barrier();
+    for (uint column = THREAD; column < HEAD_SIZE && TOKEN(q) < p.token_count; column += THREADS) {
+        float sum = total = 0;
+        for (uint s = 0; s < gl_NumSubgroups; s++) total += by_subgroup[s];
+        for (uint lane = 0; lane < LANES; lane++) sum += by_lane[lane * OCTETS * 2 + column / 4][column % 4];
+        if (p.parts == 1) {
+            p.y.at[TOKEN(q) * p.y_stride + HEAD(q) * HEAD_SIZE + column] = sum / total;
+        } else {
+            uint record = ((TOKEN(q) * p.heads + HEAD(q)) * p.parts + gl_WorkGroupID.z) * RECORD;
+            p.partials.at[record + column] = sum;
+            if (column == 0) p.partials.at[record + HEAD_SIZE] = tops[q];
+            if (column == 0) p.partials.at[record + HEAD_SIZE + 1] = total;
+        }
+    }
+}
+
+void main() {
+    uint position = p.tokens.at[TOKEN(0)].position;
+    ConstUvec4s keys = ConstUvec4s(p.keys.at[TOKEN(0) * p.cache_step]);
+    ConstUvec4s values = ConstUvec4s(p.values.at[TOKEN(0) * p.cache_step]);
+    load_queries();
+    uint stride = p.cache_heads * OCTETS, head_start = HEAD(0) / (p.heads / p.cache_heads) * OCTETS;
+    uint oldest = position + 1 - min(p.window, position + 1), end = position + min(TOKENS, p.token_count - TOKEN(0));
+    uint part_size = ceil_div(end - oldest, p.parts * THREADS) * THREADS;
+    oldest += gl_WorkGroupID.z * part_size;
+    end = min(end, oldest + part_size);
+
+    UNROLLED(q, QUERIES) {
+        tops[q] = NO_SCORE;
+        totals[q] = 0;
+        sums[2 * q] = sums[2 * q + 1] = vec4(0);
+    }
+    for (uint first = oldest; first < end; first += THREADS) {
+        uint mine = first + THREAD;
+        if (mine < end) score(keys, mine * stride + head_start);
+        UNROLLED(q, QUERIES) {
+            if (p.cap > 0) scores[q] = softcap(scores[q], p.cap);
+            uint age = position + q / HEADS - mine;  // the future wraps around, to beyond any window
+            if (mine >= end || age >= p.window) scores[q] = NO_SCORE;
+        }
+        weigh();
+        add_values(values, first * stride + head_start, stride, min(THREADS, end - first));
+    }
+    UNROLLED(q, QUERIES) finish(q);
+}

@@ -1,0 +1,16 @@
+// What the attention kernels share. Where few workgroups would each face a long past, it is cut into parts.
+layout(push_constant) uniform Arguments {
+    uvec2 first_group;
+    ConstFloats queries;
+    Tokens tokens;
+    Addresses keys, values;
+    Floats partials;  // (tokens, heads, parts) records: a head's weighted values, its top score and its total weight
+    Floats y;
+    uint token_count, heads, cache_heads, parts, window;
+    uint query_stride, y_stride, cache_step;
+    float scale, cap;
+} p;
+
+layout(constant_id = 1) const uint HEAD_SIZE = 64;
+const uint RECORD = HEAD_SIZE + 2;
+const float NO_SCORE = -1e30;

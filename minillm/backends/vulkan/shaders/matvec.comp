@@ -1,0 +1,79 @@
+#version 460
+// A product with a few tokens, bound by memory and latency. A workgroup takes QUADS quads, and its threads share k.
+#include "common.glsl"
+#include "product.glsl"
+#include "weights.glsl"
+
+layout(constant_id = 14) const uint QUADS = 2;
+layout(constant_id = 15) const uint TOKENS = 1;
+layout(constant_id = 16) const uint DEPTH = 2;  // octets that a thread loads before it uses the first
+layout(constant_id = 17) const bool NORMED = false;
+
+const uint RESULTS = QUADS * TOKENS;
+shared vec4 subgroup_sums[RESULTS * MOST_SUBGROUPS];
+shared float subgroup_squares[TOKENS * MOST_SUBGROUPS];
+
+vec4 sums[RESULTS];
+float squares[TOKENS];
+Cell cells[DEPTH * QUADS];
+
+void accumulate(uint depth, uint octet, bool inside) {
+    vec4 left[TOKENS], right[TOKENS];
+    UNROLLED(t, TOKENS) {
+        uint at = min(GROUP.y * TOKENS + t, p.tokens - 1) * p.x_stride + 2 * octet;
+        left[t] = mix(vec4(0), uintBitsToFloat(p.x.at[at]), bvec4(inside));
+        right[t] = mix(vec4(0), uintBitsToFloat(p.x.at[at + 1]), bvec4(inside));
+        if (NORMED) {  // the division by the root mean square can wait for the sums
+            squares[t] += dot(left[t], left[t]) + dot(right[t], right[t]);
+            left[t] *= p.gain.at[2 * octet];
+            right[t] *= p.gain.at[2 * octet + 1];
+        }
+    }
+    UNROLLED(q, QUADS) {
+        vec4 scale, offset, values[8];
+        cell_scales(cells[depth * QUADS + q], octet, scale, offset);
+        UNROLLED(i, 8) values[i] = code_value(cells[depth * QUADS + q], octet, i);
+        UNROLLED(t, TOKENS) {
+            vec4 sum = vec4(0);
+            UNROLLED(i, 8) sum = fma(values[i], vec4(i < 4 ? left[t][i % 4] : right[t][i % 4]), sum);
+            sums[t * QUADS + q] += scale * sum;
+            if (MIN_SIGN != 0) sums[t * QUADS + q] += offset * dot(left[t] + right[t], vec4(1));
+        }
+    }
+}
+
+void main() {
+    load_code_values();
+    // The first threads each finish one result.
+    uint quad = GROUP.x * QUADS + THREAD % QUADS, token = GROUP.y * TOKENS + THREAD / QUADS;
+    bool finishes = THREAD < RESULTS && quad < p.quads && token < p.tokens;
+    vec4 residual = vec4(0);
+    if (finishes) residual = load_residual(quad, token);
+
+    UNROLLED(i, RESULTS) sums[i] = vec4(0);
+    UNROLLED(t, TOKENS) squares[t] = 0;
+    for (uint first = THREAD; first < p.octets; first += DEPTH * THREADS) {
+        UNROLLED(d, DEPTH) UNROLLED(q, QUADS) {
+            uint octet = min(first + d * THREADS, p.octets - 1);
+            load_cell(cells[d * QUADS + q], min(GROUP.x * QUADS + q, p.quads - 1), octet);
+        }
+        UNROLLED(d, DEPTH) accumulate(d, min(first + d * THREADS, p.octets - 1), first + d * THREADS < p.octets);
+    }
+
+    UNROLLED(i, RESULTS) sums[i] = subgroupAdd(sums[i]);
+    if (NORMED) UNROLLED(t, TOKENS) squares[t] = subgroupAdd(squares[t]);
+    if (subgroupElect()) {
+        UNROLLED(i, RESULTS) subgroup_sums[gl_SubgroupID * RESULTS + i] = sums[i];
+        if (NORMED) UNROLLED(t, TOKENS) subgroup_squares[gl_SubgroupID * TOKENS + t] = squares[t];
+    }
+    barrier();
+    if (!finishes) return;
+    vec4 sum = vec4(0);
+    float square = 0;
+    for (uint s = 0; s < gl_NumSubgroups; s++) {
+        sum += subgroup_sums[s * RESULTS + THREAD];
+        if (NORMED) square += subgroup_squares[s * TOKENS + THREAD / QUADS];
+    }
+    if (NORMED) sum *= inversesqrt(square / float(8 * p.octets) + p.epsilon);
+    store_result(quad, token, sum + residual);
+}

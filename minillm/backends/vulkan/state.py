@@ -1,0 +1,76 @@
+"""A sequence's KV cache and recurrent memory, on the device."""
+
+import math
+
+import numpy as np
+
+from minillm import program as ops
+from minillm.backends.base import State
+from minillm.backends.vulkan.device import Arena, Device, Region
+from minillm.backends.vulkan.dispatch import Copy, run_once
+from minillm.backends.vulkan.layout import ceil_div
+from minillm.program import Op, Program
+
+_FIRST_CAPACITY = 1024
+
+
+class StatePlan:
+    """Numbers a state's buffers: each cache's keys and values, then each recurrent memory."""
+
+    def __init__(self, program: Program) -> None:
+        self.slots: dict[Op, int] = {}
+        self.position_bytes: list[int] = []
+        self.memory_bytes: list[int] = []
+        for op in program.ops:
+            if isinstance(op, ops.Remember):
+                self.slots[op] = len(self.position_bytes)
+                self.position_bytes += [op.heads * ceil_div(op.head_size, 8) * 16] * 2
+        for op in program.ops:
+            if isinstance(op, ops.ShortConv | ops.DeltaNet):
+                self.slots[op] = len(self)
+                floats = op.taps[1:].size if isinstance(op, ops.ShortConv) else math.prod(op.memory_shape)
+                self.memory_bytes.append(4 * floats)
+
+    def __len__(self) -> int:
+        return len(self.position_bytes) + len(self.memory_bytes)
+
+    def bytes(self, positions: int) -> int:
+        return positions * sum(self.position_bytes) + sum(self.memory_bytes)
+
+
+class VulkanState(State):
+    """Shaders find its buffers through each step's table of addresses, so one recording serves every state."""
+
+    def __init__(self, device: Device, plan: StatePlan, context: int) -> None:
+        self._device, self._plan, self._context = device, plan, context
+        self._capacity = 0
+        self._caches: list[Region] = []
+        self._memories = Arena.holding(device, plan.memory_bytes)
+        self.addresses = np.zeros(len(plan), np.uint64)
+
+    def reserve(self, positions: int) -> None:
+        if positions <= self._capacity:
+            return
+        capacity = min(self._context, max(positions, _FIRST_CAPACITY, self._capacity * 3 // 2))
+        caches = Arena.holding(self._device, [capacity * size for size in self._plan.position_bytes])
+        self._copy(self._caches, caches)
+        self._caches, self._capacity = caches, capacity
+        self.addresses[:] = [region.address for region in caches + self._memories]
+
+    def snapshot(self) -> list[Region]:
+        snapshot = Arena.holding(self._device, self._plan.memory_bytes)
+        self._copy(self._memories, snapshot)
+        return snapshot
+
+    def restore(self, snapshot: list[Region]) -> None:
+        self._copy(snapshot, self._memories)
+
+    def copy_cache(self, source: "VulkanState", length: int) -> None:
+        if length and source is not self:
+            self.reserve(length)
+            sizes = zip(source._caches, self._plan.position_bytes, strict=True)
+            self._copy([cache.part(0, length * size) for cache, size in sizes], self._caches)
+
+    def _copy(self, sources: list[Region], targets: list[Region]) -> None:
+        if sources:
+            run_once(self._device, [Copy(*pair) for pair in zip(sources, targets, strict=True)])

@@ -1,0 +1,43 @@
+"""The two faults seen in llama.cpp's log from an Apple M1, planted under the kernels' callers."""
+
+
+def plant_unwritten_rows(monkeypatch, folder, size):
+    """Tiles of this size compute only the first half of their rows, and say nothing."""
+    from minillm.backends.vulkan.device import Device
+    from minillm.backends.vulkan.variants import COOPERATIVE_TILES, SCALAR_TILES
+
+    monkeypatch.setenv("MINILLM_CACHE", str(folder))
+    rows = {tile.rows for tile in SCALAR_TILES + COOPERATIVE_TILES if tile.size == size}
+
+    def broken(kernel):
+        if not kernel.shader.startswith("matmul") or kernel.constants[14] not in rows:
+            return kernel
+        # With a workgroup too small, as if the driver had ignored that constant, the last patches have no thread.
+        return kernel._replace(constants=(kernel.constants[0] // 2, *kernel.constants[1:]))
+
+    _miscompile(monkeypatch, Device, broken)
+
+
+def plant_nan_dequantiser(monkeypatch, folder, type_name):
+    """This type's block scales reach the kernels as NaN."""
+    from minillm.backends.vulkan import layout
+
+    monkeypatch.setenv("MINILLM_CACHE", str(folder))
+    layout_of = layout.layout_of
+
+    def broken(name):
+        right = layout_of(name)
+        nan = right.fields[3]._replace(
+            integers=((layout.Piece(0, 0, 0, 0),),) * len(right.fields[3].integers), flip=0x7E00
+        )
+        return right._replace(fields=(*right.fields[:3], nan)) if name == type_name else right
+
+    monkeypatch.setattr(layout, "layout_of", broken)
+
+
+def _miscompile(monkeypatch, device_class, broken):
+    from minillm.backends.vulkan import backend
+
+    create = device_class._create_pipeline
+    monkeypatch.setattr(device_class, "_create_pipeline", lambda self, kernel: create(self, broken(kernel)))
+    monkeypatch.setattr(backend, "open_device", device_class)  # the shared device keeps its sound pipelines
