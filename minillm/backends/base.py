@@ -69,6 +69,10 @@ class Engine(ABC):
         """Run a step, and return the seconds spent in each kind of work."""
         raise NotImplementedError
 
+    def partials(self) -> Floats | None:
+        """(slices, n, m): the last step's partial sums, where a `poison`ed program is one matmul with k split."""
+        return None
+
     def close(self) -> None:  # noqa: B027
         """Free threads and device memory now. Dropping the engine does so too."""
 

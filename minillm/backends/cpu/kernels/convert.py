@@ -1,0 +1,95 @@
+"""Kernels that change how numbers are stored: packing weights, dequantising a row, quantising activations."""
+
+from functools import reduce
+from operator import or_
+
+from minillm.backends.cpu.isa.portable import Isa
+from minillm.backends.cpu.kernels.layout import QUAD, Block, layout_of
+from minillm.backends.cpu.kernels.maths import ROUNDER
+from minillm.backends.cpu.kernels.tiles import load_floats
+from minillm.backends.cpu.vector import (
+    F32,
+    I8,
+    I16,
+    I32,
+    U16,
+    U32,
+    Floats,
+    Int,
+    Pointer,
+    Strip,
+    constant,
+    loop,
+    maximum,
+    select,
+    strips,
+)
+
+
+def pack(isa: Isa, type_name: str, *, out: Pointer, rows: Pointer, blocks: Int) -> None:
+    """Interleave `lanes` rows of a file's tensor into one panel."""
+    layout = layout_of(isa, type_name)
+    for block in loop(blocks):
+        packed = out + block * layout.panel_block_bytes
+        for lane in loop(isa.lanes):
+            source = rows + (lane * blocks + block) * layout.block_bytes
+            for at, size in layout.units.items():
+                (packed + lane * size + at * isa.lanes).store((source + at).load(U32 if size == 4 else U16))
+        if layout.block_size == 1:
+            continue
+        for old, new in zip(layout.form.codes.planes, layout.packed_codes.planes, strict=True):
+            if old != new:
+                reader = Block(layout, packed, isa.lanes)
+                spread = (reader.plane_quad(old, q) << q - old[0].to_bit for q in range(len(old) // QUAD))
+                (packed + old[0].byte * isa.lanes).store(reduce(or_, spread))
+
+
+def dequantise(isa: Isa, type_name: str, *, out: Floats, row: Pointer, width: Int) -> None:
+    """One row, as the file has it. The products are taken in the gguf package's order, so the bits are the same."""
+    layout = layout_of(isa, type_name)
+    if layout.block_size == 1:
+        for at in strips(width, isa.lanes):
+            out[at] = load_floats(isa, type_name, row + at.start * layout.block_bytes, at.lanes)
+        return
+    form = layout.form
+    for index in loop(width / layout.block_size):
+        block = Block(layout, row + index * layout.block_bytes, lanes=1)
+        for group in range(layout.groups):
+            scale, offset = block.half(form.d_at), block.half(form.dmin_at) if form.dmin_at else None
+            if form.scales:
+                scale *= block.values(form.scales, group // QUAD).pick([group % QUAD]).to(I32).to(F32)
+            if form.mins and offset:
+                offset *= block.values(form.mins, group // QUAD).pick([group % QUAD]).to(I32).to(F32)
+            for first in range(group * form.group_size, (group + 1) * form.group_size, QUAD):
+                codes = block.values(form.codes, first // QUAD)
+                if form.table:
+                    whole = codes.pick([*range(QUAD)] * isa.lanes)
+                    codes = isa.look_up(constant(form.table, I8), whole).pick(range(QUAD))
+                weights = codes.to(I32).to(F32) * scale
+                at = Strip(index * layout.block_size + first, QUAD)
+                out[at] = weights + offset * form.min_sign if offset else weights
+
+
+def quantise(isa: Isa, type_name: str, *, out: Pointer, x: Floats, width: Int) -> None:
+    """Round a row of activations to int8 blocks, laid out for one type's tiles."""
+    layout = layout_of(isa, type_name)
+    size = layout.form.group_size
+    for index in loop(width / layout.block_size):
+        block = out + index * layout.input_block_bytes
+        groups = [Strip(index * layout.block_size + group * size, size) for group in range(layout.groups)]
+        # Compared as integers, NaN is the largest, so it reaches the scale and the result.
+        largest = reduce(maximum, (abs(x[at]).view(I32).fold(maximum, isa.lanes) for at in groups))
+        largest = largest.fold(maximum).view(F32)
+        scale, inverse = largest / 127, select(largest > 1e-36, 127 / largest, 0)
+        (block + layout.input_scale_at).store(scale)
+        for group in loop(layout.groups):
+            rounded = x[groups[0].after(group * size)] * inverse + ROUNDER
+            codes = rounded.view(I32) - constant(ROUNDER, F32).view(I32)
+            (block + group * size).store(codes.to(I8))
+            sums = block + layout.input_sums_at
+            if layout.zero:
+                (sums + group * 4).store(isa.start_sums(codes, layout.zero))
+            elif layout.form.mins:
+                (sums + group * I16.size).store(codes.fold().to(I16))
+            elif layout.form.dmin_at:
+                sums.store(codes.fold().to(F32) * scale)

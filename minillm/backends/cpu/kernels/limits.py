@@ -1,0 +1,26 @@
+"""Kernels that only measure the machine: how fast it reads memory, and how fast it multiplies int8."""
+
+from minillm.backends.cpu.isa.portable import Isa
+from minillm.backends.cpu.kernels.tiles import PREFETCH_BYTES
+from minillm.backends.cpu.vector import I8, I32, U8, Int, Pointer, Variable, constant, loop
+
+DOTS_A_ROUND = 12  # independent sums, enough to hide the latency
+
+
+def read(isa: Isa, *, out: Pointer, source: Pointer, size: Int) -> None:
+    total = Variable(constant(0, I32, 32))
+    for at in loop(size, 128):
+        (source + at + PREFETCH_BYTES).prefetch(128)
+        total.set(total.get() + (source + at).load(I32, 32))
+    out.store(total.get().fold())
+
+
+def multiply(isa: Isa, *, out: Pointer, source: Pointer, rounds: Int) -> None:
+    activations, codes = source.load(I8, 4 * isa.lanes), Variable(source.load(U8, 4 * isa.lanes))
+    sums = [Variable(isa.dot(None, codes.get(), activations)) for _ in range(DOTS_A_ROUND)]
+    for _ in loop(rounds):
+        for running in sums:
+            codes.set(isa.pin(codes.get()) if isa.register_class else codes.get() + 1)  # or LLVM multiplies just once
+            running.set(isa.pin(isa.dot(running.get(), codes.get(), activations)))
+    for index, running in enumerate(sums):
+        (out + index * 4 * isa.lanes).store(running.get())

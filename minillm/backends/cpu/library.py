@@ -1,0 +1,103 @@
+"""Compiled code: loaded from the user's cache folder, or compiled and kept there once it has passed its check.
+
+Loading object code takes only llvmlite, so a warm start never imports Numba.
+"""
+
+import hashlib
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from minillm import quant
+from minillm.backends.cpu import compiler
+from minillm.backends.cpu.isa.portable import Isa
+from minillm.backends.cpu.kernels import Kernel
+from minillm.storage import atomic, cache_folder
+
+_DIGEST_BYTES = 32
+
+
+class Library:
+    def __init__(self, isa: Isa, folder: Path) -> None:
+        self.isa = isa
+        self.folder = folder / f"{isa.name}-{_fingerprint(isa)}"
+        self._lock = threading.RLock()
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), compiler.target_machine(isa))
+        self._addresses: dict[str, int] = {}
+        self._unproven: dict[str, bytes] = {}
+
+    def address(self, kernel: Kernel | None) -> int:
+        """A kernel's address, or for None that of the team's loops."""
+        name = _name(kernel)
+        with self._lock:
+            if not self._load_cached(name):
+                module = compiler.kernel_module(self.isa, kernel) if kernel else compiler.loops_module(self.isa)
+                self._unproven[name] = compiler.target_machine(self.isa).emit_object(module)
+                self._load(name, self._unproven[name])
+        return self._addresses[name]
+
+    def is_loaded(self, kernel: Kernel | None) -> bool:
+        with self._lock:
+            return self._load_cached(_name(kernel))
+
+    def is_proven(self, kernel: Kernel) -> bool:
+        return self.is_loaded(kernel) and kernel.name not in self._unproven
+
+    def keep(self, kernels: Iterable[Kernel]) -> None:
+        """These kernels, and the loops that ran them, gave right answers."""
+        with self._lock:
+            for name in map(_name, [None, *kernels]):
+                if code := self._unproven.pop(name, None):
+                    # An unwritable cache costs only a recompile.
+                    with suppress(OSError), atomic(self.folder / name) as temporary:
+                        temporary.write_bytes(_digest(name, code) + code)
+
+    def _load_cached(self, name: str) -> bool:
+        if name not in self._addresses:
+            with suppress(OSError):
+                stored = (self.folder / name).read_bytes()
+                if stored[:_DIGEST_BYTES] == _digest(name, stored[_DIGEST_BYTES:]):
+                    self._load(name, stored[_DIGEST_BYTES:])
+        return name in self._addresses
+
+    def _load(self, name: str, code: bytes) -> None:
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+        self._addresses[name] = self._engine.get_function_address(name)
+
+
+_library = cache(Library)  # kept for the life of the process, since threads may be running its code
+
+
+def open_library(isa: Isa) -> Library:
+    return _library(isa, cache_folder() / "cpu")
+
+
+def _name(kernel: Kernel | None) -> str:
+    return kernel.name if kernel else compiler.LOOPS
+
+
+def _digest(name: str, code: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + code).digest()
+
+
+def _fingerprint(isa: Isa) -> str:
+    """Changes with anything that shapes the code: its sources, the compilers and the target."""
+    numba = find_spec("numba")
+    assert numba and numba.origin
+    here = Path(__file__).parent
+    sources = [
+        *here.rglob("*.py"),
+        *Path(quant.__file__).parent.glob("*.py"),
+        Path(numba.origin).with_name("_version.py"),
+    ]
+    digest = hashlib.sha256(f"{llvmlite.__version__} {compiler.target_machine(isa).triple}".encode())
+    for source in sorted(sources):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:16]

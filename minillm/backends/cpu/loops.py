@@ -1,0 +1,97 @@
+"""What the team's threads run. Numba compiles this.
+
+The leader deals each stage's tasks out as one range a thread. A thread works through its own range, which keeps its
+reads in one stream, and then helps with the others'. A stage ends when its tasks are done, not when every thread has
+arrived, so a thread that the system has put aside delays nobody unless it holds a task.
+"""
+
+from typing import Any
+
+from minillm.backends.cpu import records
+from minillm.backends.cpu.intrinsics import call, fetch_add, load_acquire, pause, records_of, store_release
+from minillm.backends.cpu.jobs import count_tasks, native, run_task, share_start
+from minillm.backends.cpu.records import SHARE_BYTES
+
+team_at, step_at, stage_at, job_at = map(records_of, (records.TEAM, records.STEP, records.STAGE, records.JOB))
+SPINS = 400  # before each yield: 5 to 20 microseconds
+IDLE_YIELDS = 200  # between steps, before a worker goes to sleep
+# A cursor is one word: the end of a thread's range in the high half, and its next task in the low half.
+LOW_HALF = 2**32 - 1
+
+
+def enter(team_address: int, thread: int, stages: int, stage_count: int) -> None:
+    """The entry point. Thread 0 runs the stages; any other helps until it has been idle for a while."""
+    team = team_at(team_address, 0)
+    if thread == 0:
+        for index in range(stage_count):
+            lead(team, stages + index * STAGE_BYTES)
+        return
+    idle = 0
+    while idle < IDLE_YIELDS and not team.stopping:
+        for _ in range(SPINS):
+            cursor = load_acquire(team.cursors + thread * SHARE_BYTES)
+            if cursor & LOW_HALF < cursor >> 32:
+                work(team, thread)
+                idle = 0
+                break
+            pause()
+        else:
+            call(team.yield_cpu, (0,))
+            idle += 1 - team.working
+
+
+STAGE_BYTES = records.STAGE.itemsize
+
+
+@native
+def lead(team: Any, stage_address: int) -> None:
+    stage, step = stage_at(stage_address, 0), step_at(team.step, 0)
+    tasks = 0
+    for index in range(stage.job_count):
+        job = job_at(stage.jobs, index)
+        count = count_tasks(job, step, team.threads)
+        if job.tasks != count:  # an idle write would take the line from the other threads' caches
+            job.tasks = count
+        tasks += count
+    if tasks == 1:
+        run_stage_task(stage, step, 0, 0)
+        return
+
+    team.stage = stage_address
+    store_release(team.done, 0)
+    for thread in range(team.threads):
+        first, stop = share_start(tasks, team.threads, thread), share_start(tasks, team.threads, thread + 1)
+        store_release(team.cursors + thread * SHARE_BYTES, stop << 32 | first)
+    work(team, 0)
+    spins = 0
+    while load_acquire(team.done) < tasks:
+        pause()
+        spins += 1
+        if spins % SPINS == 0:
+            call(team.yield_cpu, (0,))
+
+
+@native
+def work(team: Any, thread: int) -> None:
+    for distance in range(team.threads):
+        address = team.cursors + (thread + distance) % team.threads * SHARE_BYTES
+        finished = 0
+        cursor = load_acquire(address)
+        while cursor & LOW_HALF < cursor >> 32:
+            cursor = fetch_add(address, 1)
+            if cursor & LOW_HALF < cursor >> 32:
+                # The stage cannot end while this task is held, so only now is it safe to look at.
+                run_stage_task(stage_at(team.stage, 0), step_at(team.step, 0), cursor & LOW_HALF, thread)
+                finished += 1
+            cursor += 1
+        if finished:
+            fetch_add(team.done, finished)
+
+
+@native
+def run_stage_task(stage: Any, step: Any, task: int, thread: int) -> None:
+    index = 0
+    while task >= job_at(stage.jobs, index).tasks:
+        task -= job_at(stage.jobs, index).tasks
+        index += 1
+    run_task(job_at(stage.jobs, index), step, task, thread)

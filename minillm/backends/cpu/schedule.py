@@ -1,0 +1,143 @@
+"""Pieces of work, and their arrangement into stages that share buffers.
+
+Row work runs in even stages and everything else in odd ones, each piece as early as its inputs allow. A stage's row
+work is fused: one thread takes a token through all of it. Other work in a stage, such as the Q, K and V matmuls, is
+independent, and shares one barrier.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minillm.backends.cpu import records
+from minillm.backends.cpu.kernels import Kernel
+from minillm.backends.cpu.library import Library
+from minillm.backends.cpu.memory import address, allocate
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A row of `stride` bytes for each token."""
+
+    stride: int
+    written: int = 0  # in this stage
+    last_read: int = 0
+    data: np.ndarray = field(init=False)
+
+
+class Operand(NamedTuple):
+    """For a row, the address or number `base + offset + stride * index[row]`. With no index, it is the row itself."""
+
+    base: Buffer | np.ndarray | int
+    stride: int = 0
+    index: np.ndarray | None = None
+    offset: int = 0
+
+
+@dataclass(eq=False)
+class Work:
+    kind: int  # of job
+    label: str  # for profiles
+    rows: np.ndarray  # holds the step's count of rows
+    out: Buffer | None
+    # A kernel's arguments by name, or a PRODUCT's or HEADS' fields. A Buffer stands for its address.
+    arguments: dict[str, Any]
+    kernel: Kernel | None = None
+    parts: int = 1
+    after: Buffer | None = None  # written by other threads, so it needs a barrier even between pieces of row work
+
+
+class Schedule:
+    """Work as records for the native loops, with everything that they point to kept alive."""
+
+    def __init__(self, work: Sequence[Work], library: Library, capacity: int, *, reuse: bool = True) -> None:
+        self._library = library
+        identity = np.arange(capacity)
+        self._identity_address = address(identity)
+        self._kept: list[Any] = [work, identity]
+        self.buffers: list[np.ndarray] = []
+        self.kernels: set[Kernel] = set()
+        self.records: dict[np.dtype, list[np.ndarray]] = defaultdict(list)
+        stages = _into_stages(work)
+        self._place(stages, capacity, reuse)
+        self.stages = records.make(records.STAGE, *map(self._stage, stages.values()))
+        self.labels = [" + ".join(dict.fromkeys(piece.label for piece in stage)) for stage in stages.values()]
+
+    def _place(self, stages: dict[int, list[Work]], capacity: int, reuse: bool) -> None:
+        by_stride: dict[int, list[Buffer]] = defaultdict(list)
+        for number, stage in stages.items():
+            for buffer in (piece.out for piece in stage if piece.out):
+                peers = by_stride[buffer.stride]
+                dead = next((peer for peer in peers if reuse and peer.written <= peer.last_read < number), None)
+                if dead:
+                    peers.remove(dead)
+                else:
+                    self.buffers.append(allocate(capacity * buffer.stride))
+                buffer.data = dead.data if dead else self.buffers[-1]
+                peers.append(buffer)
+
+    def _stage(self, stage: list[Work]) -> dict[str, int]:
+        chains: dict[int, list[Work]] = defaultdict(list)
+        for piece in stage:
+            chains[id(piece.rows if piece.kind == records.ROWS else piece)].append(piece)
+        return {"jobs": self._store(records.JOB, *map(self._job, chains.values())), "job_count": len(chains)}
+
+    def _job(self, chain: list[Work]) -> dict[str, int]:
+        first = chain[0]
+        if first.kernel:
+            calls = self._store(records.CALL, *map(self._call, chain))
+            details = self._store(records.CALLS, {"calls": calls, "call_count": len(chain), "parts": first.parts})
+        else:
+            fields = {name: self._word(value) for name, value in first.arguments.items()}
+            details = self._store(records.PRODUCT if first.kind == records.MATMUL else records.HEADS, fields)
+        return {"kind": first.kind, "details": details, "rows_at": address(first.rows)}
+
+    def _call(self, piece: Work) -> dict[str, int]:
+        assert piece.kernel
+        operands = [piece.arguments[name] for name in piece.kernel.arguments if name != "part"]
+        table = np.array([self._operand(value) for value in operands], np.int64)
+        self._kept.append(table)
+        return {"kernel": self._word(piece.kernel), "operands": address(table)}
+
+    def _operand(self, value: Any) -> tuple[int, int, int]:
+        if not isinstance(value, Operand):
+            value = Operand(value, value.stride if isinstance(value, Buffer) else 0)
+        return self._word(value), value.stride, self._identity_address if value.index is None else address(value.index)
+
+    def _store(self, kind: np.dtype, *fields: dict[str, int]) -> int:
+        self.records[kind].append(records.make(kind, *fields))
+        return address(self.records[kind][-1])
+
+    def _word(self, value: Any) -> int:
+        match value:
+            case Operand():
+                return self._word(value.base) + value.offset
+            case Buffer():
+                return address(value.data)
+            case np.ndarray():
+                return address(value)
+            case Kernel():
+                self.kernels.add(value)
+                return self._library.address(value)
+            case float():
+                return int(np.float32(value).view(np.uint32))
+        return value
+
+
+def _into_stages(work: Sequence[Work]) -> dict[int, list[Work]]:
+    stages: dict[int, list[Work]] = defaultdict(list)
+    for piece in work:
+        values = (value.base if isinstance(value, Operand) else value for value in piece.arguments.values())
+        sources = [value for value in (*values, piece.after) if isinstance(value, Buffer) and value is not piece.out]
+        by_rows = piece.kind == records.ROWS
+        number = max((source.written + (not by_rows or source is piece.after) for source in sources), default=0)
+        number += number % 2 == by_rows
+        stages[number].append(piece)
+        for source in sources:
+            source.last_read = max(source.last_read, number)
+        if piece.out:
+            piece.out.written, piece.out.last_read = number, -1  # never reused unless something reads it
+    return dict(sorted(stages.items()))

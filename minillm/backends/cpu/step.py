@@ -1,0 +1,106 @@
+"""What changes from one step to the next, and what a sequence keeps between them."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from minillm.backends.base import Span, State
+from minillm.backends.cpu import records
+from minillm.backends.cpu.memory import address, allocate, round_up
+from minillm.backends.cpu.records import PAGE, RUN_TOKENS, SHARE_BYTES, SUMMARY_FLOATS
+from minillm.program import Rotation
+
+_FLOAT = 4  # bytes
+
+
+class CpuState(State):
+    def __init__(self, page_bytes: int, rope_tables: Mapping[Rotation, int], memory_bytes: int) -> None:
+        self._page_bytes, self._rope_tables = page_bytes, rope_tables
+        self._pages: list[np.ndarray] = []
+        self.page_addresses: list[int] = []
+        self._page_table = np.zeros(0, np.int64)
+        self.page_table_address = 0
+        self.memory = allocate(memory_bytes, dense=True)
+        self.memory_address = address(self.memory)
+
+    def grow(self, length: int) -> None:
+        while len(self._pages) * PAGE < length:
+            page = allocate(self._page_bytes, dense=True)
+            for rotation, offset in self._rope_tables.items():
+                table = rotation.table(len(self._pages) * PAGE + np.arange(PAGE)).ravel()
+                page[offset : offset + table.size * _FLOAT].view(np.float32)[:] = table
+            self._page_table = np.array([*self.page_addresses, address(page)], np.int64)
+            self.page_table_address = address(self._page_table)
+            self.page_addresses = self._page_table.tolist()
+            self._pages.append(page)
+
+    def snapshot(self) -> np.ndarray:
+        return self.memory.copy()
+
+    def restore(self, snapshot: np.ndarray) -> None:
+        self.memory[:] = snapshot
+
+    def copy_cache(self, source: "CpuState", length: int) -> None:
+        self.grow(length)
+        for index in range(-(-length // PAGE)):
+            self._pages[index][:] = source._pages[index]
+
+
+class Step:
+    """The STEP record, a table with a column for each row's facts, and attention's working memory."""
+
+    def __init__(self, batch: int, threads: int, lanes: int) -> None:
+        self._threads = threads
+        self._table = np.zeros((5, batch), np.int64)
+        self.tokens, self.slots, self.pages, self.memories, self.wanted_rows = self._table
+        self._spans, self._runs = np.zeros(batch, records.SPAN), np.zeros(batch, records.RUN)
+        self._partials_count = 2 * threads
+        self._finished = allocate(self._partials_count * SHARE_BYTES)
+        fields = {"spans": address(self._spans), "runs": address(self._runs), "finished": address(self._finished)}
+        self._record = records.make(records.STEP, fields | {"lanes": lanes, "partials_count": self._partials_count})
+        self.address = address(self._record)
+        self._counts = self._record.view(np.int64)[:5]
+        self.row_count, self.wanted_count = self._record["rows"], self._record["wanted"]
+        self._scratch_bytes = self._page_result_bytes = self._page_room = 0
+
+    def make_room_for(self, group: int, padded_size: int, spare_queries: int) -> None:
+        queries = RUN_TOKENS * group + spare_queries
+        self._scratch_bytes = max(self._scratch_bytes, (queries * padded_size + spare_queries * PAGE) * _FLOAT)
+        self._page_result_bytes = max(self._page_result_bytes, queries * (padded_size + SUMMARY_FLOATS) * _FLOAT)
+
+    def fill(self, spans: Sequence[Span]) -> int:
+        """Describe a step to the native loops. Returns the number of wanted rows."""
+        rows: list[tuple[int, int, int, int]] = []
+        wanted: list[int] = []
+        runs = page_count = 0
+        for index, (state, start, tokens, wanted_count) in enumerate(spans):
+            first_row, stop = len(rows), start + len(tokens)
+            state.grow(stop)
+            if start == 0:
+                state.memory[:] = 0
+            pages, memory = state.page_addresses, state.memory_address
+            rows += [(token, at % PAGE, pages[at // PAGE], memory) for at, token in enumerate(tokens, start)]
+            wanted += range(len(rows) - wanted_count, len(rows))
+            self._spans[index] = first_row, len(tokens)
+            for at in range(start, stop, RUN_TOKENS):
+                self._runs[runs] = first_row + at - start, min(RUN_TOKENS, stop - at), at, state.page_table_address
+                runs += 1
+            page_count = max(page_count, -(-stop // PAGE))
+        self._table.T[: len(rows), :4] = rows
+        self.wanted_rows[: len(wanted)] = wanted
+        self._counts[:] = len(rows), len(wanted), len(spans), runs, page_count
+        if page_count > self._page_room:
+            self._grow_working_memory(2 * page_count)
+        return len(wanted)
+
+    def _grow_working_memory(self, pages: int) -> None:
+        self._page_room = 0  # until both are in place
+        self._working_memory = []
+        for name, count, size in [
+            ("scratch", self._threads, self._scratch_bytes),
+            ("partials", self._partials_count, pages * self._page_result_bytes),
+        ]:
+            stride = round_up(size, SHARE_BYTES)
+            self._working_memory.append(allocate(count * stride))
+            self._record[name], self._record[f"{name}_stride"] = address(self._working_memory[-1]), stride
+        self._page_room = pages

@@ -1,0 +1,91 @@
+"""The threads that run stages."""
+
+import ctypes
+import sys
+import threading
+import time
+import weakref
+from typing import Any
+
+import numpy as np
+
+from minillm.backends.cpu import records
+from minillm.backends.cpu.kernels import Kernel
+from minillm.backends.cpu.library import Library
+from minillm.backends.cpu.memory import address, allocate
+from minillm.backends.cpu.schedule import Schedule, Work
+
+_ENTRY = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)  # ctypes releases the GIL for the call
+
+
+class Team:
+    """The calling thread leads. The others spin while there is work, and sleep when there is none."""
+
+    def __init__(self, threads: int, library: Library) -> None:
+        self.threads, self.library = threads, library
+        self._enter = _ENTRY(library.address(None))
+        self._lock = threading.Lock()
+        self._counters = counters = allocate((threads + 1) * records.SHARE_BYTES)
+        yield_cpu = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+        fields = {
+            "threads": threads,
+            "done": address(counters),
+            "cursors": address(counters) + records.SHARE_BYTES,
+            "yield_cpu": ctypes.cast(yield_cpu, ctypes.c_void_p).value,
+        }
+        self._record = records.make(records.TEAM, fields)
+        self._address = address(self._record)
+        self._step, self._working = self._record["step"], self._record["working"]
+        self._workers = [_Worker(self._enter, self._record, counters, thread) for thread in range(1, threads)]
+        weakref.finalize(self, _dismiss, self._record, self._workers)
+
+    def run(self, step: int, stages: int, count: int) -> None:
+        """Run `count` STAGE records with a STEP record, in one native call."""
+        with self._lock:
+            try:
+                self._step[0], self._working[0] = step, 1
+                for worker in self._workers:
+                    worker.wake()
+                self._enter(self._address, 0, stages, count)
+            finally:
+                self._working[0] = 0
+
+    def time(self, step: int, stages: int, count: int) -> float:
+        start = time.perf_counter()
+        self.run(step, stages, count)
+        return time.perf_counter() - start
+
+    def for_rows(self, count: int, kernel: Kernel, /, **arguments: Any) -> float:
+        """Call one kernel for `count` rows, outside any program. Returns the seconds it took."""
+        work = Work(records.ROWS, "", np.array([count]), None, arguments, kernel)
+        schedule = Schedule([work], self.library, count)
+        return self.time(0, address(schedule.stages), 1)
+
+
+class _Worker(threading.Thread):
+    def __init__(self, enter: "ctypes._FuncPointer", team: np.ndarray, counters: np.ndarray, thread: int) -> None:
+        super().__init__(name=f"minillm-{thread}", daemon=True)
+        self._enter, self._team, self._thread = enter, team, thread
+        self._counters = counters  # the native code reads them for as long as this thread lives
+        self._alarm = threading.Event()
+        self.start()
+
+    def wake(self) -> None:
+        if not self._alarm.is_set():
+            self._alarm.set()
+
+    def run(self) -> None:
+        while self._alarm.wait() and not self._team["stopping"][0]:
+            self._enter(address(self._team), self._thread, 0, 0)
+            self._alarm.clear()
+            if self._team["working"][0] or self._team["stopping"][0]:  # a wake-up may have come just before the clear
+                self._alarm.set()
+
+
+def _dismiss(team: np.ndarray, workers: list[_Worker]) -> None:
+    team["stopping"] = 1
+    for worker in workers:
+        worker.wake()
+    for worker in workers:
+        if worker is not threading.current_thread():  # the garbage collector can run on any thread
+            worker.join()

@@ -1,0 +1,88 @@
+"""Measurements of this machine: matmul variants on cold weights, and the roofline."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from minillm.backends.base import Limits
+from minillm.backends.cpu import records
+from minillm.backends.cpu.kernels import Kernel, limits
+from minillm.backends.cpu.kernels.layout import layout_of
+from minillm.backends.cpu.matmuls import Matrix, pack
+from minillm.backends.cpu.memory import address, allocate, round_up
+from minillm.backends.cpu.schedule import Buffer, Operand, Schedule, Work
+from minillm.backends.cpu.team import Team
+from minillm.backends.cpu.variants import MOST_TILE_TOKENS, Variant
+from minillm.picker.cost import Shape
+from minillm.quant.random import random_weights
+from minillm.quant.types import TYPES
+
+_COLD_BYTES = 512 << 20  # more than a last-level cache holds
+_LEAST_WORK = 3e7  # multiply-adds in one timing, counting a weight's arrival as eight: 0.2 ms or so on two cores
+_MOST_REPEATS = 32
+
+
+class MatmulTimer:
+    """Times one type's variants, each on weights that have not been read for a long while."""
+
+    def __init__(self, team: Team, type_name: str, least_bytes: int) -> None:
+        self._team = team
+        sample = random_weights(type_name, team.library.isa.row_multiple, 4096, np.random.default_rng(0))
+        panels = pack(team, [sample])[sample].data
+        self.weights = allocate(round_up(max(_COLD_BYTES, least_bytes), len(panels)), dense=True)
+        self.weights.reshape(-1, len(panels))[:] = panels
+        self._next = 0
+
+    def time(self, shape: Shape, variants: Sequence[Variant], rounds: int) -> list[float]:
+        isa, (type_name, m, n, k) = self._team.library.isa, shape
+        layout, padded_rows = layout_of(isa, type_name), round_up(m, isa.row_multiple)
+        size, matrix = padded_rows * TYPES[type_name].row_bytes(k), Matrix(type_name, m, k, self.weights)
+        inputs, out = Buffer(round_up(matrix.blocks * layout.input_block_bytes, 64) + 64), Buffer(4 * padded_rows + 64)
+        for buffer in (inputs, out):  # ones are valid as codes, scales and sums, and values do not affect the time
+            buffer.data = allocate((n + MOST_TILE_TOKENS) * buffer.stride)
+            buffer.data.view(np.float32)[:] = 1
+
+        choices, rows = np.zeros(n + 1, np.int64), np.array([n])
+        fields = matrix.product(layout, out, inputs, 0, matrix.blocks) | {"choices": choices}
+        schedule = Schedule([Work(records.MATMUL, "", rows, None, fields)], self._team.library, 1)
+        repeats = int(np.clip(_LEAST_WORK * self._team.threads / (m * k * (n + 8)), 1, _MOST_REPEATS))
+        # The same job again and again, each time on the next copy of the weights.
+        products, jobs = (schedule.records[kind][0].repeat(repeats) for kind in (records.PRODUCT, records.JOB))
+        jobs["details"] = address(products) + products.itemsize * np.arange(repeats)
+        stages = schedule.stages.repeat(repeats)
+        stages["jobs"] = address(jobs) + jobs.itemsize * np.arange(repeats)
+
+        tiles = [variant.record(self._team.library) for variant in variants]
+        seconds = np.zeros((rounds, len(variants)))
+        for round_, index in np.ndindex(rounds, len(variants)):
+            choices[n] = address(tiles[index])
+            products["weights"] = [self._cold_copy(size) for _ in range(repeats)]
+            seconds[round_, index] = self._team.time(0, address(stages), repeats) / repeats
+        return np.quantile(seconds, 0.25, axis=0).tolist()  # interference only ever adds time
+
+    def _cold_copy(self, size: int) -> int:
+        start = self._next if self._next + size <= len(self.weights) else 0
+        self._next = start + size
+        return address(self.weights) + start
+
+
+_timer = lru_cache(maxsize=1)(MatmulTimer)
+
+
+def time_matmul(team: Team, shape: Shape, variants: Sequence[Variant], rounds: int) -> list[float]:
+    size = round_up(shape.m, team.library.isa.row_multiple) * TYPES[shape.type].row_bytes(shape.k)
+    return _timer(team, shape.type, round_up(size, _COLD_BYTES)).time(shape, variants, rounds)
+
+
+def measure_limits(team: Team, rounds: int = 7) -> Limits:
+    """The best of several tries, since a limit is what the machine can do when nothing interferes."""
+    pieces, piece_bytes, dots = 64 * team.threads, round_up(_COLD_BYTES // (64 * team.threads), 4096), 20_000
+    source = allocate(pieces * piece_bytes, dense=True)
+    source[:] = 1
+    out = Operand(allocate(pieces * 4096), 4096)
+    reading = {"out": out, "source": Operand(source, piece_bytes), "size": piece_bytes}
+    read = min(team.for_rows(pieces, Kernel(limits.read), **reading) for _ in range(rounds))
+    multiplying = {"out": out, "source": source, "rounds": dots}
+    multiply = min(team.for_rows(pieces, Kernel(limits.multiply), **multiplying) for _ in range(rounds))
+    return Limits(len(source) / read, pieces * dots * limits.DOTS_A_ROUND * 4 * team.library.isa.lanes / multiply)
