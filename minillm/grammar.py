@@ -1,7 +1,9 @@
 """Structured output: llguidance says which tokens may come next."""
 
 import json
+import threading
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import llguidance
@@ -16,6 +18,12 @@ from minillm.text.tokenizer import Tokenizer, require_unicode
 
 # Left free to, a small model can write white space for ever. One space after a separator is what it knows best.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+# llguidance recurses along a chain of rules or references, and overflowing the stack would end the process. The limit
+# bounds the chain, and the stack has room for it. Pages that are never touched cost nothing.
+MAX_CHARACTERS = 100_000
+_STACK_BYTES = 240 * 2**20
+_stack_setting = threading.Lock()
 
 
 def json_rule(schema: Mapping[str, Any] | str) -> str:
@@ -33,9 +41,7 @@ class Constraint:
     """One answer's place in its grammar."""
 
     def __init__(self, guide: llguidance.LLTokenizer, settings: Settings) -> None:
-        grammar = llguidance.LLMatcher.grammar_from_lark(_as_lark(settings))
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        self._matcher = llguidance.LLMatcher(guide, grammar, log_level=0, limits=limits)
+        self._matcher = _compile(guide, _as_lark(settings))
         self._check()
 
     def mask(self, logits: Floats) -> Floats:
@@ -87,10 +93,25 @@ def make_guide(tokenizer: Tokenizer) -> llguidance.LLTokenizer:
     return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Pieces(tokenizer)), eos_token=sorted(tokenizer.end_ids))
 
 
+def _compile(guide: llguidance.LLTokenizer, lark: str) -> llguidance.LLMatcher:
+    grammar = llguidance.LLMatcher.grammar_from_lark(lark)
+    limits = llguidance.LLParserLimits(verbose_errors=False)
+    with ThreadPoolExecutor(1) as pool:
+        with _stack_setting:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                compiling = pool.submit(llguidance.LLMatcher, guide, grammar, log_level=0, limits=limits)
+            finally:
+                threading.stack_size(usual)
+        return compiling.result()
+
+
 def _as_lark(settings: Settings) -> str:
-    if settings.json_schema is not None:
-        return f"start: {json_rule(settings.json_schema)}"
     grammar = settings.grammar or ""
+    if settings.json_schema is not None:
+        grammar = f"start: {json_rule(settings.json_schema)}"
+    if len(grammar) > MAX_CHARACTERS:
+        raise InputError(f"the schema or grammar is over the limit of {MAX_CHARACTERS:,} characters")
     require_unicode(grammar)
     try:
         return any_to_lark(grammar)

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 from minillm.arch import build_program, read_spec
 from minillm.backends import bind
 from minillm.backends.base import Engine
-from minillm.errors import ContextError, InputError
+from minillm.errors import ContextError, InputError, ModelError
 from minillm.files.gguf import read_gguf
 from minillm.files.hub import resolve
 from minillm.generation import Generation
 from minillm.scheduler import Scheduler
 from minillm.session import Runner, Session
-from minillm.settings import Options, Settings, file_settings
+from minillm.settings import Options, Settings, file_settings, suppressed_tokens
 from minillm.text.stream import TextStream
 from minillm.text.tokenizer import Tokenizer
 
@@ -78,6 +78,9 @@ class Model:
         self.chat_template: str | None = (
             chat_template or self._file.metadata.text("tokenizer.chat_template", "") or None
         )
+        if len(self.tokenizer) > (rows := min(program.vocabulary, program.output.width)):
+            raise ModelError(f"the model has {len(self.tokenizer)} tokens but weights for {rows}; the file is damaged")
+        self._suppressed = suppressed_tokens(self._file.metadata, len(self.tokenizer))
         self._defaults = file_settings(self._file.metadata)
         self._backend, engine = bind(program, self.context, backend, threads=threads, device=device)
         self._runner = Runner(engine)
@@ -180,8 +183,8 @@ class Model:
 
     def _start(self, prompt: list[int], settings: Settings) -> Generation:
         room = self._room_after(prompt)
-        if not 0 <= settings.max_tokens <= room:
-            settings = replace(settings, max_tokens=room)
+        max_tokens = settings.max_tokens if 0 <= settings.max_tokens <= room else room
+        settings = replace(settings, max_tokens=max_tokens, logit_bias={**self._suppressed, **settings.logit_bias})
         constraint = None
         if settings.constrained:
             from minillm.grammar import Constraint

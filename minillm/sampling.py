@@ -1,6 +1,5 @@
 """From a row of logits to a token: bias, penalties, top-k, top-p, min-p, temperature, then one random draw."""
 
-import math
 import random
 from collections import Counter
 from collections.abc import Sequence
@@ -27,15 +26,14 @@ class Logprob(NamedTuple):
 
 def largest(logits: Floats, count: int) -> Ids:
     """The ids of the largest logits, largest first. Ties go to the lower id."""
-    if 0 < count <= _BLOCK <= len(logits):
+    bounds = logits
+    if 4 * count <= _BLOCK <= len(logits):
         # Folded into columns, the count-th largest column maximum has at least `count` logits at or above it, and
         # few more. Two vector passes then replace a partition of the whole vocabulary.
-        maxima = logits[: len(logits) // _BLOCK * _BLOCK].reshape(-1, _BLOCK).max(axis=0)
-        maxima.partition(_BLOCK - count)
-        floor = maxima[_BLOCK - count]
-        ids = (logits >= floor if floor > -np.inf else logits > floor).nonzero()[0]
-    else:
-        ids = (logits > -np.inf).nonzero()[0]
+        bounds = logits[: len(logits) // _BLOCK * _BLOCK].reshape(-1, _BLOCK).max(axis=0)
+    rank = max(len(bounds) - count, 0)
+    floor = np.partition(bounds, rank)[rank]
+    ids = (logits >= floor if floor > -np.inf else logits > floor).nonzero()[0]
     return ids[(-logits[ids]).argsort(kind="stable")[:count]]
 
 
@@ -93,23 +91,18 @@ class Sampler:
     def _shortlist(self, logits: Floats, peak: float) -> Ids | None:
         """The tokens that top-k, top-p and min-p leave, or None for all."""
         top_k, top_p, min_p = self._settings.top_k, self._settings.top_p, self._settings.min_p
-        floor = peak + math.log(min_p) if min_p else -np.inf
-        if top_k > 0:
-            ids = largest(logits, top_k)
-            mass = np.exp(logits[ids] - peak).cumsum()
-            enough = top_p * mass[-1]
-        elif top_p < 1:
-            enough = top_p * np.exp(logits - peak).sum()
-            for count in (64, _BLOCK, len(logits)):  # sort no more than the nucleus needs
-                ids = largest(logits, count)
-                mass = np.exp(logits[ids] - peak).cumsum()
-                if mass[-1] >= enough or logits[ids[-1]] < floor:
-                    break
-        else:
-            return (logits >= floor).nonzero()[0] if min_p else None
+        if top_k <= 0 and top_p == 1 and not min_p:
+            return None
+        ids = largest(logits, top_k) if top_k > 0 else None
+        weights = np.exp((logits if ids is None else logits[ids]) - peak)  # the likeliest has weight 1
+        floor = min_p
         if top_p < 1:
-            ids = ids[: mass.searchsorted(enough) + 1]
-        return ids[logits[ids] >= floor]
+            total = weights.sum()
+            # Tokens below an even share of the tail cannot be in the nucleus, so they need no sorting.
+            ranked = np.sort(weights[weights >= max(min_p, 0.99 * (1 - top_p) * total / len(weights))])[::-1]
+            floor = ranked[min(ranked.cumsum().searchsorted(top_p * total), len(ranked) - 1)]
+        kept = (weights >= floor).nonzero()[0]
+        return kept if ids is None else ids[kept]
 
 
 def _draw(weights: Floats, uniform: float) -> int:

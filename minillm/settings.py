@@ -8,6 +8,7 @@ from numbers import Integral, Real
 from typing import Any, TypedDict
 
 from minillm.errors import InputError
+from minillm.files.metadata import Metadata
 
 MAX_LOGPROBS = 20
 MAX_STOPS = 64
@@ -129,3 +130,10 @@ def file_settings(metadata: Mapping[str, Any]) -> Settings:
         if isinstance(value := metadata.get(_FILE_PREFIX + key), Real) and value:
             warnings.warn(f"ignoring the file's {_FILE_PREFIX}{key}: minillm has no such sampler", stacklevel=2)
     return settings
+
+
+def suppressed_tokens(metadata: Metadata, vocabulary: int) -> dict[int, float]:
+    """A bias that forbids the tokens that the publisher says must never be sampled, such as those for images."""
+    key = "tokenizer.ggml.suppress_tokens"
+    tokens = metadata.array(key).tolist() if key in metadata else []
+    return {int(token): -math.inf for token in tokens if 0 <= token < vocabulary}

@@ -70,6 +70,17 @@ def test_the_files_sampling_defaults_apply(tmp_path):
         assert answer(model, seed=1) == answer(model, seed=2) != answer(model, seed=2, temperature=1)
 
 
+def test_the_files_suppressed_tokens_are_never_sampled(tmp_path):
+    path = tiny_model(tmp_path, **{"tokenizer.ggml.suppress_tokens": [*range(-1, 500), 9999]})
+    assert min(minillm.load(path, backend="cpu").generate_batch(["a"], max_tokens=20, seed=0)[0].tokens) >= 500
+
+
+def test_a_token_without_weights_is_refused(tmp_path):
+    rows = np.ones((500, 64), np.float32)
+    with pytest.raises(minillm.ModelError, match="512 tokens but weights for 500"):
+        minillm.load(tiny_model(tmp_path, tensors={"output.weight": rows, "token_embd.weight": rows}))
+
+
 def test_a_stop_string_is_left_out(model):
     text = answer(model)
     assert answer(model, stop=text[9:14]) == text[: text.index(text[9:14])]
@@ -146,12 +157,18 @@ def test_gbnf_and_lark_grammars_bind(model, grammar):
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
         ({"grammar": "root ::= missing"}, "missing"),
+        ({"json_schema": {"const": "a" * 100_000}}, "limit of 100,000"),
         ({"json_schema": {}, "reasoning": True}, "reasoning"),
     ],
 )
 def test_a_constraint_that_cannot_be_kept_is_refused(model, options, cause):
     with pytest.raises(minillm.InputError, match=cause):
         model.chat(user("hi"), **options)
+
+
+def test_a_long_chain_of_rules_does_not_overflow_the_stack(model):
+    rules = "".join(f"r{number}:((r{number + 1}))\n" for number in range(6000))
+    assert "".join(model.generate("so", grammar=f'start: r0\n{rules}r6000: "end"')) == "end"
 
 
 def test_a_model_pickles_as_its_source(path, tmp_path, monkeypatch):

@@ -113,14 +113,12 @@ def run(
 
             Chat(model, messages, thinking, options).loop()
             return
-        if raw or model.chat_template is None:
-            ids = model._encode(text)
-        else:
-            ids = model._template.encode([*messages, {"role": "user", "content": text}], reasoning=thinking)
+        raw = raw or model.chat_template is None
+        messages.append({"role": "user", "content": text})
         if print_prompt:
-            show(model.tokenizer.decode(ids, special=True))
+            show(text if raw else model._template.render(messages, reasoning=thinking))
             return
-        generation = model.generate(ids, **options)
+        generation = model.generate(text, **options) if raw else model.chat(messages, reasoning=thinking, **options)
         stream(generation, model.context)
         if generation.finish_reason == "length" and (json_schema or grammar):
             raise InputError("the structured answer is unfinished; allow more tokens (-n, -c)")

@@ -44,7 +44,7 @@ def test_the_final_prompt_shows_system_template_and_reasoning(run, tmp_path):
     template = tmp_path / "template.jinja"
     template.write_text("{% for m in messages %}[{{ m.role }}:{{ m.content }}]{% endfor %}{{ enable_thinking }}")
     options = ["--system", "be kind", "--chat-template-file", template, "--reasoning", "off", "--print-prompt"]
-    assert run("-p", "hi", *options)[1] == "<s> [system:be kind][user:hi]False"
+    assert run("-p", "hi", *options)[1] == "[system:be kind][user:hi]False"
 
 
 def test_a_windows_prompt_file_gives_the_same_prompt(run, tmp_path):
@@ -61,7 +61,7 @@ def test_a_schema_may_be_a_file_or_inline(run, tmp_path):
 
 def test_a_model_without_a_template_continues_the_text(run, tmp_path):
     model = tiny_model(tmp_path, **{"tokenizer.chat_template": None})
-    assert run("-p", "hi", "--print-prompt", model=model)[1] == "<s> hi"
+    assert run("-p", "hi", "--print-prompt", model=model)[1] == "hi"
     assert "no chat template" in run("-p", "hi", "--system", "x", model=model)[2]
 
 
