@@ -73,16 +73,18 @@ def loops_module(isa: Isa) -> Any:
 
     from minillm.backends.cpu import loops
 
+    llvm.initialize_native_asmparser()  # for the pause instruction
     compiled = numba.cfunc(numba.void(*[numba.int64] * 4), error_model="numpy")(loops.enter)
     module = _retargeted(compiled.inspect_llvm(), isa)
-    # Once everything else is private, LLVM sees that no error can arise, and drops the calls into Numba's runtime.
+    # The cfunc's wrapper reports errors through Numba's runtime. None can arise, so the function inside is the entry.
     for value in (*module.functions, *module.global_variables):
-        if value.name == compiled.native_name:
+        if value.name == compiled.native_name.removeprefix("cfunc."):
             value.name = LOOPS
         elif not value.is_declaration and not value.name.startswith("llvm."):
             value.linkage = "internal"
-    builder = _pass_builder(isa)
-    builder.getModulePassManager().run(module, builder)
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(module, _pass_builder(isa))
     return module
 
 

@@ -14,19 +14,21 @@ from pathlib import Path
 import llvmlite
 import llvmlite.binding as llvm
 
-from minillm import quant
 from minillm.backends.cpu import compiler
 from minillm.backends.cpu.isa.portable import Isa
 from minillm.backends.cpu.kernels import Kernel
 from minillm.storage import atomic, cache_folder
 
 _DIGEST_BYTES = 32
+_KERNEL_SOURCES = ("kernels/*.py", "isa/*.py", "vector.py", "../../quant/formats.py", "../../quant/types.py")
+_LOOPS_SOURCES = ("loops.py", "jobs.py", "intrinsics.py")
 
 
 class Library:
     def __init__(self, isa: Isa, folder: Path) -> None:
         self.isa = isa
-        self.folder = folder / f"{isa.name}-{_fingerprint(isa)}"
+        self._kernel_folder = folder / _fingerprint(isa, _KERNEL_SOURCES)
+        self._loops_folder = folder / _fingerprint(isa, _LOOPS_SOURCES)
         self._lock = threading.RLock()
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), compiler.target_machine(isa))
         self._addresses: dict[str, int] = {}
@@ -55,13 +57,16 @@ class Library:
             for name in map(_name, [None, *kernels]):
                 if code := self._unproven.pop(name, None):
                     # An unwritable cache costs only a recompile.
-                    with suppress(OSError), atomic(self.folder / name) as temporary:
+                    with suppress(OSError), atomic(self._path(name)) as temporary:
                         temporary.write_bytes(_digest(name, code) + code)
+
+    def _path(self, name: str) -> Path:
+        return (self._loops_folder if name == compiler.LOOPS else self._kernel_folder) / name
 
     def _load_cached(self, name: str) -> bool:
         if name not in self._addresses:
             with suppress(OSError):
-                stored = (self.folder / name).read_bytes()
+                stored = self._path(name).read_bytes()
                 if stored[:_DIGEST_BYTES] == _digest(name, stored[_DIGEST_BYTES:]):
                     self._load(name, stored[_DIGEST_BYTES:])
         return name in self._addresses
@@ -87,17 +92,13 @@ def _digest(name: str, code: bytes) -> bytes:
     return hashlib.sha256(name.encode() + code).digest()
 
 
-def _fingerprint(isa: Isa) -> str:
+def _fingerprint(isa: Isa, patterns: tuple[str, ...]) -> str:
     """Changes with anything that shapes the code: its sources, the compilers and the target."""
     numba = find_spec("numba")
     assert numba and numba.origin
-    here = Path(__file__).parent
-    sources = [
-        *here.rglob("*.py"),
-        *Path(quant.__file__).parent.glob("*.py"),
-        Path(numba.origin).with_name("_version.py"),
-    ]
-    digest = hashlib.sha256(f"{llvmlite.__version__} {compiler.target_machine(isa).triple}".encode())
-    for source in sorted(sources):
-        digest.update(source.read_bytes())
-    return digest.hexdigest()[:16]
+    digest = hashlib.sha256(f"{llvmlite.__version__} {compiler.target_machine(isa).triple} {isa.cpu}".encode())
+    digest.update(Path(numba.origin).with_name("_version.py").read_bytes())
+    for pattern in (*patterns, "records.py", "compiler.py"):
+        for source in sorted(Path(__file__).parent.glob(pattern)):
+            digest.update(source.read_bytes())
+    return f"{isa.name}-{digest.hexdigest()[:16]}"

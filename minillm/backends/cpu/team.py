@@ -5,6 +5,8 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,9 @@ from minillm.backends.cpu.library import Library
 from minillm.backends.cpu.memory import address, allocate
 from minillm.backends.cpu.schedule import Schedule, Work
 
-_ENTRY = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)  # ctypes releases the GIL for the call
+# ctypes releases the GIL for the call. Numba's convention puts places for a result and an error before the arguments.
+_ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int64] * 4)
+_UNREAD = (ctypes.c_int64 * 2)()
 
 
 class Team:
@@ -23,7 +27,7 @@ class Team:
 
     def __init__(self, threads: int, library: Library) -> None:
         self.threads, self.library = threads, library
-        self._enter = _ENTRY(library.address(None))
+        self._enter = partial(_ENTRY(library.address(None)), _UNREAD, _UNREAD)
         self._lock = threading.Lock()
         self._counters = counters = allocate((threads + 1) * records.SHARE_BYTES)
         yield_cpu = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
@@ -63,7 +67,7 @@ class Team:
 
 
 class _Worker(threading.Thread):
-    def __init__(self, enter: "ctypes._FuncPointer", team: np.ndarray, counters: np.ndarray, thread: int) -> None:
+    def __init__(self, enter: Callable[..., int], team: np.ndarray, counters: np.ndarray, thread: int) -> None:
         super().__init__(name=f"minillm-{thread}", daemon=True)
         self._enter, self._team, self._thread = enter, team, thread
         self._counters = counters  # the native code reads them for as long as this thread lives
