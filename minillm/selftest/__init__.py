@@ -1,0 +1,18 @@
+"""Checks that a backend's kernels compute correctly on this hardware. The command and the test suite share them."""
+
+from collections.abc import Iterator
+
+from minillm.backends.base import KernelBackend
+from minillm.selftest import dequant, matmul, model, operations, transfer
+from minillm.selftest.check import Check
+
+
+def checks(backend: KernelBackend, full: bool = False) -> Iterator[Check]:
+    """Those that llama.cpp's Vulkan test log has, in its order, and then the rest. `full` adds the large shapes."""
+    yield from transfer.checks(backend)
+    yield from dequant.log_checks(backend)
+    yield from matmul.log_checks(backend, full)
+    yield from dequant.extreme_checks(backend)
+    yield from matmul.variant_checks(backend, full)
+    yield from operations.checks(backend)
+    yield from model.checks(backend)

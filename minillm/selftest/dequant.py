@@ -1,0 +1,104 @@
+"""Dequantising equals the gguf package's result on the same bytes.
+
+No tolerance is needed: in every format an f16 times its integers fits float32's 24 bits, so the only rounding is the
+one subtraction of the minimum.
+"""
+
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minillm.backends.base import KernelBackend
+from minillm.program import Embed, Program
+from minillm.quant.formats import BLOCK_FORMATS, FAST_TYPES, Field
+from minillm.quant.random import random_weights
+from minillm.quant.types import TYPES
+from minillm.quant.weights import Floats, Weights
+from minillm.selftest.check import Check, Result, compare
+from minillm.selftest.harness import milliseconds, run, run_program
+
+LOG_TYPES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")
+_EXTREME_HALVES = np.array([0, 2**-24, -(2**-15), 2**-14, 1, -1, 65504, -65504], np.float16)
+_EXTREME_BYTES = np.array([0x00, 0xFF, 0x80, 0x7F], np.uint8)
+
+
+def label(type_name: str) -> str:
+    """As ggml spells it: q4_0, q4_K."""
+    return type_name.lower().replace("_k", "_K")
+
+
+def log_checks(backend: KernelBackend) -> Iterator[Check]:
+    return (Check(f"DEQUANT {label(name)}", partial(_ordinary, backend, name)) for name in LOG_TYPES)
+
+
+def extreme_checks(backend: KernelBackend) -> Iterator[Check]:
+    return (Check(f"EXTREME_DEQUANT {label(name)}", partial(_extreme, backend, name)) for name in FAST_TYPES)
+
+
+def _ordinary(backend: KernelBackend, type_name: str, rng: np.random.Generator) -> Result:
+    values = rng.random((250, 2560), np.float32)
+    table = _quantise(values, type_name) if type_name.endswith("_K") else Weights.from_floats(values, type_name)
+    with closing(backend.bind(Program(Embed(table)), table.rows, poison=True)) as engine:
+        actual = run(engine, [table.rows])
+        result = compare(actual, table.to_floats(), 0)
+        result.timing = f"time={milliseconds(engine, table.rows, 'embed'):.3f}ms"
+    # As in llama.cpp's log, this figure is the format's loss. The verdict does not rest on it.
+    result.avg_err = float(np.abs(actual - values).mean())
+    return result
+
+
+def _extreme(backend: KernelBackend, type_name: str, rng: np.random.Generator) -> Result:
+    table = extreme_weights(type_name, rng)
+    return compare(run_program(backend, Program(Embed(table)), [table.rows - 1, 1]), table.to_floats(), 0)
+
+
+def extreme_weights(type_name: str, rng: np.random.Generator) -> Weights:
+    """Random blocks, then blocks of one repeated byte, under every pair of extreme scales."""
+    table = random_weights(type_name, 203, 768, rng)
+    if type_name == "F16":
+        table.data.view(np.float16)[:, ::2] = rng.choice(_EXTREME_HALVES, (table.rows, table.columns // 2))
+    if form := BLOCK_FORMATS.get(type_name):
+        blocks = table.data.reshape(-1, table.type.block_bytes)
+        fill, d, dmin = np.indices((2 * len(_EXTREME_BYTES), *2 * _EXTREME_HALVES.shape)).reshape(3, -1)
+        filled = np.flatnonzero(fill < len(_EXTREME_BYTES))
+        blocks[filled] = _EXTREME_BYTES[fill[filled], None]
+        for offset, choice in ((form.d_at, d), (form.dmin_at, dmin)):
+            if offset is not None:
+                blocks.view(np.float16)[: len(choice), offset // 2] = _EXTREME_HALVES[choice]
+    return table
+
+
+def _quantise(values: Floats, type_name: str) -> Weights:
+    """Round positive values to a K-quant, which the gguf package cannot write. The minimums stay 0."""
+    form, kind = BLOCK_FORMATS[type_name], TYPES[type_name]
+    assert form.scales
+    groups = values.reshape(-1, len(form.scales), form.group_size)
+    steps = groups.max(axis=2) / _furthest(form.codes)
+    d = steps.flat[np.abs(steps).argmax(axis=1) + np.arange(0, steps.size, steps.shape[1])] / _furthest(form.scales)
+    blocks = np.zeros((len(groups), kind.block_bytes), np.uint8)
+    blocks.view(np.float16)[:, form.d_at // 2] = d
+    scales = _store(blocks, form.scales, steps / d[:, None])
+    _store(blocks, form.codes, (groups / (d[:, None] * scales)[:, :, None]).reshape(len(groups), -1))
+    return Weights("", kind, values.shape[1], blocks.reshape(len(values), -1))
+
+
+def _lowest(field: Field) -> int:
+    return -128 if field.signed else -field.zero
+
+
+def _furthest(field: Field) -> int:
+    """The field's value that lies furthest from 0."""
+    return _lowest(field) or 2**field.bits - 1
+
+
+def _store(blocks: NDArray[np.uint8], field: Field, values: NDArray[np.floating]) -> NDArray[np.integer]:
+    """Scatter the nearest integers' bits over the blocks, and return those integers."""
+    nearest = np.rint(values).clip(_lowest(field), _lowest(field) + 2**field.bits - 1).astype(int)
+    stored = (nearest + field.zero).astype(np.uint8)
+    for plane in field.planes:
+        for index, (byte, shift, width, to_bit) in enumerate(plane):
+            blocks[:, byte] |= (stored[:, index] >> to_bit & (1 << width) - 1) << shift
+    return nearest

@@ -1,0 +1,50 @@
+"""Feeds chosen numbers to the kernels that inference runs, by way of small programs."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import accumulate, pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minillm.backends.base import Engine, KernelBackend, Span
+from minillm.backends.reference import Array, ReferenceEngine
+from minillm.program import Embed, Op, Program
+from minillm.quant.weights import Floats, Weights
+
+
+def given(values: NDArray[np.floating]) -> Op:
+    """An operation whose result for token i is row i."""
+    return Embed(Weights.from_floats(values))
+
+
+def uniform(rng: np.random.Generator, *shape: int, limit: float = 1.0) -> Floats:
+    return (2 * rng.random(shape, np.float32) - 1) * np.float32(limit)
+
+
+def spans(engine: Engine, steps: Sequence[int], start: int = 0) -> Iterator[Span]:
+    """Tokens 0, 1, 2, ... as one sequence, in steps of these sizes, or smaller where the engine needs it."""
+    state = engine.new_state()
+    for first, stop in pairwise(accumulate(steps, initial=0)):
+        for at in range(first, stop, engine.batch):
+            tokens = range(at, min(at + engine.batch, stop))
+            yield Span(state, start + at, list(tokens), len(tokens))
+
+
+def run(engine: Engine, steps: Sequence[int], start: int = 0) -> Floats:
+    return np.concatenate([engine.step([span]) for span in spans(engine, steps, start)])
+
+
+def run_program(backend: KernelBackend, program: Program, steps: Sequence[int], start: int = 0) -> Floats:
+    with closing(backend.bind(program, start + sum(steps), poison=True)) as engine:
+        return run(engine, steps, start)
+
+
+def evaluate(engine: ReferenceEngine, count: int, start: int = 0) -> Array:
+    return np.concatenate([engine.evaluate(span)[engine.program.output] for span in spans(engine, [count], start)])
+
+
+def milliseconds(engine: Engine, count: int, work: str) -> float:
+    """The time of one kind of work, without that of feeding it and fetching its results."""
+    profiles = (engine.profile([span]) for span in spans(engine, [count]))
+    return 1e3 * sum(seconds for profile in profiles for kind, seconds in profile.items() if work in kind.lower())

@@ -1,0 +1,73 @@
+"""A tiny model from end to end, with the kernels that the picker chooses and whatever the backend fuses."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from minillm.arch.decoder import Decoder
+from minillm.arch.parameters import Parameters
+from minillm.arch.spec import AttentionSpec, LayerSpec, ModelSpec, RopeSpec
+from minillm.arch.tensors import tensor_shapes
+from minillm.backends.base import KernelBackend, Span
+from minillm.backends.reference import Array, ReferenceEngine
+from minillm.program import Matmul, Op, Program
+from minillm.quant.random import random_weights
+from minillm.quant.weights import Weights
+from minillm.selftest.check import Check, Result, compare
+from minillm.selftest.dequant import label
+from minillm.selftest.harness import evaluate, run_program
+
+_STEPS = (41, 1, 1, 4, 1)
+_TOKENS = sum(_STEPS)
+_ATTENTION = AttentionSpec(heads=4, kv_heads=2, head_size=64, scale=1 / 8, rope=RopeSpec(64, 1e4, neox=False))
+_SPEC = ModelSpec("llama", _TOKENS, vocabulary=301, width=256, layers=(LayerSpec(_ATTENTION, 512),) * 2, epsilon=1e-5)
+_MARGIN = 3  # between two draws of the worst of many errors of the same size
+
+
+def checks(backend: KernelBackend) -> Iterator[Check]:
+    for type_name in ("F16", "Q4_0", "Q4_K"):
+        yield Check(f"MODEL {label(type_name)}", partial(_logits, backend, type_name))
+    if backend.name == "cpu":
+        yield Check("SAME_BITS q4_0", partial(_same_bits, backend))
+
+
+def _program(type_name: str, rng: np.random.Generator) -> Program:
+    tensors = {
+        name: random_weights(type_name, shape[1], shape[0], rng)
+        if shape[1:]
+        else Weights.from_floats(rng.uniform(0.5, 1.5, shape))
+        for name, shape in tensor_shapes(_SPEC, {"output.weight"}).items()
+    }
+    return Decoder(_SPEC, Parameters(tensors, _SPEC.epsilon), _TOKENS).forward()
+
+
+class _Disturbed(ReferenceEngine):
+    """The reference, with noise in each matmul's input as large as the rounding that a kernel may do there."""
+
+    def __init__(self, program: Program, block: int, rng: np.random.Generator) -> None:
+        super().__init__(program, _TOKENS)
+        self._block, self._rng = block, rng
+
+    def _apply(self, op: Op, span: Span, *inputs: Array) -> Array:
+        if isinstance(op, Matmul):
+            x = inputs[0].reshape(-1, self._block or 1)
+            half_step = np.abs(x).max(axis=1, keepdims=True) * (1 / 254 if self._block else 2.0**-10)
+            inputs = ((x + half_step * self._rng.uniform(-1, 1, x.shape)).reshape(inputs[0].shape),)
+        return super()._apply(op, span, *inputs)
+
+
+def _logits(backend: KernelBackend, type_name: str, rng: np.random.Generator) -> Result:
+    """A worst-case bound through two layers would pass anything, so the tolerance is measured on the reference."""
+    program = _program(type_name, rng)
+    expected = evaluate(ReferenceEngine(program, _TOKENS), _TOKENS)
+    disturbed = evaluate(_Disturbed(program, backend.activation_block(type_name), rng), _TOKENS)
+    return compare(run_program(backend, program, _STEPS), expected, _MARGIN * np.abs(disturbed - expected).max())
+
+
+def _same_bits(backend: KernelBackend, rng: np.random.Generator) -> Result:
+    """Token by token against one batch. NaN in both would prove nothing."""
+    program = _program("Q4_0", rng)
+    return compare(
+        run_program(backend, program, [1] * _TOKENS), np.nan_to_num(run_program(backend, program, [_TOKENS])), 0
+    )

@@ -1,0 +1,178 @@
+"""Every operation but the matmul, against the float64 reference backend.
+
+Tolerances add up the worst error of each float32 step. For exp and division they take what Vulkan promises, which is
+3 + 2|x| and 2.5 ulps. A CPU's exp is held to 2 ulps by a check of its own.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.random import Generator
+
+from minillm import program as ops
+from minillm.backends.base import KernelBackend
+from minillm.backends.reference import Array, ReferenceEngine
+from minillm.selftest.check import ULP, Check, Result, compare
+from minillm.selftest.harness import evaluate, given, run_program, uniform
+
+_STEPS = (37, 1, 1, 6, 19)  # a prompt, single tokens, and more of each
+_TOKENS = sum(_STEPS)
+_WIDTH = 203  # fills no whole vector or workgroup
+_SIGMOID_ERROR = 8 * ULP  # absolute: where exp's argument is large, the curve is flat
+_SMALLEST_NORMAL = 2.0**-126
+
+
+class Case(NamedTuple):
+    output: ops.Op
+    tolerance: Any  # absolute
+    relative: float = 0.0
+    steps: tuple[int, ...] = _STEPS
+    start: int = 0
+
+
+def checks(backend: KernelBackend) -> Iterator[Check]:
+    yield Check("EXP", partial(_exp if hasattr(backend, "exp") else _exp_through_sigmoid, backend))
+    for name, make in _cases().items():
+        yield Check(name, partial(_check, backend, make))
+
+
+def _cases() -> dict[str, Callable[[Generator], Case]]:
+    cases: dict[str, Callable[[Generator], Case]] = {"SOFTMAX": _softmax, "SOFTCAP": _softcap, "ADD": _add}
+
+    def add(name: str, make: Callable[..., Case], **settings: Any) -> None:
+        cases[" ".join([name, *(f"{key}={value}" for key, value in settings.items())])] = partial(make, **settings)
+
+    for activation in ("identity", "sigmoid", "silu", "gelu"):
+        add("GATE", _gate, activation=activation)
+    for size, heads in ((_WIDTH, 1), (4096, 1), (64, 9)):
+        add("NORM", _norm, size=size, heads=heads)
+    for style, turned in (("norm", 64), ("neox", 64), ("neox", 24)):
+        add("ROPE", _rope, style=style, turned=turned, start=4000)
+    add("ATTENTION", _attention, tokens=600, heads=6, kv_heads=2, head_size=64)
+    add("ATTENTION", _attention, tokens=300, heads=2, kv_heads=2, head_size=128, window=70)
+    add("ATTENTION", _attention, tokens=140, heads=4, kv_heads=1, head_size=256, softcap=2)
+    add("ATTENTION", _attention, tokens=140, heads=8, kv_heads=1, head_size=20)
+    add("SHORT_CONV", _short_conv, taps=3, activation="identity")
+    add("SHORT_CONV", _short_conv, taps=4, activation="silu")
+    add("DELTA_NET", _delta_net, key_heads=2, value_heads=4, head_size=128)
+    add("DELTA_NET", _delta_net, key_heads=1, value_heads=1, head_size=20)
+    return cases
+
+
+def _check(backend: KernelBackend, make: Callable[[Generator], Case], rng: Generator) -> Result:
+    output, tolerance, relative, steps, start = make(rng)
+    program = ops.Program(output)
+    expected = evaluate(ReferenceEngine(program, start + sum(steps)), sum(steps), start)
+    return compare(run_program(backend, program, steps, start), expected, tolerance + relative * np.abs(expected))
+
+
+def _exp(backend: Any, rng: Generator) -> Result:
+    """From results that underflow, through subnormal ones, to those that overflow."""
+    x = np.vstack([rng.uniform(-110, 95, (512, 1024)), rng.uniform(-1, 1, (128, 1024))]).astype(np.float32)
+    x[0, :8] = np.nan, np.inf, -np.inf, 0, 88.72283, 88.72284, 1e30, -1e30
+    with np.errstate(over="ignore"):
+        exact = np.exp(x.astype(np.float64))
+    exact[exact > np.finfo(np.float32).max] = np.inf
+    return _in_ulps(backend.exp(x.ravel()).reshape(x.shape), exact, 2)
+
+
+def _exp_through_sigmoid(backend: KernelBackend, rng: Generator) -> Result:
+    """A GPU's exp is its driver's, and is seen through 1 / (1 + exp(-x)), which adds a sum and a division."""
+    x = uniform(rng, 256, 1024, limit=80)
+    program = ops.Program(ops.Gate(given(x), given(np.ones_like(x)), "sigmoid"))
+    exact = 1 / (1 + np.exp(-x.astype(np.float64)))
+    # exp's ulp is up to twice the result's.
+    result = _in_ulps(run_program(backend, program, [len(x)]), exact, 2 * (3 + 2 * np.abs(x) + 1) + 2.5)
+    result.extras["through"] = "sigmoid"
+    return result
+
+
+def _in_ulps(actual: Any, exact: Array, allowed: Any) -> Result:
+    finite = np.isfinite(exact)
+    ulps = ULP * 2 ** np.floor(np.log2(np.maximum(np.where(finite, exact, 0), _SMALLEST_NORMAL)))
+    result = compare(actual / ulps, exact / ulps, allowed)
+    result.extras["unit"] = "ulp"
+    return result
+
+
+def _wide(rng: Generator) -> Any:
+    """Mostly ordinary values, with zeros and the outliers that real models have."""
+    x = uniform(rng, _TOKENS, _WIDTH, limit=8)
+    x[:, :6] = 0, 100, -100, 1e5, -1e5, 1e-20
+    return x
+
+
+def _gate(rng: Generator, activation: ops.Activation) -> Case:
+    gate, x = _wide(rng), uniform(rng, _TOKENS, _WIDTH)
+    factor = 1 if activation == "sigmoid" else np.abs(gate)
+    return Case(ops.Gate(given(gate), given(x), activation), _SIGMOID_ERROR * factor * np.abs(x))
+
+
+def _softcap(rng: Generator, cap: float = 3.0) -> Case:
+    return Case(ops.Softcap(given(_wide(rng)), cap), 2 * cap * _SIGMOID_ERROR)
+
+
+def _add(rng: Generator) -> Case:
+    """With a slice, a scale and a bias. Three roundings, of values below 4."""
+    x, y, bias = uniform(rng, _TOKENS, _WIDTH + 9), uniform(rng, _TOKENS, _WIDTH), uniform(rng, _WIDTH)
+    return Case(ops.Add(ops.Affine(ops.Slice(given(x), 5, 5 + _WIDTH), 1.5, bias), given(y)), 3 * 4 * ULP)
+
+
+def _norm(rng: Generator, size: int, heads: int) -> Case:
+    """The root halves the error of the sum of squares, which rounds to nearest."""
+    x = uniform(rng, _TOKENS, size * heads)
+    x[0], x[1, 0], x[2] = 0, 1e5, x[2] * 1e-3  # the last is small enough for epsilon to matter
+    return Case(ops.Norm(given(x), uniform(rng, size, limit=2), 1e-5), 0, relative=(size / 4 + 8) * ULP)
+
+
+def _rope(rng: Generator, style: str, turned: int, start: int) -> Case:
+    """Two products of rounded factors, and their sum. Angles made in float32 would fail this far out."""
+    rotation = ops.Rotation(tuple(1e4 ** -(np.arange(0, turned, 2) / turned)), style == "neox", magnitude=1.25)
+    return Case(ops.Rope(given(uniform(rng, _TOKENS, 3 * 64)), 64, rotation), 6 * 1.25 * ULP, start=start)
+
+
+def _softmax(rng: Generator, highest: int = 120) -> Case:
+    """With one-hot keys and values, the queries are the scores and the output is their softmax."""
+    scores = rng.uniform(highest - 40, highest, (_TOKENS, _TOKENS))  # exp overflows unless the maximum is taken off
+    scores[::2] *= -1
+    one_hot = given(np.eye(_TOKENS))
+    output = ops.Attention(given(scores), ops.Remember(one_hot, one_hot, _TOKENS), scale=1.0)
+    return Case(output, _SMALLEST_NORMAL, relative=(2 * _exp_ulps(highest) + _TOKENS) * ULP)
+
+
+def _exp_ulps(largest: float) -> float:
+    return 3 + 2 * largest
+
+
+def _attention(
+    rng: Generator, tokens: int, heads: int, kv_heads: int, head_size: int, window: int = 0, softcap: int = 0
+) -> Case:
+    scale = head_size**-0.5
+    queries = uniform(rng, tokens, heads * head_size, limit=6)
+    keys, values = (given(uniform(rng, tokens, kv_heads * head_size)) for _ in range(2))
+    output = ops.Attention(given(queries), ops.Remember(keys, values, head_size), scale, window, softcap)
+    # Each share errs by its score's error and exp's, and so does their sum. Keys and values are at most 1.
+    largest = 8 * scale * np.linalg.norm(queries.reshape(tokens, heads, -1), axis=2).max()  # as for a matmul's sums
+    share_error = (head_size / 2 * largest + _exp_ulps(2 * largest)) * ULP + 2 * softcap * _SIGMOID_ERROR
+    return Case(output, 2 * share_error + tokens * ULP, steps=(tokens - _TOKENS - 1, *_STEPS, 1))
+
+
+def _short_conv(rng: Generator, taps: int, activation: ops.Activation) -> Case:
+    """The sum is at most `taps`, and the activation's slope at most 1.1."""
+    output = ops.ShortConv(given(uniform(rng, _TOKENS, _WIDTH)), uniform(rng, taps, _WIDTH), activation)
+    return Case(output, taps * (1.1 * taps * ULP + _SIGMOID_ERROR))
+
+
+def _delta_net(rng: Generator, key_heads: int, value_heads: int, head_size: int) -> Case:
+    queries, keys = (
+        given((x / np.linalg.norm(x, axis=2, keepdims=True)).reshape(_TOKENS, -1))
+        for x in uniform(rng, 2, _TOKENS, key_heads, head_size)
+    )
+    values, decay, strength = (given(uniform(rng, _TOKENS, value_heads * size)) for size in (head_size, 1, 1))
+    rates = rng.uniform(-2, -1, value_heads).astype(np.float32)
+    # Unit keys never stretch the memory, so both it and its error are geometric series in the slowest decay.
+    series = 1 / (1 - np.exp(rates.max() * np.logaddexp(0, -1)))
+    output = ops.DeltaNet(queries, keys, values, decay, strength, rates, key_heads)
+    return Case(output, (head_size + 32) * ULP * series**2)
