@@ -16,7 +16,7 @@ MOST_TILE_TOKENS = 8  # buffers have this many spare rows, which a last tile may
 _TASK_ROWS = 32
 _WHOLE_K = 2**30
 # (tokens, k): few tokens with all of k, or many tokens with a slice of k short enough that its weights stay in L1.
-_BLOCKINGS = ((32, _WHOLE_K), (128, 1024))
+_BLOCKINGS = ((32, _WHOLE_K), (128, 2048))
 
 
 @dataclass(frozen=True)

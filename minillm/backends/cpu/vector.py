@@ -226,6 +226,13 @@ class Pointer:
     def at(cls, address: Int) -> "Pointer":
         return cls(emitter.get().inttoptr(address.value, I8.llvm.as_pointer()))
 
+    @classmethod
+    def to_stack(cls, size: int) -> "Pointer":
+        with emitter.get().goto_entry_block():
+            room = emitter.get().alloca(I8.llvm, size)
+        room.align = 64
+        return cls(room)
+
     def __add__(self, offset: Int | int) -> "Pointer":
         step = offset.value if isinstance(offset, Vector) else I64.llvm(offset)
         return Pointer(emitter.get().gep(self.value, [step]))

@@ -25,7 +25,7 @@ class Avx2(_X86):
     """`vpmaddubsw` adds products in pairs, so a lane's running sum is two I16s, widened as rarely as possible."""
 
     name = "avx2"
-    block_tiles = ((1, 1), (1, 2), (1, 4), (1, 8), (2, 3), (2, 4), (2, 5), (1, 6), (2, 2), (2, 1))
+    block_tiles = ((1, 1), (2, 2), (2, 3), (2, 4), (2, 5), (1, 6), (1, 8))
 
     def dot_depth(self, largest_code: int) -> int:
         return min(8, 32767 // (2 * 127 * largest_code))

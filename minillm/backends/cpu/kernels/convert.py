@@ -1,10 +1,12 @@
 """Kernels that change how numbers are stored: packing weights, dequantising a row, quantising activations."""
 
+from collections import defaultdict
 from functools import reduce
+from itertools import product
 from operator import or_
 
 from minillm.backends.cpu.isa.portable import Isa
-from minillm.backends.cpu.kernels.layout import QUAD, Block, layout_of
+from minillm.backends.cpu.kernels.layout import EACH_BYTE, QUAD, SLICE, Block, layout_of
 from minillm.backends.cpu.kernels.maths import ROUNDER
 from minillm.backends.cpu.kernels.tiles import load_floats
 from minillm.backends.cpu.vector import (
@@ -18,6 +20,7 @@ from minillm.backends.cpu.vector import (
     Int,
     Pointer,
     Strip,
+    Vector,
     constant,
     loop,
     maximum,
@@ -35,13 +38,19 @@ def pack(isa: Isa, type_name: str, *, out: Pointer, rows: Pointer, blocks: Int) 
             source = rows + (lane * blocks + block) * layout.block_bytes
             for at, size in layout.units.items():
                 (packed + lane * size + at * isa.lanes).store((source + at).load(U32 if size == 4 else U16))
-        if layout.block_size == 1:
-            continue
-        for old, new in zip(layout.form.codes.planes, layout.packed_codes.planes, strict=True):
-            if old != new:
-                reader = Block(layout, packed, isa.lanes)
-                spread = (reader.plane_quad(old, q) << q - old[0].to_bit for q in range(len(old) // QUAD))
-                (packed + old[0].byte * isa.lanes).store(reduce(or_, spread))
+        if layout.block_size > 1:
+            _rearrange_codes(Block(layout, packed, isa.lanes))
+
+
+def _rearrange_codes(block: Block) -> None:
+    layout = block.layout
+    words: dict[tuple[int, int], list[Vector]] = defaultdict(list)
+    for index, (quad, pieces) in product(range(layout.slices), enumerate(layout.quad_pieces)):
+        codes = block.quad(layout.form.codes, index * SLICE // QUAD + quad).view(U32)
+        for word, shift, width, to_bit in pieces:
+            words[index, word].append((codes << shift - to_bit) & (2**width - 1) * EACH_BYTE << shift)
+    for (index, word), parts in words.items():
+        (block.slice_at(index) + word * block.lanes).store(reduce(or_, parts))
 
 
 def dequantise(isa: Isa, type_name: str, *, out: Floats, row: Pointer, width: Int) -> None:

@@ -2,20 +2,22 @@
 
 Weights are packed in panels of `lanes` rows. Each 4-byte word (or f16) of a block is followed by the same word of the
 panel's other rows. One load then brings four codes of every row, each row in its own lane, so no sum ever crosses lanes.
-The bits a weight stay as they were in the file.
+Scales stay as the file has them. Codes are rearranged, at the same bits a weight, into slices of 32 that are all laid
+out alike, so that one short loop serves a block of 256 and fits the CPU's cache of decoded instructions.
 """
 
-from dataclasses import replace
 from functools import cache, cached_property, reduce
-from itertools import pairwise
-from operator import or_
+from itertools import groupby, pairwise
+from operator import itemgetter, or_
 
 from minillm.backends.cpu.isa.portable import Isa
-from minillm.backends.cpu.vector import I8, I16, U8, U16, U32, Pointer, Vector
-from minillm.quant.formats import BLOCK_FORMATS, Field, Plane, plane
+from minillm.backends.cpu.vector import I8, I16, U8, U16, U32, Int, Pointer, Vector
+from minillm.quant.formats import BLOCK_FORMATS, Field, Piece, Plane
 from minillm.quant.types import TYPES
 
 QUAD = 4  # codes in a lane
+SLICE = 32  # codes
+EACH_BYTE = 0x01010101
 
 
 class Layout:
@@ -30,6 +32,9 @@ class Layout:
             return
         self.form = form = BLOCK_FORMATS[type_name]
         self.groups = self.block_size // form.group_size
+        self.slices = self.block_size // SLICE
+        self.codes_at = min(plane[0].byte for plane in form.codes.planes)
+        self.slice_bytes = SLICE * form.codes.bits // 8
         signed = form.codes.signed or form.table is not None
         self.zero = 128 if signed and isa.unsigned_codes else form.codes.zero
         self.largest_code = 128 if signed else form.codes.zero or 2**form.codes.bits - 1  # in magnitude, less the zero
@@ -52,22 +57,25 @@ class Layout:
         return {at: min(4, stop - at) for start, stop in spans for at in range(start, stop, 4)}
 
     @cached_property
-    def packed_codes(self) -> Field:
-        """Q5_0 and Q5_1 keep neighbours' fifth bits in one byte. Packing spreads them over the word's four."""
-        planes = tuple(
-            p if _is_bytewise(p, 0) else plane(len(p), at=p[0].byte, width=1, run=QUAD, to_bit=p[0].to_bit)
-            for p in self.form.codes.planes
-        )
-        return replace(self.form.codes, planes=planes)
+    def quad_pieces(self) -> list[list[Piece]]:
+        """Where each quad of a packed slice lies. `byte` is the offset of a word, whose four bytes are laid out alike.
+
+        As many codes as fit lie whole in a byte, and cost one mask to unpack. The rest are cut from the bits left over.
+        """
+        bits = self.form.codes.bits
+        words, whole_bits = range(0, 4 * bits, 4), 8 // bits * bits
+        quads = [[Piece(word, shift, bits, 0)] for word in words for shift in range(0, whole_bits, bits)]
+        spare = [(word, shift) for word in words for shift in range(whole_bits, 8)]
+        for first in range(0, len(spare), bits):
+            pieces: list[Piece] = []
+            for word, run in groupby(spare[first : first + bits], key=itemgetter(0)):
+                shifts = [shift for _, shift in run]
+                pieces.append(Piece(word, shifts[0], len(shifts), sum(piece.width for piece in pieces)))
+            quads.append(pieces)
+        return quads
 
 
 layout_of = cache(Layout)
-
-
-def _is_bytewise(pieces: Plane, quad: int) -> bool:
-    """Whether four neighbouring integers lie at the same bits of four neighbouring bytes."""
-    first, last = pieces[QUAD * quad], pieces[QUAD * quad + QUAD - 1]
-    return last.byte == first.byte + QUAD - 1 and last.shift == first.shift
 
 
 class Block:
@@ -84,16 +92,28 @@ class Block:
         word = (self.address + at * self.lanes).load(U32 if self.layout.units[at] == 4 else U16, self.lanes).to(U32)
         return (word << to_bit - shift - 8 * (byte - at)) & mask << to_bit
 
-    def plane_quad(self, pieces: Plane, quad: int) -> Vector:
+    def _plane_quad(self, pieces: Plane, quad: int) -> Vector:
         four = pieces[QUAD * quad : QUAD * quad + QUAD]
         mask = 2 ** four[0].width - 1
-        if _is_bytewise(pieces, quad):
-            return self._bits(four[0].byte, four[0].shift, four[0].to_bit, mask * 0x01010101)
+        if four[-1].byte == four[0].byte + QUAD - 1 and four[-1].shift == four[0].shift:  # one shift serves all
+            return self._bits(four[0].byte, four[0].shift, four[0].to_bit, mask * EACH_BYTE)
         return reduce(or_, (self._bits(p.byte, p.shift, p.to_bit + 8 * i, mask) for i, p in enumerate(four)))
 
     def quad(self, field: Field, quad: int) -> Vector:
         """Integers 4 * quad to 4 * quad + 3 of every row, a byte each. The field's zero is still in them."""
-        return reduce(or_, (self.plane_quad(p, quad) for p in field.planes)).view(I8 if field.signed else U8)
+        return reduce(or_, (self._plane_quad(p, quad) for p in field.planes)).view(I8 if field.signed else U8)
+
+    def slice_at(self, index: Int | int) -> Pointer:
+        return self.address + (index * self.layout.slice_bytes + self.layout.codes_at) * self.lanes
+
+    def packed_quad(self, index: Int | int, quad: int) -> Vector:
+        """Four codes of every row from a packed slice, a byte each."""
+        start, codes = self.slice_at(index), self.layout.form.codes
+        pieces = (
+            ((start + word * self.lanes).load(U32, self.lanes) << to_bit - shift) & (2**width - 1) * EACH_BYTE << to_bit
+            for word, shift, width, to_bit in self.layout.quad_pieces[quad]
+        )
+        return reduce(or_, pieces).view(I8 if codes.signed else U8)
 
     def values(self, field: Field, quad: int) -> Vector:
         """As `quad`, less the zero."""

@@ -4,11 +4,10 @@ Every tile of a type does the same arithmetic in the same order for each output,
 and never a bit of the result. With `resume`, a tile continues the sums that an earlier block of k left in `out`.
 """
 
-from collections.abc import Iterator
 from itertools import product
 
 from minillm.backends.cpu.isa.portable import Isa, plus
-from minillm.backends.cpu.kernels.layout import QUAD, Block, Layout, layout_of, two_of_four
+from minillm.backends.cpu.kernels.layout import QUAD, SLICE, Block, Layout, layout_of, two_of_four
 from minillm.backends.cpu.vector import F32, I8, I16, I32, U8, U16, U32, Int, Pointer, Variable, Vector, constant, loop
 
 PREFETCH_BYTES = 2048
@@ -43,13 +42,14 @@ def tile(
     panel_starts = [weights + p * panel_stride for p in range(panels)]
     token_starts = [inputs + t * input_stride for t in range(tokens)]
     for block in loop(blocks):
-        (ahead + block * (panels * layout.panel_block_bytes)).prefetch(panels * layout.panel_block_bytes)
+        coming = ahead + block * (panels * layout.panel_block_bytes)
         w = [start + block * layout.panel_block_bytes for start in panel_starts]
         x = [start + block * layout.input_block_bytes for start in token_starts]
         if layout.block_size == 1:
+            coming.prefetch(panels * layout.panel_block_bytes)
             _add_floats(isa, type_name, totals, w, x)
         else:
-            _add_block(layout, totals, [Block(layout, address, isa.lanes) for address in w], x)
+            _add_block(layout, totals, [Block(layout, address, isa.lanes) for address in w], x, coming)
 
     for cell, home in homes.items():
         home.store(totals[cell].get())
@@ -74,10 +74,12 @@ def _add_floats(
         totals[p, t].set(isa.pin(isa.fma(columns[p], activations[t], totals[p, t].get())))
 
 
-def _add_block(layout: Layout, totals: dict[tuple[int, int], Variable], w: list[Block], x: list[Pointer]) -> None:
+def _add_block(
+    layout: Layout, totals: dict[tuple[int, int], Variable], w: list[Block], x: list[Pointer], ahead: Pointer
+) -> None:
     """total += x's scale * (d * sum(scale * code * x) + min_sign * dmin * sum(min * x)), with exact integer sums."""
     isa, form = layout.isa, layout.form
-    dots = _code_dots(layout, w, x)
+    dots = _code_dots(layout, w, x, ahead)
     for p, block in enumerate(w):
         d = block.half(form.d_at)
         dmin = block.half(form.dmin_at) * form.min_sign if form.dmin_at else None
@@ -94,49 +96,61 @@ def _add_block(layout: Layout, totals: dict[tuple[int, int], Variable], w: list[
             totals[p, t].set(isa.pin(total))
 
 
-def _code_dots(layout: Layout, w: list[Block], x: list[Pointer]) -> Cells:
+def _code_dots(layout: Layout, w: list[Block], x: list[Pointer], ahead: Pointer) -> Cells:
     """sum(scale * (code - zero) * x) over a block. It stays below 2**28."""
-    isa, scales = layout.isa, layout.form.scales
-    dots: Cells = {}
-    for group, quads in _runs(layout):
-        running: Cells = {}
-        if layout.zero:
-            starts = [_word(isa, activations + (layout.input_sums_at + 4 * group)) for activations in x]
-            running = {(p, t): starts[t] for p, t in product(range(len(w)), range(len(x)))}
-        for quad in quads:
-            codes = [_codes(layout, block, quad) for block in w]
-            for t, activations in enumerate(x):
-                four = _word(isa, activations + QUAD * quad).view(I8)
-                for p in range(len(w)):
-                    running[p, t] = isa.dot(running.get((p, t)), codes[p], four)
-                    if len(quads) == 1:  # nothing to wait for, and finishing now frees a register
-                        scale = scales and _scale(w[p], group)
-                        dots[p, t] = isa.pin(plus(dots.get((p, t)), isa.finish_dot(running.pop((p, t)), scale)))
-                    else:
-                        running[p, t] = isa.pin(running[p, t])
-        for p, block in enumerate(w if running else []):
-            scale = scales and _scale(block, group)
-            for t in range(len(x)):
-                dots[p, t] = isa.pin(plus(dots.get((p, t)), isa.finish_dot(running[p, t], scale)))
+    isa, share = layout.isa, len(w) * layout.panel_block_bytes // layout.slices
+    if not layout.form.scales:
+        ahead.prefetch(share)
+        return _add_slice(layout, {}, w, x, [], 0)
+    scales = [_unpacked_scales(layout, block) for block in w]
+    dots = {cell: Variable(constant(0, I32, isa.lanes)) for cell in product(range(len(w)), range(len(x)))}
+    for index in loop(layout.slices):
+        (ahead + index * share).prefetch(share)
+        for cell, dot in _add_slice(
+            layout, {cell: dot.get() for cell, dot in dots.items()}, w, x, scales, index
+        ).items():
+            dots[cell].set(dot)
+    return {cell: dot.get() for cell, dot in dots.items()}
+
+
+def _add_slice(
+    layout: Layout, dots: Cells, w: list[Block], x: list[Pointer], scales: list[Pointer], index: Int | int
+) -> Cells:
+    """The innermost loop: unpack four codes of every row once, and multiply them by four activations of each token."""
+    isa, groups, group_quads = layout.isa, SLICE // layout.form.group_size, layout.form.group_size // QUAD
+    depth = min(group_quads, isa.dot_depth(layout.largest_code))  # the quads that go into one running sum
+    assert depth == group_quads or not layout.zero, "a group's start must be used exactly once"
+    running: Cells = {}
+    for quad in range(SLICE // QUAD):
+        group = index * groups + quad // group_quads
+        codes = [_codes(layout, block.packed_quad(index, quad)) for block in w]
+        for t, activations in enumerate(x):
+            four = _word(isa, activations + index * SLICE + QUAD * quad).view(I8)
+            start = _word(isa, activations + group * I32.size + layout.input_sums_at) if layout.zero else None
+            for p in range(len(w)):
+                running[p, t] = isa.dot(running.get((p, t), start), codes[p], four)
+                if (quad + 1) % depth:
+                    running[p, t] = isa.pin(running[p, t])
+                else:
+                    scale = (scales[p] + group * isa.lanes * I32.size).load(I16, 2 * isa.lanes) if scales else None
+                    dots[p, t] = isa.pin(plus(dots.get((p, t)), isa.finish_dot(running.pop((p, t)), scale)))
     return dots
 
 
-def _scale(block: Block, group: int) -> Vector:
-    return two_of_four(block.values(block.layout.form.scales, group // QUAD), group % QUAD, group % QUAD)
+def _unpacked_scales(layout: Layout, block: Block) -> Pointer:
+    """A vector for each group, on the stack, as `Isa.finish_dot` takes it."""
+    assert layout.form.scales
+    size = layout.isa.lanes * I32.size
+    scales = Pointer.to_stack(layout.groups * size)
+    for quad in range(layout.groups // QUAD):
+        four = block.values(layout.form.scales, quad)
+        for i in range(QUAD):
+            (scales + (quad * QUAD + i) * size).store(two_of_four(four, i, i))
+    return scales
 
 
-def _runs(layout: Layout) -> Iterator[tuple[int, range]]:
-    """The runs of quads that share a scale and fit one running sum, each with its group."""
-    quads_a_group = layout.form.group_size // QUAD
-    length = min(quads_a_group, layout.isa.dot_depth(layout.largest_code))
-    assert length == quads_a_group or not layout.zero, "a group's start must be used exactly once"
-    for first in range(0, layout.block_size // QUAD, length):
-        yield first // quads_a_group, range(first, first + length)
-
-
-def _codes(layout: Layout, block: Block, quad: int) -> Vector:
-    codes, table = block.quad(layout.packed_codes, quad), layout.form.table
-    if table:
+def _codes(layout: Layout, codes: Vector) -> Vector:
+    if table := layout.form.table:
         return layout.isa.look_up(constant([v + layout.zero for v in table], U8 if layout.zero else I8), codes)
     return codes.view(U8) + 128 if codes.kind.signed and layout.zero else codes
 
