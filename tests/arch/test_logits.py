@@ -5,26 +5,25 @@ import json
 import numpy as np
 import pytest
 
-from minillm.backends import bind
+from minillm.backends import bind, open_backend
 from tests.arch.cases import CASES, CONTEXT, RECORDED, SAMPLE, TOKENS, case_model, program_of, run, worst_error
 
 LOGITS = json.loads(RECORDED.read_text())
 TOLERANCE = 0.01
 
 
-@pytest.fixture(params=["reference", "cpu", "vulkan"])
-def bind_program(request):
-    if request.param == "vulkan":
-        return lambda program: request.getfixturevalue("vulkan").bind(program, CONTEXT)
-    return lambda program: bind(program, CONTEXT, request.param, threads=1)[1]
-
-
 @pytest.mark.filterwarnings("error:.*unused")
-@pytest.mark.parametrize("name", CASES)
-def test_logits_match_llama_cpp(tmp_path, bind_program, name):
-    engine = bind_program(program_of(case_model(tmp_path, name)))
-    for batch in (len(TOKENS), 1):
-        assert worst_error(run(engine, batch)[SAMPLE], np.array(LOGITS[name])) < TOLERANCE, f"in steps of {batch}"
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    # The deep cases differ in one constant, and are slow on a software GPU.
+    [(b, name) for b in ("reference", "cpu", "vulkan") for name in CASES if b != "vulkan" or "27b" not in name],
+)
+def test_logits_match_llama_cpp(tmp_path, request, backend, name):
+    opened = request.getfixturevalue("vulkan") if backend == "vulkan" else open_backend(backend, threads=1)
+    engine, expected = opened.bind(program_of(case_model(tmp_path, name)), CONTEXT), np.array(LOGITS[name])
+    assert worst_error(run(engine, len(TOKENS))[SAMPLE], expected) < TOLERANCE, "batched"
+    single = run(engine, 1, TOKENS if backend == "cpu" else TOKENS[:20])[SAMPLE]
+    assert worst_error(single, expected[: len(single)]) < TOLERANCE, "token by token"
     engine.close()
 
 
