@@ -29,7 +29,7 @@ def selftest(
     minillm selftest --backend vulkan -o json > report.json
     """
     import platform
-    from importlib.metadata import version
+    from importlib.metadata import distributions
 
     from minillm import summary
     from minillm.files.gguf import read_gguf
@@ -42,7 +42,8 @@ def selftest(
     verdicts = [test["passed"] for report in reports for test in report["tests"]]
     passed, failed = verdicts.count(True), verdicts.count(False)
     if output == "json":
-        machine = {"minillm": version("minillm"), "python": platform.python_version(), "platform": platform.platform()}
+        version = next((installed.version for installed in distributions(name="minillm")), "not installed")
+        machine = {"minillm": version, "python": platform.python_version(), "platform": platform.platform()}
         totals = {"passed": passed, "failed": failed, "skipped": skipped}
         print(json.dumps(machine | totals | {"model": facts, "backends": reports}, indent=2))
     else:
