@@ -82,7 +82,7 @@ def batching(model: Model = None, threads: int = 2, tokens: int = 48, rounds: in
 
 
 @app.command()
-def speculation(model: Model = None, threads: int = 2, tokens: int = 150, rounds: int = 5) -> None:
+def speculation(model: Model = None, threads: int = 2, tokens: int = 150, rounds: int = 3) -> None:
     """Generation with prompt lookup against without. The default model is SmolLM2-135M-Instruct."""
     source = model or "HuggingFaceTB/SmolLM2-135M-Instruct"
     with minillm.load(source, backend="cpu", threads=threads) as loaded:

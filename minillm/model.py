@@ -50,6 +50,8 @@ def load(
     for name, value, least in (("threads", threads, 1), ("context", context, 0), ("device", device, 0)):
         if value is not None and not (isinstance(value, int) and least <= value < 2**31):
             raise InputError(f"{name} must be a whole number from {least} to {2**31 - 1}, not {value!r}")
+    if chat_template is not None and not chat_template.strip():
+        raise InputError("the chat template is empty")
     return Model(source, backend, threads, context, device, chat_template)
 
 

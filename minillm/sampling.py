@@ -1,8 +1,11 @@
 """From a row of logits to a token: bias, penalties, top-k, top-p, min-p, temperature, then one random draw."""
 
+import math
 import random
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -66,15 +69,15 @@ class Sampler:
         settings = self._settings
         if self._penalising or settings.logit_bias:
             logits = self._adjust(logits, history)
-        best = int(logits.argmax())
-        if logits[best] == -np.inf:
-            raise InputError("logit_bias forbids every token that could come next")
         if settings.temperature < 1e-6:
-            return best
-        ids = self._shortlist(logits, logits[best])
-        weights = np.exp(((logits if ids is None else logits[ids]) - logits[best]) / np.float32(settings.temperature))
-        index = _draw(weights, self._random.random())
-        return index if ids is None else int(ids[index])
+            token = int(logits.argmax())
+        elif 0 < settings.top_k < len(logits):
+            token = self._draw_among_few(logits, largest(logits, settings.top_k))
+        else:
+            token = self._draw_among_all(logits)
+        if logits[token] == -np.inf:
+            raise InputError("logit_bias forbids every token that could come next")
+        return token
 
     def _adjust(self, logits: Floats, history: Sequence[int]) -> Floats:
         settings, logits = self._settings, logits.copy()
@@ -88,21 +91,36 @@ class Sampler:
             logits[ids] = seen - times * settings.frequency_penalty - settings.presence_penalty
         return logits
 
-    def _shortlist(self, logits: Floats, peak: float) -> Ids | None:
-        """The tokens that top-k, top-p and min-p leave, or None for all."""
-        top_k, top_p, min_p = self._settings.top_k, self._settings.top_p, self._settings.min_p
-        if top_k <= 0 and top_p == 1 and not min_p:
-            return None
-        ids = largest(logits, top_k) if top_k > 0 else None
-        weights = np.exp((logits if ids is None else logits[ids]) - peak)  # the likeliest has weight 1
-        floor = min_p
-        if top_p < 1:
-            total = weights.sum()
-            # Tokens below an even share of the tail cannot be in the nucleus, so they need no sorting.
-            ranked = np.sort(weights[weights >= max(min_p, 0.99 * (1 - top_p) * total / len(weights))])[::-1]
-            floor = ranked[min(ranked.cumsum().searchsorted(top_p * total), len(ranked) - 1)]
-        kept = (weights >= floor).nonzero()[0]
-        return kept if ids is None else ids[kept]
+    def _draw_among_few(self, logits: Floats, ids: Ids) -> int:
+        """In plain Python: a step leaves the processor's caches cold, and then each NumPy call costs more than this."""
+        settings, values = self._settings, logits[ids].tolist()
+        if not values:
+            return 0  # forbidden, like all the rest
+        weights = [math.exp(value - values[0]) for value in values]  # the likeliest has weight 1
+        mass = list(accumulate(weights))
+        floor = max(settings.min_p, weights[bisect_left(mass, settings.top_p * mass[-1])])
+        kept = values[: sum(weight >= floor for weight in weights)]
+        ends = list(accumulate(math.exp((value - values[0]) / settings.temperature) for value in kept))
+        return ids.item(bisect_right(ends, self._random.random() * ends[-1]))
+
+    def _draw_among_all(self, logits: Floats) -> int:
+        settings, peak = self._settings, logits.max()
+        if peak == -np.inf:
+            return 0  # forbidden, like all the rest
+        shifted, ids = logits - peak, None
+        if settings.top_p < 1 or settings.min_p:
+            weights, floor = np.exp(shifted), settings.min_p
+            if settings.top_p < 1:
+                total = weights.sum()
+                # Tokens below an even share of the tail cannot be in the nucleus, so they need no sorting.
+                ranked = np.sort(weights[weights >= max(floor, 0.99 * (1 - settings.top_p) * total / len(weights))])[
+                    ::-1
+                ]
+                floor = ranked[min(ranked.cumsum().searchsorted(settings.top_p * total), len(ranked) - 1)]
+            ids = (weights >= floor).nonzero()[0]
+            shifted = shifted[ids]
+        index = _draw(np.exp(shifted / np.float32(settings.temperature)), self._random.random())
+        return index if ids is None else ids.item(index)
 
 
 def _draw(weights: Floats, uniform: float) -> int:

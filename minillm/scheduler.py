@@ -88,7 +88,8 @@ class Scheduler:
         except MinillmError as error:
             generation._fail(error)
             return
-        seat.session.rewind(len(generation._sequence) - 1)
+        if seat.draft:
+            seat.session.rewind(len(generation._sequence) - 1)
         seat.session._tokens.append(token)
 
     def _seat(self, generation: Generation) -> _Seat:

@@ -72,9 +72,10 @@ def test_penalties_look_back_as_far_as_asked():
     assert logits.tolist() == [4, -4, 4, 4]
 
 
-def test_a_bias_must_leave_a_token():
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"top_k": 1}, {"top_k": 0}])
+def test_a_bias_must_leave_a_token(options):
     with pytest.raises(InputError, match="forbids every token"):
-        Sampler(Settings(logit_bias={0: -np.inf}), 1).sample(np.zeros(1, np.float32), [])
+        Sampler(Settings(logit_bias={0: -np.inf, 1: -np.inf}, **options), 2).sample(np.zeros(2, np.float32), [])
     with pytest.raises(InputError, match="from 0 to 3"):
         Sampler(Settings(logit_bias={4: 1}), 4)
 

@@ -19,8 +19,10 @@ HELP = """\
 /system TEXT  set the system message; with no text, show it
 /help         show this
 /exit         leave, as Ctrl-D does
-Enter sends, and Alt-Enter starts a new line. Pasted lines stay one message. Up recalls earlier ones.
-Ctrl-C stops an answer and keeps the conversation. Begin with // to send a message that begins with /."""
+//TEXT        send a message that begins with a slash
+Alt-Enter     start a new line; pasted lines stay one message too
+Up, Ctrl-R    recall or search earlier messages
+Ctrl-C        stop the answer and keep the conversation"""
 
 
 class Chat:

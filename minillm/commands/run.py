@@ -69,7 +69,7 @@ def run(
     """
     if prompt is not None and file is not None:
         raise typer.BadParameter("give -p or -f, not both")
-    interactive = prompt is None and file is None and sys.stdin.isatty()
+    interactive = prompt is None and file is None and os.isatty(0)
     if interactive and (raw or print_prompt):
         raise typer.BadParameter("--raw and --print-prompt need a prompt: -p, -f or stdin")
     shapes_chat = system is not None or template_file is not None or reasoning != "auto"
@@ -149,6 +149,6 @@ def _rate(tokens: int, seconds: float) -> str:
 
 def _file_or_text(value: str | None, mark: str) -> str | None:
     """Every schema or grammar holds `mark`, so a value without it can only be a file's name."""
-    if value is None:
-        return None
+    if not value:
+        return value
     return read_text(value) if mark not in value or os.path.isfile(value) else value

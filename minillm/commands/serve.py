@@ -55,8 +55,8 @@ def serve(
     template = read_text(template_file) if template_file else None
     try:  # before the load, which may be long
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        reason = (error.strerror or str(error)).partition(" (")[0]
+    except (OSError, TypeError) as error:  # the second is for a name that cannot be encoded
+        reason = str(getattr(error, "strerror", error)).partition(" (")[0]
         raise InputError(f"cannot listen on {host}:{port}: {reason}; choose another --host or --port") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # a token is a small write
     address, port = listener.getsockname()[:2]

@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -78,6 +79,8 @@ def test_a_broken_template_does_not_block_raw(run, tmp_path):
         (["-p", ""], 1, "empty"),
         (["-p", "\udcff"], 1, "UTF-8"),
         (["-f", "missing.txt"], 1, "missing.txt"),
+        (["-p", "a", "--chat-template-file", os.devnull], 1, "template is empty"),
+        (["-p", "a", "--grammar", ""], 1, "grammar"),
         (["-p", "a", "--top-p", 3], 1, "top_p"),
         (["-p", "a", "--json-schema", "missing.json"], 1, "missing.json"),
         (["-p", "a", "--json-schema", json.dumps(PERSON), "-n", 2], 1, "unfinished"),
