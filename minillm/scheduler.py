@@ -43,7 +43,9 @@ class Scheduler:
         with self._runner.lock:
             began = time.perf_counter()
             try:
-                work = self._plan([(each, self._seat(each)) for each in generations if not each.finish_reason])
+                seated = [(each, self._seat(each)) for each in generations if not each.finish_reason]
+                # Another thread may have closed one meanwhile, and a later one taken its session.
+                work = self._plan([(each, seat) for each, seat in seated if not each.finish_reason])
                 if not work:
                     return
                 logits = self._runner.step([(seat.session, span) for _, seat, span in work])
@@ -101,14 +103,14 @@ class Scheduler:
             self._seats[generation] = _Seat(session, PromptLookup(prompt) if speculate else None)
         return self._seats[generation]
 
-    def _session_for(self, prompt: list[int], marks: set[int]) -> Session:
+    def _session_for(self, prompt: list[int], marks: list[int]) -> Session:
         """A session that holds the prompt, starting from the longest prefix of it that any has computed."""
         self._seats = WeakKeyDictionary({each: seat for each, seat in self._seats.items() if not each.finish_reason})
         busy = [seat.session for seat in self._seats.values()]
         idle = [session for session in self._sessions if session not in busy]
         source = max(idle + busy, key=lambda session: session._reusable(prompt), default=None)
-        if source in idle and 2 * source._reusable(prompt) >= source._computed:
-            session = source  # the same conversation, going on
+        if source in idle and source._reusable(prompt) >= min(source._marks[-2:], default=0):
+            session = source  # it shares the last message, so this is the same conversation going on
         elif idle and len(self._sessions) >= self.capacity:
             session = idle[0]
         else:
@@ -125,7 +127,7 @@ class Scheduler:
             self._seats.clear()
 
 
-def _snapshot_marks(generation: Generation) -> set[int]:
+def _snapshot_marks(generation: Generation) -> list[int]:
     """Where a later prompt is likely to part from this one.
 
     Another conversation parts after the first message, and a retry at the last token. The next turn parts after the
@@ -133,4 +135,4 @@ def _snapshot_marks(generation: Generation) -> set[int]:
     """
     prompt, end_ids = generation._sequence, generation._tokenizer.end_ids
     message_ends = [at + 1 for at, token in enumerate(prompt[:-1]) if at and token in end_ids]
-    return {*message_ends[:1], *message_ends[-1:], len(prompt) - 1}
+    return sorted({*message_ends[:1], *message_ends[-1:], len(prompt) - 1})

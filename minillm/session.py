@@ -2,7 +2,7 @@
 
 import operator
 import threading
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -72,7 +72,7 @@ class Session:
         # Recurrent memory cannot be cut back as a KV cache can. It stands at one position, and snapshots hold others.
         self._memory_at: int | None = 0
         self._snapshots: dict[int, Any] = {}
-        self._marks: Collection[int] = ()  # positions to take snapshots at
+        self._marks: Sequence[int] = ()  # where later prompts may branch off, in order; each gets a snapshot
 
     @property
     def tokens(self) -> tuple[int, ...]:
@@ -131,7 +131,7 @@ class Session:
         shared = next((at for at, (ours, theirs) in pairs if ours != theirs), len(self._tokens))
         return self._resumable(min(shared, len(prompt) - 1))
 
-    def _start(self, prompt: Sequence[int], source: "Session", marks: Collection[int]) -> None:
+    def _start(self, prompt: Sequence[int], source: "Session", marks: Sequence[int]) -> None:
         """Hold `prompt`, with whatever `source`, which may be this session, has computed of it."""
         length = source._reusable(prompt)
         if source is not self and length > self._reusable(prompt):
@@ -144,12 +144,14 @@ class Session:
         else:
             self.rewind(self._reusable(prompt))
             self._tokens = list(prompt)
-        self._marks = marks if self._runner.recurrent else ()
+        self._marks = marks
 
     def _next_span(self, limit: int, wanted: int) -> Span:
         """Up to `limit` pending tokens, with logits for those among the sequence's last `wanted`."""
         start, length = self._computed, len(self._tokens)
-        stop = min(start + limit, length, *(mark for mark in self._marks if mark > start))
+        stop = min(start + limit, length)
+        if self._runner.recurrent:
+            stop = next((mark for mark in self._marks if start < mark < stop), stop)
         return Span(self._state, start, self._tokens[start:stop], max(0, stop - max(start, length - wanted)))
 
     def _begin(self, span: Span) -> None:

@@ -81,6 +81,26 @@ def test_any_mix_of_shared_prefixes_gives_the_fresh_result(path):
             assert generation.logprobs == afresh(model, prompt)[: len(generation.logprobs)]
 
 
+def test_conversations_with_one_system_prompt_keep_their_own_caches(path):
+    with minillm.load(path, backend="cpu") as model:
+        model._scheduler.capacity = 2
+        chats = [[{"role": "system", "content": "be kind " * 20}, *user(name)] for name in ("ada", "bob")]
+        firsts = [finish(model.chat(chat, **OPTIONS)) for chat in chats]
+        assert firsts[1].cached_tokens > 60
+        for chat, first in zip(chats, firsts, strict=True):
+            later = finish(model.chat([*chat, {"role": "assistant", "content": "?"}, *user("and")], **OPTIONS))
+            assert later.cached_tokens >= first.prompt_tokens - 1
+
+
+def test_a_generation_closed_during_a_step_spares_the_others(tmp_path, monkeypatch):
+    with minillm.load(tiny_model(tmp_path), backend="cpu") as model:
+        first, second = (model.generate([1, 300, 301], **OPTIONS) for _ in range(2))
+        next(first)
+        monkeypatch.setattr("minillm.scheduler._snapshot_marks", lambda _: first.close() or [])
+        model._scheduler.step([first, second])
+        assert finish(second).logprobs == afresh(model, [1, 300, 301])
+
+
 def test_a_dropped_generation_frees_its_session(tmp_path):
     with minillm.load(tiny_model(tmp_path), backend="cpu") as model:
         for letter in "abcde":

@@ -5,7 +5,6 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -18,9 +17,9 @@ COMMANDS = ("run", "serve", "inspect", "tokenize", "convert", "perplexity", "ben
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
+        from importlib.metadata import distributions
 
-        print("minillm", version("minillm"))
+        print("minillm", next((found.version for found in distributions(name="minillm")), "(not installed)"))
         raise typer.Exit
 
 
@@ -44,8 +43,7 @@ def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
     for name in names:
-        if find_spec(f"{__name__}.{name}"):
-            app.command()(getattr(import_module(f"{__name__}.{name}"), name))
+        app.command()(getattr(import_module(f"{__name__}.{name}"), name))
     return app
 
 

@@ -1,7 +1,6 @@
 """`minillm run`: answer one prompt, or hold a conversation."""
 
 import os
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
