@@ -67,7 +67,7 @@ class Engine(ABC):
 
     def profile(self, spans: Sequence[Span]) -> dict[str, float]:
         """Run a step, and return the seconds spent in each kind of work."""
-        raise NotImplementedError
+        raise InputError("this backend cannot be profiled; choose cpu or vulkan")
 
     def partials(self) -> Floats | None:
         """(slices, n, m): the last step's partial sums, where a `poison`ed program is one matmul with k split."""

@@ -1,5 +1,6 @@
 """Predicted matmul times: tract's linear model, extended to parallel workers and quantised weights."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -38,35 +39,52 @@ class Candidate:
         return k % self.k_multiple == 0
 
 
-TERMS = ("multiply_add", "tile", "call", "cold_byte")
+TERMS = ("multiply_add", "tile", "call", "cold_byte", "restreamed_byte")
 
 
 def terms(candidate: Candidate, m: int, n: ArrayLike, k: int, workers: int) -> NDArray[np.float64]:
-    """(..., TERMS and then restreamed bytes): what the busiest worker does."""
+    """(..., TERMS): the arithmetic of the busiest worker, and the weights that all of them read."""
     n = np.asarray(n, np.float64)
     row_tiles = -(-m // candidate.mr)
     tiles = np.ceil(row_tiles * np.ceil(n / candidate.nr) * candidate.split_k / workers)
     weight_bytes = row_tiles * candidate.mr * TYPES[candidate.type].row_bytes(k)
     passes = np.ceil(n / (candidate.token_block or candidate.nr))
-    multiply_adds = tiles * candidate.mr * candidate.nr * k / candidate.split_k
-    return np.stack(np.broadcast_arrays(multiply_adds, tiles, 1, weight_bytes, weight_bytes * (passes - 1)), axis=-1)
+    counts = np.ones((*n.shape, len(TERMS)))
+    counts[..., 0], counts[..., 1] = tiles * (candidate.mr * candidate.nr * k / candidate.split_k), tiles
+    counts[..., 3], counts[..., 4] = weight_bytes, weight_bytes * (passes - 1)
+    return counts
 
 
 @dataclass(frozen=True)
 class CostModel:
     costs: Mapping[str, Sequence[float]]  # by candidate key: seconds for one of each of TERMS
-    restream: float = 0.0  # seconds for each byte of weights that is read again
+    fallback: "CostModel | None" = None  # for the types that this one has not measured
 
-    def predict(self, candidate: Candidate, m: int, n: ArrayLike, k: int, workers: int) -> NDArray[np.float64]:
-        costs = self.costs.get(candidate.key) or _unmeasured_costs(candidate)
-        return terms(candidate, m, n, k, workers) @ np.array([*costs, self.restream])
+    def predict(
+        self, candidates: Sequence[Candidate], m: int, n: ArrayLike, k: int, workers: int
+    ) -> NDArray[np.float64]:
+        """Seconds for each of one type's candidates, for one n or for each of many.
+
+        Times from different machines do not compare, so one source prices them all, and what it lacks costs infinity.
+        """
+        measured = [candidate.key in self.costs for candidate in candidates]
+        if self.fallback and not all(measured):
+            if any(key.startswith(f"{candidates[0].type}/") for key in self.costs):
+                warnings.warn("ignoring a tuning profile made for other kernels; run `minillm tune`", stacklevel=1)
+            return self.fallback.predict(candidates, m, n, k, workers)
+        guess = not any(known and candidate.fits(k) for known, candidate in zip(measured, candidates, strict=True))
+        seconds = np.full((len(candidates), *np.shape(n)), np.inf)
+        for index, candidate in enumerate(candidates):
+            if candidate.fits(k) and (guess or measured[index]):
+                costs = _guessed_costs(candidate) if guess else self.costs[candidate.key]
+                seconds[index] = terms(candidate, m, n, k, workers) @ np.array(costs)
+        return seconds
 
     def pick(self, candidates: Sequence[Candidate], m: int, n: ArrayLike, k: int, workers: int) -> NDArray[np.intp]:
-        """The index of the cheapest candidate that fits, for one n or for each of many."""
-        seconds = [self.predict(c, m, n, k, workers) + (0 if c.fits(k) else np.inf) for c in candidates]
-        return np.argmin(seconds, axis=0)
+        """The index of the cheapest candidate."""
+        return np.argmin(self.predict(candidates, m, n, k, workers), axis=0)
 
 
-def _unmeasured_costs(candidate: Candidate) -> Sequence[float]:
-    """A prior for hardware that nobody has timed: a tile's loads and unpacking are shared by its rows and tokens."""
-    return (1e-11 * (1 + 4 / candidate.mr + 1 / candidate.nr), 1e-8, 1e-6, 1e-11)
+def _guessed_costs(candidate: Candidate) -> Sequence[float]:
+    """For hardware that nobody has timed: a tile's loads and unpacking are shared by its rows and tokens."""
+    return (1e-11 * (1 + 4 / candidate.mr + 1 / candidate.nr), 1e-8, 1e-6, 1e-11, 0)

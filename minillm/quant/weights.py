@@ -46,6 +46,11 @@ class Weights:
     def rows(self) -> int:
         return len(self.data)
 
+    @property
+    def fast_type(self) -> TensorType:
+        """The type that kernels see: the general route makes Q8_0 of any that has no kernels of its own."""
+        return self.type if self.type.name in FAST_TYPES else TYPES["Q8_0"]
+
     def take(self, rows: slice | NDArray[np.integer]) -> "Weights":
         """Some of the rows: a view for a slice, a copy for indices."""
         return replace(self, data=self.data[rows], mapping=self.mapping if isinstance(rows, slice) else None)
@@ -63,17 +68,16 @@ class Weights:
             raise ModelError(f"tensor {self.name!r} has type {self.type.name}, which minillm cannot run") from None
 
     def in_fast_type(self) -> "Weights":
-        """The general route: a type without kernels of its own becomes Q8_0."""
-        if self.type.name in FAST_TYPES:
+        if self.type == self.fast_type:
             return self
         step = max(1, _WEIGHTS_A_PASS // self.columns)
-        data = np.empty((self.rows, TYPES["Q8_0"].row_bytes(self.columns)), np.uint8)
+        data = np.empty((self.rows, self.fast_type.row_bytes(self.columns)), np.uint8)
         for first in range(0, self.rows, step):
             rows = slice(first, first + step)
             with np.errstate(all="ignore"):
-                data[rows] = Weights.from_floats(self.take(rows).to_floats(), "Q8_0").data
+                data[rows] = Weights.from_floats(self.take(rows).to_floats(), self.fast_type.name).data
         self.release()
-        return Weights(self.name, TYPES["Q8_0"], self.columns, data)
+        return Weights(self.name, self.fast_type, self.columns, data)
 
     def release(self) -> None:
         """Drop the file's pages from this process once they are copied. Reading them again still works."""

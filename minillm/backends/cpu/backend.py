@@ -14,7 +14,6 @@ from minillm.backends.cpu.engine import CpuEngine
 from minillm.backends.cpu.isa import choose_isa
 from minillm.backends.cpu.kernels import Kernel, rows
 from minillm.backends.cpu.library import open_library
-from minillm.backends.cpu.matmuls import fast_type
 from minillm.backends.cpu.team import Team
 from minillm.backends.cpu.variants import Variant, variants_of
 from minillm.errors import BackendError, InputError
@@ -53,7 +52,7 @@ class CpuBackend(KernelBackend):
     def bind(
         self, program: Program, context: int, *, force: Candidate | None = None, poison: bool = False
     ) -> CpuEngine:
-        types = {fast_type(weights) for weights in program.matrices}
+        types = {weights.fast_type.name for weights in program.matrices}
         types |= {"F16" for op in program.ops if isinstance(op, Attention)}
         offers = {
             name: [self._own(force)] if force and force.type == name else self._proven(name) for name in sorted(types)
@@ -65,7 +64,7 @@ class CpuBackend(KernelBackend):
         engine = CpuEngine(program, context, self._team, offers.__getitem__, costs, poison=poison)
         if not force:
             self._prove(sorted(engine.kernels, key=lambda kernel: kernel.name), "Checking kernels", self._proven)
-            if wrong := engine.kernels & self._failed:
+            if (wrong := engine.kernels & self._failed) and not poison:  # under test, it must show its faults
                 raise BackendError(f"the kernel {wrong.pop().name} computes wrongly on this CPU; {_ADVICE}")
         return engine
 

@@ -13,7 +13,6 @@ from minillm.backends.cpu.schedule import Buffer, Operand
 from minillm.backends.cpu.team import Team
 from minillm.backends.cpu.variants import Variant, k_slices
 from minillm.picker.cost import CostModel
-from minillm.quant.formats import FAST_TYPES
 from minillm.quant.types import TYPES
 from minillm.quant.weights import Weights
 
@@ -46,22 +45,18 @@ class Matrix(NamedTuple):
         }
 
 
-def fast_type(weights: Weights) -> str:
-    return weights.type.name if weights.type.name in FAST_TYPES else "Q8_0"
-
-
 def pack(team: Team, matrices: Sequence[Weights]) -> dict[Weights, Matrix]:
     """Pack matrices into one region, in the order given, so that a step reads memory from end to end."""
     multiple = team.library.isa.row_multiple
-    sizes = {w: round_up(w.rows, multiple) * TYPES[fast_type(w)].row_bytes(w.columns) for w in matrices}
+    sizes = {w: round_up(w.rows, multiple) * w.fast_type.row_bytes(w.columns) for w in matrices}
     region = allocate(sum(sizes.values()), dense=True)
     packed = {}
     for weights, size in sizes.items():
         packed[weights], region = (
-            Matrix(fast_type(weights), weights.rows, weights.columns, region[:size]),
+            Matrix(weights.fast_type.name, weights.rows, weights.columns, region[:size]),
             region[size:],
         )
-        rows_at_once = round_up(1 + _PACKED_AT_ONCE // TYPES[fast_type(weights)].row_bytes(weights.columns), multiple)
+        rows_at_once = round_up(1 + _PACKED_AT_ONCE // weights.fast_type.row_bytes(weights.columns), multiple)
         for first in range(0, weights.rows, rows_at_once):
             _pack_rows(team, weights.take(slice(first, first + rows_at_once)).in_fast_type(), packed[weights], first)
     return packed

@@ -1,7 +1,7 @@
 """How weights and activations lie in memory for the matmul tiles.
 
 Weights are packed in panels of `lanes` rows. Each 4-byte word (or f16) of a block is followed by the same word of the
-panel's other rows. One load then brings four codes of every row, each row in its own lane, so no sum ever crosses lanes.
+panel's other rows. One load then brings four codes of every row, each row in its own lane, so no sum crosses lanes.
 Scales stay as the file has them. Codes are rearranged, at the same bits a weight, into slices of 32 that are all laid
 out alike, so that one short loop serves a block of 256 and fits the CPU's cache of decoded instructions.
 """

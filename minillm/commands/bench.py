@@ -1,0 +1,174 @@
+"""`minillm bench`"""
+
+import statistics
+from collections.abc import Iterator
+from datetime import datetime, timezone
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from minillm.commands.options import BackendName, Context, Device
+from minillm.commands.tables import as_csv, as_json, markdown
+from minillm.commands.terminal import note, show
+from minillm.errors import ContextError, InputError
+
+if TYPE_CHECKING:
+    from minillm.benchmark import Test
+    from minillm.model import Model
+
+Row = dict[str, Any]
+
+
+def bench(
+    model: Annotated[
+        str | None,
+        typer.Argument(metavar="[MODEL]", help="Default: a stand-in with TinyLlama's shape and random weights."),
+    ] = None,
+    n_prompt: Annotated[str, typer.Option("-p", "--n-prompt", help="Prompt lengths; 0 for none.")] = "512",
+    n_gen: Annotated[str, typer.Option("-n", "--n-gen", help="Tokens to generate; 0 for none.")] = "128",
+    n_depth: Annotated[str, typer.Option("-d", "--n-depth", help="Tokens already in the context.")] = "0",
+    threads: Annotated[
+        str | None, typer.Option("-t", "--threads", help="CPU threads. Default: the cores available.")
+    ] = None,
+    repetitions: Annotated[int, typer.Option("-r", "--repetitions", min=1, help="Timed runs of each test.")] = 5,
+    output: Annotated[Literal["md", "json", "csv"], typer.Option("-o", "--output", help="The table's format.")] = "md",
+    kernels: Annotated[
+        bool, typer.Option("--kernels", help="Show each matmul kernel's predicted and real time.")
+    ] = False,
+    profile: Annotated[bool, typer.Option("--profile", help="Show where a token's time goes.")] = False,
+    quant: Annotated[str | None, typer.Option(help="The stand-in's type, such as Q4_K_M. Default: Q4_0.")] = None,
+    context: Context = None,
+    backend: BackendName = "auto",
+    device: Device = None,
+) -> None:
+    """Measure prompt and generation speed, as llama-bench does, beside this machine's limits.
+
+    Commas in -p, -n, -d and -t sweep them.
+
+    \b
+    minillm bench
+    minillm bench model.gguf -p 128,512 -d 0,2048 -o json
+    """
+    from minillm.benchmark import Test
+    from minillm.model import load
+    from minillm.standin import standin
+
+    sizes = [(p, 0) for p in _numbers("-p", n_prompt, 0) if p] + [(0, n) for n in _numbers("-n", n_gen, 0) if n]
+    tests = [Test(*size, depth) for depth in _numbers("-d", n_depth, 0) for size in sizes]
+    thread_counts = _numbers("-t", threads, 1) if threads is not None else [None]
+    if not tests or (kernels and profile) or (model is not None and quant):
+        raise typer.BadParameter(
+            "-p and -n are both 0" if not tests else "--quant cannot go with a MODEL, nor --kernels with --profile"
+        )
+    needed = max(map(sum, tests))
+    if context and context < needed:
+        raise ContextError(f"the tests need {needed} tokens, but the context is {context}; raise -c")
+    if model is None:
+        note("No model given: using a stand-in with TinyLlama-1.1B's shape and seeded random weights.")
+    source = standin(quant=quant or "Q4_0") if model is None else model
+
+    rows: list[Row] = []
+    for count in thread_counts:
+        with load(source, backend=backend, threads=count, context=context or needed, device=device) as loaded:
+            rows += (_kernel_rows if kernels else _profile_rows if profile else _speed_rows)(loaded, tests, repetitions)
+    if output == "md":
+        show(markdown([(_readable if kernels or profile else _speed_columns)(row) for row in rows]))
+    else:
+        show(as_json(rows) if output == "json" else as_csv(rows))
+
+
+def _numbers(flag: str, text: str, least: int) -> list[int]:
+    pieces = [piece.strip() for piece in text.split(",")]
+    if not all(piece.isdecimal() and len(piece) < 8 and int(piece) >= least for piece in pieces):
+        raise typer.BadParameter(
+            f"{text!r} is not a list of whole numbers from {least}, such as 64,512", param_hint=flag
+        )
+    return [int(piece) for piece in pieces]
+
+
+def _speed_rows(model: "Model", tests: "list[Test]", repetitions: int) -> Iterator[Row]:
+    from minillm.backends.base import KernelBackend
+    from minillm.benchmark import Trial, limit
+    from minillm.progress import track
+
+    backend, engine, tensors = model._backend, model._engine, model._file.tensors.values()
+    limits = backend.measure_limits() if isinstance(backend, KernelBackend) else None
+    note(backend.description)
+    if limits:
+        note(f"Limits: reads {limits[0] / 1e9:.1f} GB/s, {limits[1] / 1e9:.0f} G multiply-adds/s")
+    types = [weights.type.name for weights in engine.program.matrices]
+    for test in tests:
+        trial = Trial(engine, test)
+        seconds = [trial.seconds() for _ in track(range(repetitions), str(test))]
+        speeds = [test.tokens / taken for taken in seconds]
+        ceiling = limit(engine.program, test, limits) if limits else None
+        yield {
+            "model_filename": str(model._file.path),
+            "model_type": f"{model._file.metadata.text('general.architecture')} {statistics.mode(types)}",
+            "model_size": sum(tensor.nbytes for tensor in tensors),
+            "model_n_params": sum(
+                tensor.nbytes // tensor.type.block_bytes * tensor.type.block_size for tensor in tensors
+            ),
+            "backends": backend.name,
+            "hardware": backend.description,
+            "n_batch": engine.batch,
+            "n_threads": backend.threads,
+            **test._asdict(),
+            "test": str(test),
+            "test_time": datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ"),
+            "avg_ns": round(1e9 * statistics.mean(seconds)),
+            "stddev_ns": round(1e9 * _deviation(seconds)),
+            "avg_ts": statistics.mean(speeds),
+            "stddev_ts": _deviation(speeds),
+            "samples_ts": speeds,
+            "read_bytes_per_second": limits and limits.bytes_per_second,
+            "peak_multiply_adds_per_second": limits and limits.multiply_adds_per_second,
+            "limit_ts": ceiling,
+            "share_of_limit": ceiling and statistics.mean(speeds) / ceiling,
+        }
+
+
+def _deviation(samples: list[float]) -> float:
+    return statistics.stdev(samples) if len(samples) > 1 else 0.0
+
+
+def _speed_columns(row: Row) -> Row:
+    return {
+        "model": row["model_type"],
+        "size": f"{row['model_size'] / 2**20:.2f} MiB",
+        "params": f"{row['model_n_params'] / 1e9:.2f} B",
+        "backend": row["backends"],
+        "threads": row["n_threads"],
+        "test": row["test"],
+        "t/s": f"{row['avg_ts']:.2f} ± {row['stddev_ts']:.2f}",
+        "limit": f"{row['limit_ts']:.1f}" if row["limit_ts"] else "",
+        "of limit": f"{row['share_of_limit']:.0%}" if row["limit_ts"] else "",
+    }
+
+
+def _kernel_rows(model: "Model", tests: "list[Test]", repetitions: int) -> Iterator[Row]:
+    from minillm.backends.base import KernelBackend
+    from minillm.benchmark import compare_kernels
+
+    backend, engine = model._backend, model._engine
+    if not isinstance(backend, KernelBackend):
+        raise InputError(f"the {backend.name} backend has no kernels to compare")
+    counts = [min(test.n_prompt, engine.batch) or 1 for test in tests]
+    for row in compare_kernels(backend, engine.program, counts, repetitions):
+        yield {"n_threads": backend.threads} | row
+
+
+def _profile_rows(model: "Model", tests: "list[Test]", _: int) -> Iterator[Row]:
+    from minillm.benchmark import Trial
+
+    for test in tests:
+        yield from ({"n_threads": model._backend.threads} | row for row in Trial(model._engine, test).profile())
+
+
+def _readable(row: Row) -> Row:
+    def text(name: str, value: Any) -> Any:
+        if isinstance(value, float):
+            return f"{value:.1%}" if name == "share" else f"{value:.1f}"
+        return "*" if value is True else value or ""
+
+    return {name.replace("_", " "): text(name, value) for name, value in row.items()}
