@@ -23,7 +23,6 @@ from minillm.picker.cost import Candidate, CostModel, Shape
 from minillm.picker.profile import load_cost_model
 from minillm.program import Program
 from minillm.progress import track
-from minillm.quant.formats import FAST_TYPES
 
 _RESERVED_POSITIONS = 4096  # a model fits if this much of its context does; the cache grows only with use
 
@@ -88,8 +87,7 @@ class VulkanBackend(KernelBackend):
             )
 
     def _check_driver(self, program: Program) -> None:
-        tables = {op.table.type.name for op in program.ops if isinstance(op, ops.Embed)}
-        for name in sorted({name if name in FAST_TYPES else "Q8_0" for name in tables}):
+        for name in sorted({op.table.fast_type.name for op in program.ops if isinstance(op, ops.Embed)}):
             if not self._verdicts.embedding_is_right(name):
                 raise self._wrong(f"{name} dequantisation")
         if not self._verdicts.other_kernels_are_right():
@@ -110,15 +108,18 @@ class VulkanBackend(KernelBackend):
         """The cheapest that passes. Checking only those in line to be used keeps a first start short."""
         variants = self._variants(shape.type)
         partials = 4 * padded(shape.m) * shape.n
-        left = [
+        fitting = [
             c
             for c in variants
             if c.fits(shape.k) and (c.split_k == 1 or c.split_k * partials <= self.info.buffer_bytes)
         ]
-        while left:
-            candidate = left.pop(costs.pick(left, shape.m, shape.n, shape.k, self.workers))
-            if self._verdicts.product_is_right(candidate, variants[candidate]):
-                return candidate
+        # F32 weights are chosen for their precision, which tiles would round away.
+        exact = [c for c in fitting if "f16" not in c.traits] if shape.type == "F32" else []
+        for left in (exact, fitting):
+            while left:
+                candidate = left.pop(costs.pick(left, shape.m, shape.n, shape.k, self.workers))
+                if self._verdicts.product_is_right(candidate, variants[candidate]):
+                    return candidate
         raise self._wrong(f"every {shape.type} matrix product")
 
     def variants(self, type_name: str) -> list[Candidate]:

@@ -9,7 +9,6 @@ from minillm.backends.vulkan.device import Arena, Buffer, Device, Region
 from minillm.backends.vulkan.dispatch import upload
 from minillm.backends.vulkan.layout import Matrix, layout_of
 from minillm.program import Program
-from minillm.quant.formats import FAST_TYPES
 from minillm.quant.weights import Floats, Weights
 
 _BLOCK_BYTES = 256 << 20
@@ -23,9 +22,7 @@ def _identity(tensor: Weights) -> tuple[int, tuple[int, ...], str]:
 def packed_bytes(program: Program) -> int:
     tables = [op.table for op in program.ops if isinstance(op, ops.Embed)]
     tensors = {_identity(tensor): tensor for tensor in tables + program.matrices}.values()
-    return sum(
-        layout_of(t.type.name if t.type.name in FAST_TYPES else "Q8_0").bytes(t.rows, t.columns) for t in tensors
-    )
+    return sum(layout_of(t.fast_type.name).bytes(t.rows, t.columns) for t in tensors)
 
 
 class Constants:

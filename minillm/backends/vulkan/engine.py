@@ -108,7 +108,7 @@ class VulkanEngine(Engine):
 
     def partials(self) -> Floats | None:
         """(slices, tokens, rows) from the last step's last split product. Only a poisoned engine keeps them."""
-        *_, (shape, step) = self._steps.items()
+        *_, step = self._steps.values()
         for stage in reversed(step.recording.stages):
             adds = [c for c in stage.commands if isinstance(c, Dispatch) and c.kernel.shader == "add_slices"]
             if adds:
@@ -118,5 +118,5 @@ class VulkanEngine(Engine):
         return None
 
     def close(self) -> None:
-        self._steps.clear()
-        self.__dict__.pop("_setup", None)
+        for holder in ("_steps", "_setup", "_inputs", "_outputs"):
+            self.__dict__.pop(holder, None)

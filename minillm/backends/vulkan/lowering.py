@@ -1,5 +1,6 @@
 """Turns fused tasks into dispatches, for steps of one shape."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
@@ -20,6 +21,7 @@ TOKEN_BYTES = 16  # a Token of common.glsl
 SHALLOW = 512  # the least depth that steps are recorded for; attention cuts only a longer past into parts
 _MOST_QUERIES = 8  # in a workgroup of attention; each takes 8 registers of sums
 _MOST_PARTS = 32
+_LOADS_IN_FLIGHT = 8  # hides a GPU's latency; a software driver would only compile for longer
 
 
 class StepShape(NamedTuple):
@@ -218,6 +220,8 @@ class Lowering:
         grid = (heads // group_heads, ceil_div(shape.tokens, group_tokens))
         parts = min(most_parts, ceil_div(2 * enough, grid[0] * grid[1]))
 
+        batch = math.gcd(padded(size) // 8, 1 if self._info.software else _LOADS_IN_FLIGHT)
+
         x, y = self.results[op.queries], self._allocate(op)
         partials = self._scratch(4 * shape.tokens * heads * parts * (size + 2)) if parts > 1 else None
         regions = (x.region, self._tokens, self._addresses(op.cache), self._addresses(op.cache, 1), partials, y.region)
@@ -226,7 +230,7 @@ class Lowering:
             *(x.stride, y.stride, shape.spans > 1, float(op.scale), float(op.softcap)),
         )
         attend = Dispatch(
-            Kernel("attention", (threads, size, group_heads, group_tokens)), (*grid, parts), regions, numbers
+            Kernel("attention", (threads, size, group_heads, group_tokens, batch)), (*grid, parts), regions, numbers
         )
         join = Dispatch(Kernel("join_parts", (THREADS, size)), (heads, shape.tokens, 1), regions, numbers)
         return [attend, join] if partials else [attend]

@@ -113,8 +113,13 @@ COOPERATIVE_TILES = (Tile("S", 32, 32, 64, 16, 16), Tile("M", 64, 64, 32, 32, 32
 
 def _tiles(info: DeviceInfo) -> Iterator[Tile]:
     shapes = list(SCALAR_TILES)
-    if info.matrix_shape:
-        shapes += [replace(tile, matrix_shape=info.matrix_shape) for tile in COOPERATIVE_TILES]
+    if matrix := info.matrix_shape:
+        for tile in COOPERATIVE_TILES:  # their patches are for 16 x 16 matrices, and shrink with smaller ones
+            patch = {
+                "patch_tokens": tile.patch_tokens * matrix[0] // 16,
+                "patch_rows": tile.patch_rows * matrix[1] // 16,
+            }
+            shapes.append(replace(tile, matrix_shape=matrix, **patch))
     for shape in shapes:
         tile = replace(shape, subgroup_size=info.subgroup_size)
         yield tile

@@ -11,6 +11,10 @@ def source(rng, width, rows=64, scale=1.0):
     return ops.Embed(Weights.from_floats(scale * rng.standard_normal((rows, width))))
 
 
+def named(vulkan, type_name, name):
+    return next(candidate for candidate in vulkan.variants(type_name) if candidate.name.startswith(name))
+
+
 def run(engine, steps):
     """Every token's output. Token ids cycle through the vocabulary."""
     state, start, rows = engine.new_state(), 0, []

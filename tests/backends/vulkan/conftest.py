@@ -1,4 +1,4 @@
-"""Vulkan tests skip where there is no driver, unless MINILLM_REQUIRE_VULKAN=1. The validation layer must stay silent."""
+"""Vulkan tests skip without a driver, unless MINILLM_REQUIRE_VULKAN=1. The validation layer must stay silent."""
 
 import os
 import sys

@@ -7,8 +7,8 @@ from minillm.arch import build_program, read_spec
 from minillm.backends.base import Span
 from minillm.backends.reference import ReferenceBackend
 from minillm.files.gguf import read_gguf
-from tests.backends.vulkan.compare import error, error_against_reference, run
-from tests.models import TINY, tiny_model
+from tests.backends.vulkan.compare import error, error_against_reference, named, run
+from tests.models import tiny_model
 
 # The worst logit, in units of their root mean square: a few layers' worth of the f16 rounding in test_products.py.
 ERROR = 0.02
@@ -19,9 +19,11 @@ def tiny_program(folder, architecture, type_name="F32", **options):
     return build_program(read_spec(file), file)
 
 
-@pytest.mark.parametrize("architecture", TINY)
-def test_every_architecture(vulkan, tmp_path, architecture):
-    assert error_against_reference(vulkan, tiny_program(tmp_path, architecture), [30, 1, 1], poison=False) <= ERROR
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "phi3", "lfm2"])
+def test_quantised_models_on_tiles(vulkan, tmp_path, architecture):
+    """tests/arch runs every family, in F32, which never takes a tile."""
+    program = tiny_program(tmp_path, architecture, "Q4_0")
+    assert error_against_reference(vulkan, program, [30, 1, 1], force=named(vulkan, "Q4_0", "S")) <= ERROR
 
 
 @pytest.mark.parametrize("architecture", ["gemma4", "qwen35"])
@@ -60,7 +62,7 @@ def test_a_llama_layer_takes_six_barriers(package, tmp_path):
 def test_a_lesser_device(package, tmp_path, monkeypatch):
     """Tensors exceed a buffer and grids the workgroup limit, so both are split."""
     limits = {"buffer_bytes": 48 << 10, "most_groups": 3, "most_threads": 128, "shared_bytes": 16 << 10}
-    backend = package.VulkanBackend(**limits)
+    vulkan = package.VulkanBackend(**limits)
     grids = []
     real = package.dispatch.vk.lib
 

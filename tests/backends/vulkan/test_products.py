@@ -7,7 +7,7 @@ from minillm import program as ops
 from minillm.quant.formats import FAST_TYPES
 from minillm.quant.random import random_weights
 from minillm.quant.weights import Weights
-from tests.backends.vulkan.compare import error_against_reference, run, source
+from tests.backends.vulkan.compare import error_against_reference, named, run, source
 
 # In units of the results' root mean square. The rounding errors of k terms add up like the terms themselves, so the
 # worst of many results is a few times one term's: 2**-24 in f32, or 2**-10 + 2**-11 where both operands become f16.
@@ -22,10 +22,6 @@ def rng():
 
 def bound(candidate):
     return F32_ERROR if "vector" in candidate.traits else F16_ERROR
-
-
-def named(vulkan, type_name, name):
-    return next(candidate for candidate in vulkan.variants(type_name) if candidate.name.startswith(name))
 
 
 @pytest.mark.parametrize("type_name", FAST_TYPES)

@@ -6,10 +6,10 @@
 
 layout(constant_id = 2) const uint HEADS = 1;
 layout(constant_id = 3) const uint TOKENS = 1;
+layout(constant_id = 4) const uint BATCH = 1;  // loads in flight; it divides OCTETS
 
 const uint QUERIES = HEADS * TOKENS, OCTETS = (HEAD_SIZE + 7) / 8;
 const uint LANES = THREADS / OCTETS;  // threads that share the positions for one octet of the values
-const uint BATCH = OCTETS % 8 == 0 ? 8 : OCTETS % 4 == 0 ? 4 : 1;  // loads in flight
 shared vec4 queries[QUERIES * OCTETS * 2];
 shared float weights[THREADS * QUERIES];
 shared float by_subgroup[MOST_SUBGROUPS * QUERIES];

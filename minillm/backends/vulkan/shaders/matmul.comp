@@ -78,7 +78,7 @@ void stage_weights(uint member, uint step, uint stage) {
         cell_weights(cells[i], clamped(step * OCTETS + item % OCTETS), weights);
         UNROLLED(row, 4) {
             uvec4 halves;
-            UNROLLED(pair, 4) halves[pair] = two_halves(vec2(weights[2 * pair][row], weights[2 * pair + 1][row]));
+            UNROLLED(pair, 4) halves[pair] = packHalf2x16(vec2(weights[2 * pair][row], weights[2 * pair + 1][row]));
             staged[stage + (item / OCTETS * 4 + row) * STRIDE + item % OCTETS] = halves;
         }
     }
@@ -98,7 +98,7 @@ void main() {
     uint weight_member = WORKER - (WEIGHT_LOADERS > 0 ? COMPUTERS : 0);
     uint x_member = WORKER - (X_LOADERS > 0 ? COMPUTERS + WEIGHT_LOADERS : 0);
     if (COMPUTERS == THREADS) weight_member = x_member = WORKER % THREADS;  // lets the compiler drop the team tests
-    bool computes = COMPUTERS == THREADS || WORKER < COMPUTERS;
+    bool computes = COMPUTERS == THREADS || PATCH < ROWS / PATCH_ROWS * PATCHES_ACROSS;
     uint first_row = PATCH / PATCHES_ACROSS * PATCH_ROWS, across = PATCH % PATCHES_ACROSS;
 
     uint steps = ceil_div(p.octets, OCTETS), slice_steps = ceil_div(steps, p.slices);

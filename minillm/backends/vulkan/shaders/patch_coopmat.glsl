@@ -10,8 +10,6 @@ layout(constant_id = 26) const uint MATRIX_DEPTH = 16;
 const uint DOWN = PATCH_ROWS / MATRIX_ROWS, ACROSS = PATCH_TOKENS / MATRIX_TOKENS;
 Sums sums[DOWN * ACROSS];
 
-uint two_halves(vec2 x) { return packFloat2x16(f16vec2(x)); }
-
 void clear_patch() { UNROLLED(t, ACROSS) UNROLLED(r, DOWN) sums[t * DOWN + r] = Sums(0); }
 
 void multiply_patch(uint stage, uint first_row, uint across) {

@@ -5,8 +5,6 @@
 const uint PATCH_QUADS = PATCH_ROWS / 4;
 vec4 sums[PATCH_QUADS * PATCH_TOKENS];
 
-uint two_halves(vec2 x) { return CODING == F16 ? packHalf2x16(x) : to_halves(x); }
-
 void clear_patch() { UNROLLED(t, PATCH_TOKENS) UNROLLED(q, PATCH_QUADS) sums[t * PATCH_QUADS + q] = vec4(0); }
 
 void multiply_patch(uint stage, uint first_row, uint across) {
