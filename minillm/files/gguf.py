@@ -30,7 +30,7 @@ MAX_SHARDS = 1024
 _U32, _U64 = struct.Struct("<I"), struct.Struct("<Q")
 _STRING, _ARRAY = 8, 9
 _SCALARS = {kind: struct.Struct("<" + code) for kind, code in enumerate("BbHhIif?  Qqd") if code != " "}
-_INNER_ARRAY_COST = 16  # an array inside an array takes as long to read as this many strings
+_INNER_ARRAY_COST = 64  # an array inside an array takes as long to read as this many strings
 _RETIRED_TYPE_IDS = (4, 5, 31, 32, 33, 36, 37, 38)
 _OTHER_FORMATS = {
     rb"\Z": "empty; download it again",

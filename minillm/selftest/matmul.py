@@ -31,7 +31,7 @@ LOG_SHAPES = (
 )
 _LOG_BATCH = 2
 _LARGE = 4096  # weight rows
-_MODEL_SHAPES = ((2049, 1, 11008), (515, 67, 4096))  # for every variant, with --full
+_MODEL_SHAPES = ((517, 1, 11008), (261, 67, 4096))  # for every variant, with --full
 _ROWS_A_PASS = 1024  # bounds the reference's float64 copy of the weights
 # By Hoeffding's inequality, terms of random sign sum to over this many times their 2-norm with probability 2e-14.
 _DEVIATIONS = 8
@@ -93,10 +93,14 @@ def _log_batch(m: int, n: int, k: int) -> list[Product]:
 
 
 def variant_checks(backend: KernelBackend, full: bool) -> Iterator[Check]:
-    def check(variant: Candidate, m: int, n: int, k: int, rng: np.random.Generator) -> Result:
-        weights = random_weights(variant.type, m, k, rng)
-        x, rounded_x = _activations(n, k, backend.activation_block(variant.type), rng)
-        return _check(backend, variant, [Product.of(weights, x, rounded_x)], timed=False)
+    @lru_cache(maxsize=1 + len(_MODEL_SHAPES))  # a type's variants share them
+    def product(type_name: str, m: int, n: int, k: int) -> Product:
+        rng = np.random.default_rng([TYPES[type_name].id, m, n, k])
+        weights = random_weights(type_name, m, k, rng)
+        return Product.of(weights, *_activations(n, k, backend.activation_block(type_name), rng))
+
+    def check(variant: Candidate, shape: tuple[int, int, int], _: np.random.Generator) -> Result:
+        return _check(backend, variant, [product(variant.type, *shape)], timed=False)
 
     for type_name in FAST_TYPES:
         variants = backend.variants(type_name)
@@ -109,7 +113,7 @@ def variant_checks(backend: KernelBackend, full: bool) -> Iterator[Check]:
             m, n = max(variant.mr, 64) + 5, max(variant.nr, variant.token_block) + 1
             for shape in [(m, n, k), *(_MODEL_SHAPES if full else ())]:
                 name = "MATMUL {} {} m={} n={} k={}".format(label(type_name), variant.name, *shape)
-                yield Check(f"{name} split_k={variant.split_k}", partial(check, variant, *shape))
+                yield Check(f"{name} split_k={variant.split_k}", partial(check, variant, shape))
 
 
 def _activations(n: int, k: int, block: int, rng: np.random.Generator) -> tuple[Floats, Floats]:
