@@ -61,7 +61,9 @@ _BETWEEN_KERNELS = _barrier(
 
 class Recording:
     @translated_errors()
-    def __init__(self, device: Device, stages: Sequence[Stage], *, timed: bool = False) -> None:
+    def __init__(self, device: Device, stages: Sequence[Stage], *, stamps: Sequence[int] = ()) -> None:
+        """The device's clock is read after each number of stages in `stamps`."""
+        self._stamps = stamps
         self._device = device
         self.stages = stages  # keeps their buffers alive
         device.compile(c.kernel for stage in stages for c in stage.commands if isinstance(c, Dispatch))
@@ -74,7 +76,7 @@ class Recording:
 
         vk.vkBeginCommandBuffer(self._commands, vk.VkCommandBufferBeginInfo())
         self._bound: Kernel | None = None
-        if timed:
+        if stamps:
             self._start_clock()
         kernels_only = [all(isinstance(command, Dispatch) for command in stage.commands) for stage in stages]
         for index, stage in enumerate(stages):
@@ -82,8 +84,7 @@ class Recording:
                 self._record(command)
             barrier = _BETWEEN_KERNELS if all(kernels_only[index : index + 2]) else _BETWEEN_ANY
             vk.lib.vkCmdPipelineBarrier(self._commands, *(barrier if index + 1 < len(stages) else _BEFORE_HOST))
-            if timed:
-                self._stamp(index + 1)
+            self._stamp(index + 1)
         vk.vkEndCommandBuffer(self._commands)
 
     def _record(self, command: Dispatch | Copy | Poison) -> None:
@@ -115,25 +116,27 @@ class Recording:
     def _start_clock(self) -> None:
         if not self._device.timestamp_bits:
             raise BackendError(f"{self._device.info.name} has no timestamps, so its kernels cannot be timed")
-        request = vk.VkQueryPoolCreateInfo(queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=len(self.stages) + 1)
-        self._stamps = vk.vkCreateQueryPool(self._device.handle, request, None)
-        release_with(self, vk.vkDestroyQueryPool, self._device, self._stamps)
-        vk.vkCmdResetQueryPool(self._commands, self._stamps, 0, len(self.stages) + 1)
+        request = vk.VkQueryPoolCreateInfo(queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=len(self._stamps))
+        self._clock = vk.vkCreateQueryPool(self._device.handle, request, None)
+        release_with(self, vk.vkDestroyQueryPool, self._device, self._clock)
+        vk.vkCmdResetQueryPool(self._commands, self._clock, 0, len(self._stamps))
         self._stamp(0)
 
-    def _stamp(self, index: int) -> None:
-        vk.lib.vkCmdWriteTimestamp(self._commands, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, self._stamps, index)
+    def _stamp(self, stages_done: int) -> None:
+        if stages_done in self._stamps:
+            index = self._stamps.index(stages_done)
+            vk.lib.vkCmdWriteTimestamp(self._commands, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, self._clock, index)
 
     def run(self) -> None:
         self._device.submit(self._submission)
 
     @translated_errors()
     def seconds(self) -> NDArray[np.float64]:
-        """How long each stage of a timed recording took in its last run, by the device's clock."""
-        ticks = np.empty(len(self.stages) + 1, np.uint64)
+        """From each stamp to the next, in the last run."""
+        ticks = np.empty(len(self._stamps), np.uint64)
         flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
         device, data = self._device, vk.ffi.from_buffer(ticks)
-        vk.vkGetQueryPoolResults(device.handle, self._stamps, 0, len(ticks), ticks.nbytes, data, 8, flags)
+        vk.vkGetQueryPoolResults(device.handle, self._clock, 0, len(ticks), ticks.nbytes, data, 8, flags)
         return (np.diff(ticks) & np.uint64(2**device.timestamp_bits - 1)) * device.tick_seconds
 
 

@@ -9,11 +9,11 @@ import numpy as np
 from minillm.backends.base import Engine, Span
 from minillm.backends.vulkan.constants import Constants
 from minillm.backends.vulkan.device import Buffer, Device
-from minillm.backends.vulkan.dispatch import Copy, Dispatch, Poison, Recording, Stage, download
+from minillm.backends.vulkan.dispatch import Copy, Poison, Recording, Stage, download
 from minillm.backends.vulkan.fusion import Product, fuse
 from minillm.backends.vulkan.layout import Matrix
 from minillm.backends.vulkan.lowering import SHALLOW, TOKEN_BYTES, Lowering, Setup, StepShape, padded
-from minillm.backends.vulkan.products import PARTIALS
+from minillm.backends.vulkan.products import split_products
 from minillm.backends.vulkan.state import StatePlan, VulkanState
 from minillm.backends.vulkan.variants import Variant
 from minillm.program import Program
@@ -54,7 +54,7 @@ class VulkanEngine(Engine):
 
     def _run(self, spans: Sequence[Span]) -> Floats:
         shape = self._write_inputs(spans)
-        step = self._steps[shape] = self._steps.pop(shape, None) or self._record(shape)
+        step = self._steps[shape] = self._steps.pop(shape) if shape in self._steps else self._record(shape)
         if len(self._steps) > _KEPT_RECORDINGS:
             del self._steps[next(iter(self._steps))]
         step.recording.run()
@@ -96,7 +96,7 @@ class VulkanEngine(Engine):
                 self._outputs = Buffer(setup.device, size, host=True).whole()
             stages.append(Stage("transfer", [Copy(region.part(0, size), self._outputs)]))
             output = np.ndarray((shape.wanted, width), np.float32, self._outputs.mapped, strides=(4 * stride, 4))
-        return _Step(Recording(setup.device, stages, timed=timed), output)
+        return _Step(Recording(setup.device, stages, stamps=range(len(stages) + 1) if timed else ()), output)
 
     def profile(self, spans: Sequence[Span]) -> dict[str, float]:
         recording = self._record(self._write_inputs(spans), timed=True).recording
@@ -107,15 +107,14 @@ class VulkanEngine(Engine):
         return dict(totals)
 
     def partials(self) -> Floats | None:
-        """(slices, tokens, rows) from the last step's last split product. Only a poisoned engine keeps them."""
+        """(slices, tokens, rows) from the last step of a poisoned program with one product, if it was split."""
         *_, step = self._steps.values()
-        for stage in reversed(step.recording.stages):
-            adds = [c for c in stage.commands if isinstance(c, Dispatch) and c.kernel.shader == "add_slices"]
-            if adds:
-                parts = [download(self._setup.device, add.addresses[PARTIALS]).view(np.float32) for add in adds]
-                shaped = [part.reshape(add.numbers[7], add.grid[1], -1) for part, add in zip(parts, adds, strict=True)]
-                return np.concatenate(shaped, axis=2)[..., : self.program.output.width]
-        return None
+        parts = [
+            download(self._setup.device, part.sums).view(np.float32).reshape(part.slices, part.tokens, -1)
+            for stage in step.recording.stages
+            for part in split_products(stage)
+        ]
+        return np.concatenate(parts, axis=2)[..., : self.program.output.width] if parts else None
 
     def close(self) -> None:
         for holder in ("_steps", "_setup", "_inputs", "_outputs"):

@@ -6,6 +6,7 @@ serves them all. `shaders/weights.glsl` reads it, specialised by the constants h
 """
 
 from collections.abc import Sequence
+from copy import copy
 from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
@@ -69,8 +70,8 @@ def layout_of(type_name: str) -> Layout:
     if type_name not in BLOCK_FORMATS:  # a block is an octet, moved 16 bits at a time
         bits = 32 if type_name == "F32" else 16
         values = Field(16, tuple(_half(at) for at in range(0, bits, 2)))
-        constants = (_CODINGS.index(type_name), bits, 0, 0, 0, 0, 1, 1, 0, 0, 0, 0, 0)
-        return Layout(8, bits, (values, Field(), Field(), Field()), constants)
+        unscaled = (0, 0, 0, 0, 1, 1, 0, 0, 0, 0, 0)
+        return Layout(8, bits, (values, Field(), Field(), Field()), (_CODINGS.index(type_name), bits, *unscaled))
 
     form = BLOCK_FORMATS[type_name]
     low = _alone(form.codes.planes[0], 128 * form.codes.signed)
@@ -117,6 +118,12 @@ class Matrix:
                 first, end = (max(0, ceil_div(4 * quad - start, step)) for quad in (first_quad, first_quad + count))
                 self._repack(device, tensor.data[first:end], region, start + first * step - 4 * first_quad, step)
             tensor.release()
+
+    def copied(self, device: Device, arena: Arena) -> "Matrix":
+        twin = copy(self)
+        twin.parts = [part._replace(region=arena.take(part.region.size)) for part in self.parts]
+        run_once(device, [Copy(old.region, new.region) for old, new in zip(self.parts, twin.parts, strict=True)])
+        return twin
 
     def _repack(self, device: Device, rows: np.ndarray, target: Region, first_row: int, step: int) -> None:
         layout = self.layout

@@ -1,6 +1,6 @@
 """The dispatches of one matrix product."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, get_args
 
 from minillm.backends.vulkan.device import Kernel, Region
@@ -11,7 +11,7 @@ from minillm.program import Activation
 
 ACTIVATIONS = (*get_args(Activation), None)  # numbered as in common.glsl
 THREADS = 128  # every device allows this many
-PARTIALS = 4  # where a product's partial sums are among its addresses
+_ADD_SLICES = Kernel("add_slices", (THREADS,))
 
 
 class Rows(NamedTuple):
@@ -62,7 +62,21 @@ def product_stages(operands: Operands, variant: Variant, slices: int, scratch: C
         grid = (down, across, 1) if isinstance(variant, Vector) else (across, down, slices)
         multiply.append(Dispatch(kernel, grid, addresses, numbers))
         if partials:
-            add.append(
-                Dispatch(Kernel("add_slices", (THREADS,)), (ceil_div(quads, THREADS), tokens, 1), addresses, numbers)
-            )
+            add.append(Dispatch(_ADD_SLICES, (ceil_div(quads, THREADS), tokens, 1), addresses, numbers))
     return [Stage("matmul", commands) for commands in (prepare, multiply, add) if commands]
+
+
+class Split(NamedTuple):
+    sums: Region
+    slices: int
+    tokens: int
+
+
+def split_products(stage: Stage) -> Iterator[Split]:
+    """The partial sums that a stage adds up."""
+    for command in stage.commands:
+        if isinstance(command, Dispatch) and command.kernel == _ADD_SLICES:
+            *_, sums, _, _ = command.addresses
+            quads, tokens = command.numbers[4:6]
+            assert sums is not None
+            yield Split(sums, int(sums.size // (16 * quads * tokens)), int(tokens))

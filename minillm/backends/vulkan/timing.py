@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Sequence
+from functools import cache
+from itertools import chain, count
 
 import numpy as np
 from numpy.typing import NDArray
 
-from minillm.backends.vulkan.device import Arena, Buffer, Device, Region
+from minillm.backends.vulkan.device import Arena, Buffer, Device
 from minillm.backends.vulkan.dispatch import Copy, Recording, Stage, download, run_once, upload
 from minillm.backends.vulkan.layout import Matrix
 from minillm.backends.vulkan.lowering import padded
@@ -16,17 +18,18 @@ from minillm.picker.cost import Shape
 from minillm.quant.random import random_weights
 
 _TIMED_REPEATS = 4
+_DISTINCT_ROWS = 64  # random weights are slow to make, and speed does not depend on them
 
 
-def _large_copy(device: Device) -> Copy:
+def _large_copy(arena: Arena, device: Device) -> Copy:
     """It moves more than the device's caches hold."""
-    size = min((16 if device.info.software else 128) << 20, device.info.buffer_bytes)
-    return Copy(Buffer(device, size).whole(), Buffer(device, size).whole())
+    size = min((16 if device.info.software else 96) << 20, device.info.buffer_bytes)
+    return Copy(arena.take(size), arena.take(size))
 
 
 def copy_rate(device: Device) -> float:
-    copy = _large_copy(device)
-    recording = Recording(device, [Stage("copy", [copy])] * 8, timed=True)
+    copy = _large_copy(Arena(device, 0), device)
+    recording = Recording(device, [Stage("copy", [copy])] * 8, stamps=range(9))
     recording.run()
     return 2 * copy.source.size / float(recording.seconds().min())
 
@@ -34,35 +37,32 @@ def copy_rate(device: Device) -> float:
 def time_products(device: Device, shape: Shape, choices: Sequence[tuple[Variant, int]], rounds: int) -> list[float]:
     """Times products as a model meets them: the kernel and its input warm, and the weights cold."""
     rng, (type_name, m, n, k) = np.random.default_rng(0), shape
-    arena = Arena(device, 16 << 20)
-    weights = random_weights(type_name, m, k, rng)
+    arena = Arena(device, 64 << 20)
     untimed, repeats = (0, 1) if device.info.software else (1, _TIMED_REPEATS)
-    matrices = [Matrix(device, arena, [weights]) for _ in range(untimed + repeats)]
-    values = rng.standard_normal((n, padded(k)), np.float32)
+    weights = random_weights(type_name, min(m, _DISTINCT_ROWS), k, rng)
+    first = Matrix(device, arena, [weights.take(np.arange(m) % weights.rows)])
+    matrices = [first.copied(device, arena) for _ in range(untimed + repeats)]
+    values = rng.random((n, padded(k)), np.float32)
     x = Rows(upload(device, values, arena.take(values.nbytes)), padded(k))
     y = Rows(arena.take(4 * n * padded(m)), padded(m))
-    evict = Stage("evict", [_large_copy(device)])
+    evict = Stage("evict", [_large_copy(arena, device)])
+    scratch = cache(lambda size, turn: arena.take(size))  # products run one after another, so they share
 
-    recordings, spare = [], list[Region]()
-    for variant, slices in choices:
-        stages = [evict]
-        for matrix in matrices:
-            free = list(spare)  # products run in turn, so they share their scratch
+    def stages(matrix: Matrix, variant: Variant, slices: int) -> list[Stage]:
+        turns = count()
+        return product_stages(Operands(matrix, x, y, n), variant, slices, lambda size: scratch(size, next(turns)))
 
-            def scratch(size: int, free: list[Region] = free) -> Region:
-                for index, region in enumerate(free):
-                    if region.size == size:
-                        return free.pop(index)
-                spare.append(arena.take(size))
-                return spare[-1]
-
-            stages += product_stages(Operands(matrix, x, y, n), variant, slices, scratch)
-        recordings.append(Recording(device, stages, timed=True))
-
+    # A timestamp has its own cost, so only the ends of the timed run get one.
+    recordings = []
+    for choice in choices:
+        runs = [stages(matrix, *choice) for matrix in matrices]
+        start = 1 + untimed * len(runs[0])
+        every = [evict, *chain(*runs)]
+        recordings.append(Recording(device, every, stamps=(start, len(every))))
     seconds = np.empty((rounds, len(choices)))
     for turn, index in np.ndindex(seconds.shape):
         recordings[index].run()
-        seconds[turn, index] = recordings[index].seconds()[1:].reshape(len(matrices), -1)[untimed:].sum() / repeats
+        seconds[turn, index] = recordings[index].seconds()[0] / repeats
     return seconds.min(axis=0).tolist()
 
 

@@ -78,7 +78,7 @@ def _product_program(candidate: Candidate, variant: Variant, tokens: int) -> Pro
     unit = max(TYPES[candidate.type].block_size, candidate.k_multiple)
     k = (8 * variant.threads + 300 if isinstance(variant, Vector) else 300) // unit * unit + unit
     x = ops.Embed(random_weights("F32", tokens, k, rng))
-    inputs = [ops.Affine(x, k**0.5)]
+    inputs: list[Op] = [ops.Affine(x, k**0.5)]
     if isinstance(variant, Vector):
         inputs.append(ops.Norm(x, rng.uniform(0.5, 1.5, k).astype(np.float32), 1e-6))
     first, *rest = (ops.Matmul(x, random_weights(candidate.type, 2 * candidate.mr + 3, k, rng)) for x in inputs)

@@ -115,11 +115,8 @@ def _tiles(info: DeviceInfo) -> Iterator[Tile]:
     shapes = list(SCALAR_TILES)
     if matrix := info.matrix_shape:
         for tile in COOPERATIVE_TILES:  # their patches are for 16 x 16 matrices, and shrink with smaller ones
-            patch = {
-                "patch_tokens": tile.patch_tokens * matrix[0] // 16,
-                "patch_rows": tile.patch_rows * matrix[1] // 16,
-            }
-            shapes.append(replace(tile, matrix_shape=matrix, **patch))
+            rows, tokens = tile.patch_rows * matrix[1] // 16, tile.patch_tokens * matrix[0] // 16
+            shapes.append(replace(tile, matrix_shape=matrix, patch_rows=rows, patch_tokens=tokens))
     for shape in shapes:
         tile = replace(shape, subgroup_size=info.subgroup_size)
         yield tile

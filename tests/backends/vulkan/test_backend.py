@@ -70,7 +70,7 @@ def test_auto_falls_back_when_the_model_does_not_fit(pretend):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows its GPUs as files")
 def test_a_machine_without_a_gpu_does_not_load_vulkan():
-    code = "import sys; from minillm import backends as b; b._GPU_NODES = (); print(b.real_gpus(), 'vulkan' in sys.modules)"
+    code = "import sys, minillm.backends as b; b._GPU_NODES = (); print(b.real_gpus(), 'vulkan' in sys.modules)"
     assert python(code).stdout == "[] False\n"
 
 
