@@ -12,8 +12,6 @@ from minillm.quant.weights import Floats
 from minillm.session import Runner, Session
 from minillm.speculation import PromptLookup
 
-_WORK_A_THREAD = 2**36  # multiply-adds in about a second
-
 
 @dataclass
 class _Seat:
@@ -33,10 +31,6 @@ class Scheduler:
         # A guess must leave the logits as they were, and a wrong one must be cheap to take back.
         self._speculative = backend.name == "cpu" and not runner.recurrent
         self._batch = runner.engine.batch
-        if backend.name == "cpu":
-            # Ctrl-C, a disconnect and every other answer wait for the step, so a long prompt goes in pieces.
-            weights = sum(matrix.rows * matrix.columns for matrix in runner.engine.program.matrices)
-            self._batch = min(self._batch, max(1, _WORK_A_THREAD * backend.threads // weights // 32) * 32)
 
     def step(self, generations: Sequence[Generation]) -> None:
         """Advance the generations together, by one step of the engine. A fault of one ends that one alone."""

@@ -43,11 +43,11 @@ TERMS = ("multiply_add", "tile", "call", "cold_byte", "restreamed_byte")
 
 
 def terms(candidate: Candidate, m: int, n: ArrayLike, k: int, workers: int) -> NDArray[np.float64]:
-    """(..., TERMS): the arithmetic of the busiest worker, and the weights that all of them read."""
+    """(..., TERMS): the arithmetic of the busiest worker, and its share of the weights to read."""
     n = np.asarray(n, np.float64)
     row_tiles = -(-m // candidate.mr)
     tiles = np.ceil(row_tiles * np.ceil(n / candidate.nr) * candidate.split_k / workers)
-    weight_bytes = row_tiles * candidate.mr * TYPES[candidate.type].row_bytes(k)
+    weight_bytes = row_tiles * candidate.mr * TYPES[candidate.type].row_bytes(k) / workers
     passes = np.ceil(n / (candidate.token_block or candidate.nr))
     counts = np.ones((*n.shape, len(TERMS)))
     counts[..., 0], counts[..., 1] = tiles * (candidate.mr * candidate.nr * k / candidate.split_k), tiles

@@ -1,7 +1,7 @@
 """The CPU as a backend: which kernels exist, which have proved themselves, and binding programs to them."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -63,7 +63,8 @@ class CpuBackend(KernelBackend):
         costs = load_cost_model(self.family, self.hardware)
         engine = CpuEngine(program, context, self._team, offers.__getitem__, costs, poison=poison)
         if not force:
-            self._prove(sorted(engine.kernels, key=lambda kernel: kernel.name), "Checking kernels", self._proven)
+            for kernel in track(self._untried(engine.kernels), "Checking kernels (first run only)"):
+                self._try(kernel, self._proven)
             if (wrong := engine.kernels & self._failed) and not poison:  # under test, it must show its faults
                 raise BackendError(f"the kernel {wrong.pop().name} computes wrongly on this CPU; {_ADVICE}")
         return engine
@@ -80,19 +81,13 @@ class CpuBackend(KernelBackend):
 
     def _proven(self, type_name: str) -> list[Variant]:
         variants = variants_of(self.isa, type_name)
-        by_kernel = {variant.kernel: variant for variant in variants}
-        for kernel in track(
-            [k for k in by_kernel if self._is_untried(k)], f"Compiling {type_name} kernels (first run only)"
-        ):
-            self._try(kernel, lambda _, variant=by_kernel[kernel]: [variant])  # type: ignore[misc]
+        alone = {variant.kernel: {type_name: [variant]} for variant in variants}  # a tile's last variant also blocks k
+        for kernel in track(self._untried(alone), f"Compiling {type_name} kernels (first run only)"):
+            self._try(kernel, alone[kernel].__getitem__)
         return [variant for variant in variants if variant.kernel not in self._failed]
 
-    def _prove(self, kernels: Sequence[Kernel], description: str, offer: Callable[[str], list[Variant]]) -> None:
-        for kernel in track([kernel for kernel in kernels if self._is_untried(kernel)], description):
-            self._try(kernel, offer)
-
-    def _is_untried(self, kernel: Kernel) -> bool:
-        return kernel not in self._failed and not self._library.is_proven(kernel)
+    def _untried(self, kernels: Iterable[Kernel]) -> list[Kernel]:
+        return [kernel for kernel in kernels if kernel not in self._failed and not self._library.is_proven(kernel)]
 
     def _try(self, kernel: Kernel, offer: Callable[[str], list[Variant]]) -> None:
         from minillm.backends.cpu import probes

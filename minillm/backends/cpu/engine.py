@@ -18,7 +18,7 @@ from minillm.picker.cost import CostModel
 from minillm.program import Program
 from minillm.quant.weights import Floats
 
-# Python sees Ctrl-C only between steps, so a step is kept to about a second of a thread's work.
+# Ctrl-C and a server's other answers wait for the step, so it is kept to about a second of a thread's work.
 _MULTIPLY_ADDS_A_THREAD = 8e10
 _BATCHES = (32, 64, 128, 256, 512)
 

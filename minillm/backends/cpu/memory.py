@@ -17,7 +17,8 @@ def allocate(size: int, *, dense: bool = False) -> NDArray[np.uint8]:
 
     Memory that will all be used (`dense`) asks for huge pages, which fault in faster and miss the TLB less.
     """
-    slack = _HUGE_PAGE if dense else 0
+    dense = dense and size >= _HUGE_PAGE
+    slack = 2 * _HUGE_PAGE if dense else 0
     try:
         if sys.platform == "win32":
             region = mmap.mmap(-1, size + slack + 1)
@@ -29,7 +30,7 @@ def allocate(size: int, *, dense: bool = False) -> NDArray[np.uint8]:
     start = -address(data) % _HUGE_PAGE if dense else 0
     if sys.platform == "linux" and dense:
         with suppress(OSError):  # the kernel may be built without them
-            region.madvise(mmap.MADV_HUGEPAGE, start, size)
+            region.madvise(mmap.MADV_HUGEPAGE, start, round_up(size, _HUGE_PAGE))
     return data[start : start + size]
 
 

@@ -11,7 +11,7 @@ from minillm.program import Op, Program, Rotation
 from minillm.quant.random import random_weights
 from minillm.quant.weights import Weights
 
-TOKENS = 19  # with 150 rows and a k of 1280, several tiles and blocks in every direction, and a part of one more
+TOKENS = 19  # with 150 rows and a k of 2304, several tiles and blocks in every direction, and a part of one more
 _TOLERANCE = 1e-4  # of the largest result. f32 rounding over these sizes stays a hundred times below it.
 
 
@@ -29,10 +29,10 @@ def probe(kernel: Kernel) -> Program:
     match kernel.function.__name__:
         case "tile" | "pack" | "quantise":
             # Activations that int8 holds exactly, so that no rounding hides a fault.
-            codes = rng.integers(-127, 128, (TOKENS, 5, 256))
+            codes = rng.integers(-127, 128, (TOKENS, 9, 256))
             codes[..., ::32] = 127
-            x = (codes * rng.uniform(0.5, 2, (TOKENS, 5, 1))).reshape(TOKENS, -1)
-            op: Op = ops.Matmul(ops.Embed(Weights.from_floats(x)), random_weights(setting, 150, 1280, rng))
+            x = (codes * rng.uniform(0.5, 2, (TOKENS, 9, 1))).reshape(TOKENS, -1)
+            op: Op = ops.Matmul(ops.Embed(Weights.from_floats(x)), random_weights(setting, 150, 2304, rng))
         case "dequantise":
             op = ops.Embed(random_weights(setting, TOKENS, 512, rng))
         case "scale":

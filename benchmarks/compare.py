@@ -1,0 +1,150 @@
+"""minillm beside its peers on the CPU: contenders alternate within one run, and the median ratio is reported.
+
+    python benchmarks/compare.py tinyllama:Q4_0 model.gguf --llama-bench "ik=path/to/llama-bench -rtr 0" ...
+
+A model is a GGUF file or a stand-in's NAME:QUANT, and @DEPTH after it sets its own depth.
+llama-cpp-python is always a peer; install it with pip, which
+compiles it for the machine. Give `--llama-bench NAME=COMMAND` once for each setting worth trying: a peer is always
+judged at its best setting. Run nothing else meanwhile.
+"""
+
+import argparse
+import ctypes
+import json
+import shlex
+import statistics
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import llama_cpp
+import numpy as np
+
+import minillm
+from minillm.benchmark import Test, Trial
+from minillm.commands.tables import markdown
+from minillm.standin import standin
+
+Contender = Callable[[], float]  # runs the test once, and returns tokens a second
+KEEP = 0.85  # after the first round, a setting this far behind its peer's best is not run again
+
+
+def llama_cpp_python(path: Path, threads: int, test: Test, flash_attention: bool) -> Contender:
+    """Calls llama_decode directly, as llama-bench does, so that none of the binding's Python is timed."""
+    size = max(512, test.n_prompt)
+    options = {"n_threads": threads, "n_threads_batch": threads, "n_batch": size, "flash_attn": flash_attention}
+    llama = llama_cpp.Llama(str(path), n_ctx=max(size, sum(test)), verbose=False, **options)
+    tokens = np.random.default_rng(0).integers(0, llama.n_vocab(), sum(test), np.int32)
+
+    def decode(start: int, stop: int, step: int) -> None:
+        for at in range(start, stop, step):
+            piece = tokens[at : min(at + step, stop)]
+            batch = llama_cpp.llama_batch_get_one(piece.ctypes.data_as(ctypes.POINTER(ctypes.c_int32)), len(piece))
+            if llama_cpp.llama_decode(llama.ctx, batch):
+                raise RuntimeError("llama_decode failed")
+
+    def run(count: int = test.tokens) -> float:
+        if not llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(llama.ctx), 0, test.n_depth, -1):
+            raise RuntimeError("llama.cpp cannot rewind this model; use a depth of 0")
+        start = time.perf_counter()
+        decode(test.n_depth, test.n_depth + count, test.n_prompt or 1)
+        return count / (time.perf_counter() - start)
+
+    decode(0, test.n_depth, size)
+    run(min(8, test.tokens))
+    return run
+
+
+def llama_bench(command: str, path: Path, threads: int, test: Test) -> float:
+    """The program warms itself up, and times itself."""
+    sizes = f"-p {test.n_prompt} -n {test.n_gen} -t {threads} -r 1 -o json" + f" -d {test.n_depth}" * bool(test.n_depth)
+    output = subprocess.run([*shlex.split(command), "-m", path, *sizes.split()], capture_output=True, check=True).stdout
+    return json.loads(output)[0]["avg_ts"]
+
+
+def compare(path: Path, test: Test, options: argparse.Namespace) -> dict:
+    with minillm.load(path, backend="cpu", threads=options.threads, context=sum(test)) as model:
+        trial = Trial(model._engine, test)
+        contenders: dict[tuple[str, str], Contender] = {}
+        for flash in (True, False):
+            contenders["llama.cpp", f"flash_attn={flash}"] = llama_cpp_python(path, options.threads, test, flash)
+        for name, command in (entry.split("=", 1) for entry in options.llama_bench):
+            setting = " ".join(shlex.split(command)[1:])
+            contenders[name, setting] = partial(llama_bench, command, path, options.threads, test)
+
+        own: list[float] = []
+        speeds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        for _ in range(options.repetitions):
+            own.append(test.tokens / trial.seconds())
+            for (peer, setting), run in contenders.items():
+                first_round = [samples[0] for samples in speeds[peer].values()]
+                if len(own) == 1 or speeds[peer][setting][0] >= KEEP * max(first_round):
+                    speeds[peer][setting].append(run())
+
+    peers = {}
+    for peer, settings in speeds.items():
+        complete = [setting for setting, samples in settings.items() if len(samples) == len(own)]
+        best = max(complete, key=lambda setting: statistics.median(settings[setting]))
+        ratio = statistics.median(ours / theirs for ours, theirs in zip(own, settings[best], strict=True))
+        peers[peer] = {"speed": statistics.median(settings[best]), "ratio": ratio, "setting": best}
+    return {"test": str(test), "speed": statistics.median(own), "peers": peers}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="*", default=["tinyllama:Q4_0"])
+    parser.add_argument("-p", "--n-prompt", type=int, default=512)
+    parser.add_argument("-n", "--n-gen", type=int, default=128)
+    parser.add_argument("-d", "--n-depth", type=int, default=0)
+    parser.add_argument("-t", "--threads", type=int, default=2)
+    parser.add_argument("-r", "--repetitions", type=int, default=3)
+    parser.add_argument("--llama-bench", action="append", default=[], metavar="NAME=COMMAND")
+    parser.add_argument("--chart", type=Path, help="draw the results in this SVG file (needs matplotlib)")
+    options = parser.parse_args()
+
+    results = []
+    for name, _, depth in (model.partition("@") for model in options.models):
+        path = Path(name) if Path(name).is_file() else standin(*name.split(":"))
+        n_depth = int(depth or options.n_depth)
+        for test in (Test(options.n_prompt, 0, n_depth), Test(0, options.n_gen, n_depth)):
+            if test.tokens:
+                results.append({"model": Path(name).name.removesuffix(".gguf")} | compare(path, test, options))
+                print(json.dumps(results[-1]), file=sys.stderr, flush=True)
+
+    print(markdown([table_row(result) for result in results]))
+    if options.chart:
+        draw(results, options.threads, options.chart)
+
+
+def table_row(result: dict) -> dict:
+    row = {"model": result["model"], "test": result["test"], "minillm": f"{result['speed']:.1f}"}
+    for name, peer in result["peers"].items():
+        row |= {name: f"{peer['speed']:.1f}", f"vs {name}": f"{peer['ratio']:.2f}x"}
+    return row
+
+
+def draw(results: list[dict], threads: int, path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    plt.rcParams["svg.fonttype"] = "none"
+    peers, rows = list(results[0]["peers"]), np.arange(len(results))
+    figure, axes = plt.subplots(figsize=(8, 1.2 + 0.22 * len(results) * len(peers)), layout="constrained")
+    for index, peer in enumerate(peers):
+        ratios, height = [result["peers"][peer]["ratio"] for result in results], 0.8 / len(peers)
+        bars = axes.barh(rows - 0.4 + (index + 0.5) * height, ratios, height, label=f"over {peer}")
+        axes.bar_label(bars, fmt="%.2fx", padding=3, fontsize=8)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set_yticks(rows, [f"{result['model']}  {result['test']}" for result in results])
+    axes.invert_yaxis()
+    axes.margins(x=0.1, y=0.02)
+    axes.set_xlabel(f"minillm's speed over the peer's, {threads} threads")
+    figure.legend(loc="outside upper right", ncols=len(peers), frameon=False)
+    figure.savefig(path, metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    main()

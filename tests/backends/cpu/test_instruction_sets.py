@@ -1,0 +1,89 @@
+"""Every instruction set: run where this CPU has it, and compiled and read everywhere."""
+
+import numpy as np
+import pytest
+
+from minillm import program as ops
+from minillm.backends.base import Span
+from minillm.backends.cpu import CpuBackend, compiler, probes
+from minillm.backends.cpu.isa import ISAS, choose_isa, supported
+from minillm.backends.cpu.variants import variants_of
+from minillm.errors import BackendError
+from minillm.quant.formats import BLOCK_FORMATS, FAST_TYPES
+from minillm.quant.weights import Weights
+from minillm.selftest import checks
+
+DOT = {"avx2": "vpmaddubsw", "avxvnni": "{vex}\tvpdpbusd", "avx512": "vpdpbusd", "neon": "sdot"}
+
+
+@pytest.fixture(params=ISAS)
+def backend(request):
+    if request.param not in supported():
+        pytest.skip(f"this CPU lacks {request.param}")
+    return CpuBackend(2, request.param)
+
+
+@pytest.mark.parametrize("name", DOT)
+@pytest.mark.parametrize("type_name", BLOCK_FORMATS)
+def test_tiles_use_the_integer_dot_product_and_call_nothing(name, type_name):
+    isa = ISAS[name]
+    module = compiler.kernel_module(isa, variants_of(isa, type_name)[0].kernel)
+    assembly = compiler.target_machine(isa).emit_assembly(module)
+    assert DOT[name] in assembly
+    assert not any(line.split()[0] in ("callq", "bl", "blr") for line in assembly.splitlines() if line.strip())
+    assert ("zmm" in assembly) == (name == "avx512")
+
+
+def test_lesser_sets_pass_the_selftest(backend):
+    if backend.isa is choose_isa():
+        pytest.skip("tests/selftest covers the best set")
+    results = [(check.name, check.run()) for check in checks(backend) if not check.name.startswith("F16_F32")]
+    assert len(results) > 50
+    assert [name for name, result in results if not result.passed] == []
+
+
+@pytest.mark.parametrize("type_name", FAST_TYPES)
+def test_every_variant_gives_the_same_bits(backend, type_name):
+    variants = backend.variants(type_name)
+    program = probes.probe(variants[0].kernel)
+    tokens = [index % probes.TOKENS for index in range(141)]
+    results = []
+    for variant in variants:
+        engine = backend.bind(program, len(tokens), force=variant, poison=True)
+        results.append(engine.step([Span(engine.new_state(), 0, tokens, len(tokens))]))
+    assert np.isfinite(results[0]).all() and results[0].any()
+    assert all(np.array_equal(result, results[0]) for result in results[1:])
+
+
+def test_the_cache_rounds_to_f16_as_numpy_does(backend):
+    """With one position, attention returns its value as the cache holds it."""
+    rng = np.random.default_rng(0)
+    halves = np.arange(0x7BFF, dtype=np.uint16)[::31]
+    ties = (halves.view(np.float16).astype(np.float32) + (halves + 1).view(np.float16).astype(np.float32)) / 2
+    values = np.concatenate([ties, -ties, rng.standard_normal(999) * 10.0 ** rng.uniform(-9, 6, 999)]).astype(
+        np.float32
+    )
+    value = ops.Embed(Weights.from_floats(values))
+    zero = ops.Affine(value, 0)
+    engine = backend.bind(ops.Program(ops.Attention(zero, ops.Remember(zero, value, len(values)), 1)), 1)
+    actual = engine.step([Span(engine.new_state(), 0, [0], 1)])[0]
+    assert np.array_equal(actual, values.clip(-65504, 65504).astype(np.float16))
+
+
+@pytest.mark.parametrize("type_name", ["Q4_0", "Q4_1", "Q8_0"])
+def test_extreme_activations_stay_finite_and_nan_is_not_lost(backend, type_name):
+    x = np.zeros((5, 64), np.float32)
+    x[0, 3], x[1, :32], x[3, 0], x[4, 40] = 1e5, 3000, 1e-40, np.nan
+    weights = Weights.from_floats(np.random.default_rng(0).standard_normal((8, 64)), type_name)
+    engine = backend.bind(ops.Program(ops.Matmul(ops.Embed(Weights.from_floats(x)), weights)), 5)
+    actual = engine.step([Span(engine.new_state(), 0, range(5), 5)])
+    np.testing.assert_allclose(actual[:4], x[:4] @ weights.to_floats().T, rtol=1e-4, atol=1e-30)
+    assert np.isnan(actual[4]).all()
+
+
+def test_the_override_names_what_this_cpu_can_run(monkeypatch):
+    monkeypatch.setenv("MINILLM_ISA", "portable")
+    assert CpuBackend(1).isa.name == "portable"
+    monkeypatch.setenv("MINILLM_ISA", "mmx")
+    with pytest.raises(BackendError, match=r"cannot run 'mmx'.*portable"):
+        CpuBackend(1)

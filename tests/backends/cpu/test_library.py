@@ -1,0 +1,79 @@
+"""The kernel cache, through fresh processes."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from minillm.backends.cpu import CpuBackend, compiler, probes
+from minillm.backends.cpu.isa import choose_isa
+from minillm.backends.cpu.library import Library
+from minillm.errors import BackendError
+from tests.models import tiny_model
+from tests.selftest.cpu_faults import plant_nan_dequantiser, plant_unwritten_rows
+
+SCRIPT = """
+import hashlib, sys, minillm
+logits = minillm.load(sys.argv[1], backend="cpu", threads=2).session().eval([1, 2, 3])
+print(hashlib.sha256(logits.tobytes()).hexdigest(), "numba" in sys.modules)
+"""
+
+
+def start(model, cache):
+    environment = os.environ | {"MINILLM_CACHE": str(cache)}
+    return subprocess.Popen([sys.executable, "-c", SCRIPT, model], env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def finish(process):
+    digest, compiled = process.communicate()[0].split()
+    assert process.returncode == 0
+    return digest, compiled == "True"
+
+
+def test_first_runs_warm_runs_and_spoilt_caches_agree(tmp_path):
+    model, cache = tiny_model(tmp_path, type_name="Q4_0"), tmp_path / "cache"
+    first, second = map(finish, [start(model, cache), start(model, cache)])
+    assert first[0] == second[0] and (first[1] or second[1])
+    assert finish(start(model, cache)) == (first[0], False), "a warm start needs no Numba"
+
+    files = sorted(path for path in cache.rglob("*") if path.is_file())
+    originals = [path.read_bytes() for path in files]
+    for index, (path, code) in enumerate(zip(files, originals, strict=True)):
+        path.write_bytes([b"", code[:-9], code[:-1] + bytes([code[-1] ^ 1]), originals[index - 1]][index % 4])
+    (tmp_path / "file").touch()
+    damaged, unwritable = map(finish, [start(model, cache), start(model, tmp_path / "file" / "cache")])
+    assert damaged == unwritable == (first[0], True)
+    assert finish(start(model, cache)) == (first[0], False), "the damage was repaired"
+
+
+def test_the_loops_need_nothing_from_numba_or_python():
+    assert compiler.undefined_symbols(compiler.loops_module(choose_isa())) == set()
+
+
+@pytest.fixture
+def kept(monkeypatch):
+    """Makes every kernel look new, and lists those that would enter the cache."""
+    kernels = set()
+    monkeypatch.setattr(Library, "is_proven", lambda _, kernel: kernel in kernels)
+    monkeypatch.setattr(Library, "keep", lambda _, proven: kernels.update(proven))
+    return kernels
+
+
+def test_a_tile_that_leaves_rows_unwritten_is_never_picked_or_kept(monkeypatch, kept):
+    plant_unwritten_rows(monkeypatch, "S")
+    backend = CpuBackend(2)
+    wrong = next(variant.kernel for variant in backend.variants("F16") if "S" in variant.traits)
+    with pytest.warns(UserWarning, match=f"{wrong.name} failed its check"):
+        engine = backend.bind(probes.probe(wrong), 512)
+    assert probes.agrees_with_reference(engine)
+    assert kept and wrong not in kept | engine.kernels
+
+
+def test_a_dequantiser_that_gives_nan_stops_the_model(monkeypatch, kept, tmp_path):
+    from minillm import load
+
+    plant_nan_dequantiser(monkeypatch, "Q5_1")
+    with pytest.warns(UserWarning), pytest.raises(BackendError, match="dequantise_Q5_1 computes wrongly"):
+        load(tiny_model(tmp_path, type_name="Q5_1"), backend="cpu")
+    assert "dequantise_Q5_1" not in {kernel.name for kernel in kept}

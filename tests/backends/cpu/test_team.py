@@ -1,0 +1,88 @@
+"""Threads: how many there are, and that their number and timing never show in a result."""
+
+import gc
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from minillm import program as ops
+from minillm.backends.base import Span
+from minillm.backends.cpu import CpuBackend, cores
+from minillm.backends.cpu.records import PAGE
+from minillm.backends.reference import ReferenceBackend
+from minillm.errors import InputError
+from minillm.quant.random import random_weights
+
+
+def run(backend, program, length, batch):
+    engine = backend.bind(program, length)
+    state, tokens = engine.new_state(), [index * 7 % 50 for index in range(length)]
+    pieces = [(at, tokens[at : at + batch]) for at in range(0, length, batch)]
+    return np.concatenate([engine.step([Span(state, at, piece, len(piece))]) for at, piece in pieces])
+
+
+def source(width, seed):
+    return ops.Embed(random_weights("F32", 50, width, np.random.default_rng(seed)))
+
+
+@pytest.mark.parametrize("window", [0, 5, PAGE + 40])
+def test_attention_over_many_pages_is_right_and_has_the_same_bits(window):
+    cache = ops.Remember(source(48, 1), source(48, 2), 24)
+    program, length = ops.Program(ops.Attention(source(240, 3), cache, 40, window)), 3 * PAGE + 9
+    whole = run(CpuBackend(1), program, length, 500)
+    np.testing.assert_allclose(whole, run(ReferenceBackend(), program, length, 500), atol=2e-6)
+    for threads, batch in [(2, 1), (3, 13), (9, 31), (2, PAGE)]:
+        assert np.array_equal(run(CpuBackend(threads), program, length, batch), whole)
+
+
+def test_a_short_wide_matrix_is_split_along_k_with_the_same_bits():
+    program = ops.Program(ops.Matmul(source(2304, 1), random_weights("Q4_K", 16, 2304, np.random.default_rng(0))))
+    engine = CpuBackend(2).bind(program, 9, poison=True)
+    result = engine.step([Span(engine.new_state(), 0, [index * 7 % 50 for index in range(9)], 9)])
+    first, second, third, fourth = engine.partials()
+    assert np.array_equal(first + second + third + fourth, result)
+    assert np.array_equal(run(CpuBackend(5), program, 9, 1), result)
+
+
+def test_idle_workers_sleep_and_end_with_their_backend():
+    before = set(threading.enumerate())
+    backend = CpuBackend(3)
+    run(backend, ops.Program(source(64, 0)), 100, 50)
+    workers = set(threading.enumerate()) - before
+    assert len(workers) == 2
+    deadline = time.monotonic() + 60
+    while any(worker._alarm.is_set() for worker in workers):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    del backend
+    gc.collect()
+    assert not any(worker.is_alive() for worker in workers)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/", {"cpu.max": "250000 100000"}, [2]),
+        ("0::/", {"cpu.max": "max 100000"}, []),
+        ("0::/a/b", {"a/cpu.max": "400000 100000", "a/b/cpu.max": "50000 100000"}, [0, 4]),
+        ("3:cpu,cpuacct:/x", {"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, [3]),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, []),
+    ],
+)
+def test_container_quotas(tmp_path, membership, files, expected):
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert sorted(cores.cpu_quotas(tmp_path, tmp_path / "membership")) == expected
+
+
+def test_less_than_a_core_still_gets_a_thread(monkeypatch):
+    monkeypatch.setattr(cores, "cpu_quotas", lambda: [0])
+    assert CpuBackend().threads == 1
+
+
+def test_absurd_thread_counts_are_refused():
+    with pytest.raises(InputError, match="threads must be from 1 to"):
+        CpuBackend(10**6)

@@ -1,0 +1,58 @@
+"""The picker on a made-up machine whose true costs are known."""
+
+import numpy as np
+import pytest
+
+from minillm.picker.cost import Candidate, CostModel, Shape, terms
+from minillm.picker.fit import Regret, fit, regret, single_kernel_regret
+from minillm.picker.measure import Measurement, measure, sample_shapes
+
+NARROW, MIDDLE, WIDE = (
+    Candidate("Q4_0", f"{mr}x{nr}", mr, nr, token_block=32) for mr, nr in [(8, 1), (16, 4), (16, 8)]
+)
+TRUTH = CostModel(
+    {
+        NARROW.key: [2e-11, 1e-8, 1e-6, 1e-11, 2e-12],
+        MIDDLE.key: [1.1e-11, 2e-8, 1e-6, 2e-11, 2e-12],
+        WIDE.key: [1e-11, 4e-8, 1e-6, 2e-11, 2e-12],
+    }
+)
+
+
+def measurements(count, seed):
+    rng = np.random.default_rng(seed)
+
+    def timer(shape, candidates, _):
+        drift = rng.uniform(0.9, 1.1)
+        return (TRUTH.predict(candidates, *shape[1:], 2) * drift * rng.normal(1, 0.005, len(candidates))).tolist()
+
+    return [measure(timer, shape, [NARROW, MIDDLE, WIDE], 5) for shape in sample_shapes("Q4_0", count, 1e9, rng)]
+
+
+def test_terms_count_padding_and_the_busiest_worker():
+    # 3 x 9 tiles over 2 workers, and two passes over 48 padded rows of 36 bytes.
+    assert terms(MIDDLE, 40, 33, 64, 2).tolist() == [14 * 16 * 4 * 64, 14, 1, 24 * 36, 24 * 36]
+
+
+def test_the_fit_beats_any_single_kernel_on_shapes_it_never_saw():
+    model, held_out = fit(measurements(60, seed=0), 2), measurements(100, seed=1)
+    assert all(cost >= 0 for costs in model.costs.values() for cost in costs)
+    assert len({costs[-1] for costs in model.costs.values()}) == 1, "restream is one for the machine"
+    assert model.costs[WIDE.key][0] == pytest.approx(1e-11, rel=0.05)
+    assert regret(model, held_out, 2).geomean_regret < 1.01 < 1.05 < single_kernel_regret(held_out).geomean_regret
+
+
+def test_regret():
+    timed = [Measurement(Shape("Q4_0", 8, 1, 32), [NARROW, WIDE], np.array(x)) for x in ([1.0, 4.0], [9.0, 9.0])]
+    assert Regret.of(timed, [4, 9]) == pytest.approx((2, 1.3, 4))
+
+
+def test_shapes_span_one_token_to_hundreds():
+    counts = [shape.n for shape in sample_shapes("Q4_0", 50, 1e9, np.random.default_rng(0))]
+    assert min(counts) == 1 and 400 < max(counts) <= 512
+
+
+def test_a_candidate_that_does_not_fit_is_never_picked():
+    aligned = Candidate("Q4_0", "aligned", 64, 64, k_multiple=128)
+    model = CostModel({aligned.key: [0] * 5})
+    assert [model.pick([NARROW, aligned], 64, 64, k, 1) for k in (128, 96)] == [1, 0]

@@ -1,0 +1,65 @@
+import json
+
+import numpy as np
+import pytest
+
+from minillm.backends.cpu.isa import ISAS
+from minillm.backends.cpu.variants import variants_of
+from minillm.picker.profile import SHIPPED, load_cost_model, save_profile, shipped_cost_model, user_profile
+from minillm.quant.formats import FAST_TYPES
+
+VARIANTS = variants_of(ISAS["avx2"], "Q4_0")
+CHEAP, DEAR = [0, 0, 1, 0, 0], [0, 0, 2, 0, 0]
+PREFERS_LAST = {variant.key: DEAR for variant in VARIANTS} | {VARIANTS[-1].key: CHEAP}
+
+
+def picked_for_one_token():
+    return VARIANTS[load_cost_model("avx2", "chip").pick(VARIANTS, 2048, 1, 2048, 2)]
+
+
+@pytest.mark.parametrize("name", ISAS)
+def test_each_instruction_set_has_usable_costs(name):
+    model = shipped_cost_model(name)
+    for type_name in FAST_TYPES:
+        variants = variants_of(ISAS[name], type_name)
+        assert np.isfinite(model.predict(variants, 2048, 7, 2048, 4)).all()
+        one, many = (variants[index].nr for index in model.pick(variants, 2048, [1, 480], 2048, 4))
+        assert one <= 2 and many >= 2 and one < many
+
+
+def test_shipped_profiles_say_where_they_came_from():
+    profiles = [json.loads(path.read_text()) for path in SHIPPED.glob("*.json")]
+    assert profiles and all({"made_by", "date", "hardware"} <= profile.keys() for profile in profiles)
+
+
+def test_a_version_1_profile_overrides_the_shipped_one():
+    assert picked_for_one_token().nr == 1
+    user_profile("chip").parent.mkdir()
+    user_profile("chip").write_text(json.dumps({"version": 1, "costs": PREFERS_LAST}))
+    assert picked_for_one_token() == VARIANTS[-1]
+
+
+def test_tuning_one_model_keeps_the_types_of_another():
+    save_profile(user_profile("chip"), {"Q4_0/gone": CHEAP, "Q8_0/kept": CHEAP}, {})
+    save_profile(user_profile("chip"), PREFERS_LAST, {})
+    assert load_cost_model("avx2", "chip").costs == PREFERS_LAST | {"Q8_0/kept": CHEAP}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"",
+        b"\xff\xfe",
+        b"[]",
+        b'{"version": 1, "costs": {"Q4_0/8x1": [1, 2',
+        b'{"version": 1, "costs": {"Q4_0/8x1": [1, 2]}}',
+        b'{"version": 1, "costs": {"Q4_0/8x1": [NaN, 0, 0, 0, 0]}}',
+        b'{"version": 1, "costs": {"Q4_0/an older kernel": [1, 0, 0, 0, 0]}}',
+        json.dumps({"version": 99, "costs": PREFERS_LAST}).encode(),
+    ],
+)
+def test_a_stale_or_damaged_profile_is_ignored_with_a_note(content):
+    user_profile("chip").parent.mkdir()
+    user_profile("chip").write_bytes(content)
+    with pytest.warns(UserWarning, match="minillm tune"):
+        assert picked_for_one_token().nr == 1
