@@ -77,7 +77,8 @@ class Tile:
     @property
     def shared_bytes(self) -> int:
         stages = (2 if self.roles else 1) * (self.rows + self.tokens) * (2 * self.depth + 16)
-        strips = self._patches * self.matrix_shape[0] * (4 * self.patch_rows + 32) if self.matrix_shape else 0
+        tokens, rows, _ = self.matrix_shape or (0, 0, 0)
+        strips = self._patches * tokens * (4 * min(self.patch_rows, 2 * rows) + 32)  # see patch_coopmat.glsl
         return max(stages, strips)
 
     def kernel(self, type_name: str) -> Kernel:

@@ -117,5 +117,5 @@ void main() {
         if (STAGES == 1) barrier();  // with two stages, the next is filled while this one is read
     }
     if (STAGES > 1) barrier();
-    if (computes) finish_patch(first_row, across);
+    finish_patch(computes, first_row, across);
 }

@@ -22,8 +22,8 @@ void multiply_patch(uint stage, uint first_row, uint across) {
     }
 }
 
-void finish_patch(uint first_row, uint across) {
-    UNROLLED(t, PATCH_TOKENS) UNROLLED(q, PATCH_QUADS) {
+void finish_patch(bool computes, uint first_row, uint across) {
+    if (computes) UNROLLED(t, PATCH_TOKENS) UNROLLED(q, PATCH_QUADS) {
         finish(FIRST_QUAD + first_row / 4 + q, FIRST_TOKEN + across + t * PATCHES_ACROSS, sums[t * PATCH_QUADS + q]);
     }
 }
