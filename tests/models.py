@@ -84,14 +84,15 @@ def tiny_model(
     seed=0,
     optional=None,
     tensors=None,
+    after=None,
     **keys,
 ):
     """Write a runnable GGUF file with a tokenizer and a ChatML template, and return its path.
 
     Every matrix has the type `type_name`. `optional` replaces the architecture's list of optional tensors. `tensors`
     adds or replaces float tensors, or drops those given as None. Other keywords do the same for metadata keys, which
-    take the architecture's prefix unless they begin with "general." or "tokenizer.". The file is made for the
-    architecture's keys as given, so a key that the model should contradict belongs in `keys["after"]`.
+    take the architecture's prefix unless they begin with "general." or "tokenizer.". Keys in `after` change once the
+    tensors' shapes are settled, so they can contradict them.
     """
     depth, own_keys, own_optional = TINY[architecture]
     width = width or max(64, TYPES[type_name].block_size)
@@ -100,7 +101,6 @@ def tiny_model(
         vocabulary,
         dimensions(layers or depth, width, hidden or 2 * width, heads, kv_heads, context) | own_keys,
     )
-    after = keys.pop("after", {})
     metadata = _with_keys(metadata, keys)
     spec = replace(FAMILIES[architecture](Settings(Metadata(metadata))), vocabulary=vocabulary)
     optional = own_optional if optional is None else optional
@@ -126,7 +126,7 @@ def tiny_model(
         return Weights.from_floats(_floats(architecture, name, rng.random(shapes[name][::-1])))
 
     path = Path(folder) / f"{architecture}-{type_name}.gguf"
-    write_model(path, _with_keys(metadata, after), shapes, types, make)
+    write_model(path, _with_keys(metadata, after or {}), shapes, types, make)
     return path
 
 

@@ -1,14 +1,16 @@
 """Qwen3.5: three gated delta-net layers to each layer of gated attention."""
 
-from minillm.arch.settings import MAX_HEAD_SIZE, MAX_TAPS, Settings
+from minillm.arch.settings import MAX_TAPS, Settings
 from minillm.arch.spec import DeltaNetSpec, Mixer, ModelSpec
+
+_MAX_STATE_SIZE = 256  # a head's memory is its square, which the size of the file does not bound
 
 
 def read(settings: Settings) -> ModelSpec:
     delta_net = DeltaNetSpec(
         key_heads=settings.count("ssm.group_count"),
         value_heads=settings.count("ssm.time_step_rank"),
-        head_size=settings.count("ssm.state_size", most=MAX_HEAD_SIZE),
+        head_size=settings.count("ssm.state_size", most=_MAX_STATE_SIZE),
         taps=settings.count("ssm.conv_kernel", least=2, most=MAX_TAPS),
     )
     # Its RoPE has sections for an image's rows and columns. For text they all hold the position, which is plain RoPE.
