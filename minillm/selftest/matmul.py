@@ -131,6 +131,8 @@ def _activations(n: int, k: int, block: int, rng: np.random.Generator) -> tuple[
 
 
 def _check(backend: KernelBackend, candidate: Candidate, batch: Sequence[Product], timed: bool) -> Result:
+    if backend.name == "cpu":
+        backend.candidates(candidate.type)  # kernels that pass this enter the cache, and are not compiled again
     actual, partials, taken = [], [], 0.0
     for product in batch:
         n, program = len(product.x), Program(Matmul(given(product.x), product.weights))
