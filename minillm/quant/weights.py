@@ -71,13 +71,17 @@ class Weights:
         if self.type == self.fast_type:
             return self
         step = max(1, _WEIGHTS_A_PASS // self.columns)
-        data = np.empty((self.rows, self.fast_type.row_bytes(self.columns)), np.uint8)
+        blocks = np.empty((self.rows, self.columns // 32), [("d", np.float16), ("codes", np.int8, 32)])
+        top_code = 96 if self.type.name == "MXFP4" else 127  # which makes each of MXFP4's values a whole number
         for first in range(0, self.rows, step):
             rows = slice(first, first + step)
+            values = self.take(rows).to_floats().reshape(*blocks[rows].shape, 32)
             with np.errstate(all="ignore"):
-                data[rows] = Weights.from_floats(self.take(rows).to_floats(), self.fast_type.name).data
+                d = np.abs(values).max(axis=2) / top_code
+                blocks["d"][rows] = d
+                blocks["codes"][rows] = np.rint(values * np.where(d > 0, 1 / d, 0)[..., None])
         self.release()
-        return Weights(self.name, self.fast_type, self.columns, data)
+        return Weights(self.name, self.fast_type, self.columns, blocks.view(np.uint8))
 
     def release(self) -> None:
         """Drop the file's pages from this process once they are copied. Reading them again still works."""

@@ -13,6 +13,7 @@ from minillm.backends.cpu.schedule import Buffer, Operand
 from minillm.backends.cpu.team import Team
 from minillm.backends.cpu.variants import Variant, k_slices
 from minillm.picker.cost import CostModel
+from minillm.progress import track
 from minillm.quant.types import TYPES
 from minillm.quant.weights import Weights
 
@@ -51,7 +52,8 @@ def pack(team: Team, matrices: Sequence[Weights]) -> dict[Weights, Matrix]:
     sizes = {w: round_up(w.rows, multiple) * w.fast_type.row_bytes(w.columns) for w in matrices}
     region = allocate(sum(sizes.values()), dense=True)
     packed = {}
-    for weights, size in sizes.items():
+    slow = any(weights.type != weights.fast_type for weights in matrices)
+    for weights, size in track(list(sizes.items()), "Converting weights to Q8_0") if slow else sizes.items():
         packed[weights], region = (
             Matrix(weights.fast_type.name, weights.rows, weights.columns, region[:size]),
             region[size:],
