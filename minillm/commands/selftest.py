@@ -31,12 +31,13 @@ def selftest(
     import platform
     from importlib.metadata import distributions
 
-    from minillm import summary
+    from minillm import selftest, summary
     from minillm.files.gguf import read_gguf
     from minillm.files.hub import resolve
 
     facts = summary.summarise(read_gguf(resolve(model))) if model else None
     backends, skipped = _open_backends(backend, threads, device)
+    skipped += [reason for each in backends for reason in selftest.skipped(each)]
     heading = summary.lines(facts) if facts else []
     reports = [_run(each, full, output == "text", [] if index else heading) for index, each in enumerate(backends)]
     verdicts = [test["passed"] for report in reports for test in report["tests"]]

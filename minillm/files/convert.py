@@ -1,6 +1,7 @@
 """Converts a llama-family Hugging Face folder to GGUF, a few rows at a time."""
 
 import os
+import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,11 +54,11 @@ def convert(folder: Path, output: Path, type_name: str, name: str) -> None:
         for key, value in keys.items():
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, kind)
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        raise ModelError(f"{folder} has malformed config or tokenizer files: {error!r}") from error
-    require_space(output.parent, sum(tensor.nbytes for tensor in outputs))
-    with atomic(output) as temporary:
-        _write(writer, outputs, temporary)
+        require_space(output.parent, sum(tensor.nbytes for tensor in outputs))
+        with atomic(output) as temporary:
+            _write(writer, outputs, temporary)
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, struct.error) as error:
+        raise ModelError(f"{folder} has malformed config or tokenizer files: {error!r:.200}") from error
 
 
 def check_config(config: dict[str, Any], source: str) -> None:

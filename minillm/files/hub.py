@@ -82,6 +82,8 @@ def _on_hub(repository: Repository, quant: str | None, safetensors: bool) -> Pat
         raise
     models = _gguf_models(sizes)
     has_safetensors = "model.safetensors" in sizes or "model.safetensors.index.json" in sizes
+    if safetensors and not has_safetensors:
+        raise ModelError(f"{repository.name} has no safetensors weights to convert; a GGUF repository runs as it is")
     if has_safetensors and (
         safetensors or not models or (quant and not _matching(models, quant) and _convertible(quant))
     ):

@@ -16,3 +16,12 @@ def checks(backend: KernelBackend, full: bool = False) -> Iterator[Check]:
     yield from matmul.variant_checks(backend, full)
     yield from operations.checks(backend)
     yield from model.checks(backend)
+
+
+def skipped(backend: KernelBackend) -> list[str]:
+    """The kinds of kernel that this hardware cannot run, and so has no checks for."""
+    kinds = {size: f"{size} tile" for size in "SML"} | (
+        {"coopmat": "cooperative matrices"} if backend.name == "vulkan" else {}
+    )
+    offered = {trait for variant in backend.variants("F16") for trait in variant.traits}
+    return [f"{backend.name}: the device offers no {what}" for trait, what in kinds.items() if trait not in offered]

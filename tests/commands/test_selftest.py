@@ -56,7 +56,7 @@ def test_the_logs_two_faults_fail(command, faulty):
     text = command("selftest", "--backend", faulty, status=1).out
     assert re.search(r"^TEST DEQUANT q5_1 .* avg_err=nan .* FAIL\nm = 0 n = 0 b = 0", text, re.M)
     assert text.count("Actual result:") == text.count("Expected result:") == 3
-    assert text.count("Split-k partial") == 4 and text.endswith("\n4 passed, 3 failed, 0 skipped\n")
+    assert text.count("Split-k partial") == 4 and "\n4 passed, 3 failed, " in text
 
     report = json.loads(
         command("selftest", "--backend", faulty, "-o", "json", status=1).out, parse_constant=pytest.fail

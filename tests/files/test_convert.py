@@ -2,6 +2,7 @@ import errno
 import json
 import shutil
 import struct
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
@@ -227,6 +228,19 @@ def test_a_fault_is_named_and_nothing_is_written(tmp_path, message):
     with pytest.raises(ModelError, match=message):
         convert(folder)
     assert not list(tmp_path.glob("out/*"))
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "tokenizer_config.json"])
+def test_any_wrong_setting_converts_or_is_refused(tmp_path, name):
+    folder = checkpoint(tmp_path / "m")
+    settings, refused = json.loads((folder / name).read_text()), 0
+    for key, value in product(settings, [None, 0, 2**70, 1e300, "\ud800", [], [1, "a"], {"a": None}]):
+        write_json(folder / name, settings | {key: value})
+        try:
+            assert len(convert(folder).tensors) == 21
+        except ModelError:
+            refused += 1
+    assert refused
 
 
 def test_a_full_disk_leaves_the_old_file(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from minillm.backends.reference import ReferenceEngine
 from minillm.errors import BackendError
 from minillm.picker.cost import Candidate
 from minillm.quant.formats import BLOCK_FORMATS
-from minillm.selftest import checks
+from minillm.selftest import checks, skipped
 from minillm.selftest.check import Check, compare
 from minillm.selftest.dequant import extreme_weights
 
@@ -136,6 +136,13 @@ def test_one_wrong_element_fails_and_is_shown(wrong):
     failure = json.loads(json.dumps(result.as_json("X"), allow_nan=False))["failure"]
     assert (failure["rows"], failure["columns"]) == (list(range(25, 35)), list(range(10)))
     assert str(failure["windows"]["Actual result"][5][2]) == str(wrong)
+
+
+def test_a_tile_that_the_device_lacks_is_skipped_and_not_passed():
+    backend = Imitation()
+    backend.variants = lambda type_name: Imitation().variants(type_name)[:2]
+    assert skipped(backend) == ["imitation: the device offers no L tile"]
+    assert not any(check.name.startswith("F16_F32_L") for check in checks(backend))
 
 
 def test_a_backends_error_fails_the_check():
