@@ -109,7 +109,7 @@ def variant_checks(backend: KernelBackend, full: bool) -> Iterator[Check]:
         for variant in variants:
             # Whole tiles and a part of one each way, and an odd number of blocks of k. Cache blocks are crossed too.
             unit = math.lcm(TYPES[type_name].block_size, variant.k_multiple)
-            k = unit * max(3, (1300 if variant.token_block else 260) // unit | 1)
+            k = unit * max(3, (2400 if variant.token_block else 260) // unit | 1)
             m, n = max(variant.mr, 64) + 5, max(variant.nr, variant.token_block) + 1
             for shape in [(m, n, k), *(_MODEL_SHAPES if full else ())]:
                 name = "MATMUL {} {} m={} n={} k={}".format(label(type_name), variant.name, *shape)

@@ -8,7 +8,6 @@ import numpy as np
 from minillm.backends.base import Engine, Span
 from minillm.backends.cpu import records
 from minillm.backends.cpu.matmuls import Matmuls
-from minillm.backends.cpu.memory import address
 from minillm.backends.cpu.plan import Plan
 from minillm.backends.cpu.schedule import Buffer, Schedule
 from minillm.backends.cpu.step import CpuState, Step
@@ -41,7 +40,7 @@ class CpuEngine(Engine):
         matmuls = Matmuls(team, program.matrices, offer, costs, self.batch)
         self._plan = Plan(program, team.library.isa, self._step, matmuls)
         self._schedule = Schedule(self._plan.work, team.library, self.batch + MOST_TILE_TOKENS, reuse=not poison)
-        self._stages = address(self._schedule.stages), len(self._schedule.stages)
+        self._stages = self._schedule.stages, len(self._schedule.labels)
         self._output = _matrix(self._plan.results[program.output], program.output.width)
         self.kernels = matmuls.kernels | self._schedule.kernels
 

@@ -35,7 +35,7 @@ def allocate(size: int, *, dense: bool = False) -> NDArray[np.uint8]:
 
 
 def address(array: np.ndarray) -> int:
-    return array.__array_interface__["data"][0]
+    return array.ctypes.data
 
 
 def round_up(count: int, multiple: int) -> int:

@@ -15,10 +15,16 @@ def _record(fields: str) -> np.dtype:
     return np.dtype([(name, np.int64) for name in fields.split()])
 
 
-def make(kind: np.dtype, *records: dict[str, Any]) -> np.ndarray:
-    """An array of records. Fields that are not named are zero."""
-    assert all(record.keys() <= set(kind.names or ()) for record in records)
-    return np.array([tuple(record.get(name, 0) for name in kind.names or ()) for record in records], kind)
+def words(kind: np.dtype, fields: dict[str, Any]) -> list[int]:
+    """A record's words. Fields that are not named are zero."""
+    record = dict.fromkeys(kind.names or (), 0) | fields
+    assert len(record) == len(kind)
+    return list(record.values())
+
+
+def make(kind: np.dtype, fields: dict[str, Any]) -> np.ndarray:
+    """An array of one record."""
+    return np.array(words(kind, fields), np.int64).view(kind)
 
 
 # A stage's jobs are independent of each other, and each splits into tasks that any thread may take.

@@ -8,6 +8,7 @@ independent, and shares one barrier.
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,8 @@ from minillm.backends.cpu import records
 from minillm.backends.cpu.kernels import Kernel
 from minillm.backends.cpu.library import Library
 from minillm.backends.cpu.memory import address, allocate
+
+_MOST_WORDS_A_PIECE = 64
 
 
 @dataclass(eq=False)
@@ -26,6 +29,10 @@ class Buffer:
     written: int = 0  # in this stage
     last_read: int = 0
     data: np.ndarray = field(init=False)
+
+    @cached_property
+    def address(self) -> int:
+        return address(self.data)
 
 
 class Operand(NamedTuple):
@@ -57,13 +64,15 @@ class Schedule:
         self._library = library
         identity = np.arange(capacity)
         self._identity_address = address(identity)
-        self._kept: list[Any] = [work, identity]
+        self._kept = work, identity
         self.buffers: list[np.ndarray] = []
         self.kernels: set[Kernel] = set()
-        self.records: dict[np.dtype, list[np.ndarray]] = defaultdict(list)
+        # One block in the order of use, since the weights flush the records from the caches at every step.
+        self._words = np.zeros(_MOST_WORDS_A_PIECE * len(work), np.int64)
+        self._words_address, self._used = address(self._words), 0
         stages = _into_stages(work)
         self._place(stages, capacity, reuse)
-        self.stages = records.make(records.STAGE, *map(self._stage, stages.values()))
+        self.stages = self._store(records.STAGE, *map(self._stage, stages.values()))  # the first one's address
         self.labels = [" + ".join(dict.fromkeys(piece.label for piece in stage)) for stage in stages.values()]
 
     def _place(self, stages: dict[int, list[Work]], capacity: int, reuse: bool) -> None:
@@ -98,9 +107,8 @@ class Schedule:
     def _call(self, piece: Work) -> dict[str, int]:
         assert piece.kernel
         operands = [piece.arguments[name] for name in piece.kernel.arguments if name != "part"]
-        table = np.array([self._operand(value) for value in operands], np.int64)
-        self._kept.append(table)
-        return {"kernel": self._word(piece.kernel), "operands": address(table)}
+        table = self._append([word for value in operands for word in self._operand(value)])
+        return {"kernel": self._word(piece.kernel), "operands": table}
 
     def _operand(self, value: Any) -> tuple[int, int, int]:
         if not isinstance(value, Operand):
@@ -108,15 +116,21 @@ class Schedule:
         return self._word(value), value.stride, self._identity_address if value.index is None else address(value.index)
 
     def _store(self, kind: np.dtype, *fields: dict[str, int]) -> int:
-        self.records[kind].append(records.make(kind, *fields))
-        return address(self.records[kind][-1])
+        return self._append([word for record in fields for word in records.words(kind, record)])
+
+    def _append(self, words: list[int]) -> int:
+        first, self._used = self._used, self._used + len(words)
+        self._words[first : self._used] = words
+        return self._words_address + first * self._words.itemsize
 
     def _word(self, value: Any) -> int:
         match value:
+            case int():
+                return value
             case Operand():
                 return self._word(value.base) + value.offset
             case Buffer():
-                return address(value.data)
+                return value.address
             case np.ndarray():
                 return address(value)
             case Kernel():
@@ -124,7 +138,7 @@ class Schedule:
                 return self._library.address(value)
             case float():
                 return int(np.float32(value).view(np.uint32))
-        return value
+        raise TypeError(value)
 
 
 def _into_stages(work: Sequence[Work]) -> dict[int, list[Work]]:

@@ -63,7 +63,7 @@ class Team:
         """Call one kernel for `count` rows, outside any program. Returns the seconds it took."""
         work = Work(records.ROWS, "", np.array([count]), None, arguments, kernel)
         schedule = Schedule([work], self.library, count)
-        return self.time(0, address(schedule.stages), 1)
+        return self.time(0, schedule.stages, 1)
 
 
 class _Worker(threading.Thread):

@@ -43,22 +43,18 @@ class MatmulTimer:
             buffer.data = allocate((n + MOST_TILE_TOKENS) * buffer.stride)
             buffer.data.view(np.float32)[:] = 1
 
-        choices, rows = np.zeros(n + 1, np.int64), np.array([n])
-        fields = matrix.product(layout, out, inputs, 0, matrix.blocks) | {"choices": choices}
-        schedule = Schedule([Work(records.MATMUL, "", rows, None, fields)], self._team.library, 1)
         repeats = int(np.clip(_LEAST_WORK * self._team.threads / (m * k * (n + 8)), 1, _MOST_REPEATS))
-        # The same job again and again, each time on the next copy of the weights.
-        products, jobs = (schedule.records[kind][0].repeat(repeats) for kind in (records.PRODUCT, records.JOB))
-        jobs["details"] = address(products) + products.itemsize * np.arange(repeats)
-        stages = schedule.stages.repeat(repeats)
-        stages["jobs"] = address(jobs) + jobs.itemsize * np.arange(repeats)
-
-        tiles = [variant.record(self._team.library) for variant in variants]
+        rows = np.array([n])
         seconds = np.zeros((rounds, len(variants)))
         for round_, index in np.ndindex(rounds, len(variants)):
-            choices[n] = address(tiles[index])
-            products["weights"] = [self._cold_copy(size) for _ in range(repeats)]
-            seconds[round_, index] = self._team.time(0, address(stages), repeats) / repeats
+            tile = variants[index].record(self._team.library)
+            fields = matrix.product(layout, out, inputs, 0, matrix.blocks) | {"choices": np.full(n + 1, address(tile))}
+            work: list[Work] = []
+            for _ in range(repeats):  # a stage each, on the next copy of the weights
+                arguments = fields | {"weights": self._cold_copy(size)}
+                work.append(Work(records.MATMUL, "", rows, Buffer(0), arguments, after=work[-1].out if work else None))
+            schedule = Schedule(work, self._team.library, 1)
+            seconds[round_, index] = self._team.time(0, schedule.stages, repeats) / repeats
         return np.quantile(seconds, 0.25, axis=0).tolist()  # interference only ever adds time
 
     def _cold_copy(self, size: int) -> int:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from functools import reduce
-from itertools import product
+from itertools import groupby, product
 from operator import or_
 
 from minillm.backends.cpu.isa.portable import Isa
@@ -32,14 +32,29 @@ from minillm.backends.cpu.vector import (
 def pack(isa: Isa, type_name: str, *, out: Pointer, rows: Pointer, blocks: Int) -> None:
     """Interleave `lanes` rows of a file's tensor into one panel."""
     layout = layout_of(isa, type_name)
+    starts = [rows + blocks * (lane * layout.block_bytes) for lane in range(isa.lanes)]
+
+    def transpose(at: Int | int, size: int, count: int) -> None:
+        runs = [(start + at).load(U32 if size == 4 else U16, count) for start in starts]
+        (out + at * isa.lanes).store(_interleaved(runs))
+
+    if layout.block_size == 1:
+        for strip in strips(blocks, 16 // layout.block_bytes):
+            transpose(strip.start * layout.block_bytes, layout.block_bytes, strip.lanes)
+        return
     for block in loop(blocks):
-        packed = out + block * layout.panel_block_bytes
-        for lane in loop(isa.lanes):
-            source = rows + (lane * blocks + block) * layout.block_bytes
-            for at, size in layout.units.items():
-                (packed + lane * size + at * isa.lanes).store((source + at).load(U32 if size == 4 else U16))
-        if layout.block_size > 1:
-            _rearrange_codes(Block(layout, packed, isa.lanes))
+        for size, units in groupby(layout.units, layout.units.get):
+            first, *others = units
+            whole = (1 + len(others)) // 4 * 16 if size == 4 else 0  # bytes that can go four words at a time
+            for at in loop(first + whole, 16, first) if whole else ():
+                transpose(block * layout.block_bytes + at, 4, 4)
+            for offset in (offset for offset in (first, *others) if offset >= first + whole):
+                transpose(block * layout.block_bytes + offset, layout.units[offset], 1)
+        _rearrange_codes(Block(layout, out + block * layout.panel_block_bytes, isa.lanes))
+
+
+def _interleaved(runs: list[Vector]) -> Vector:
+    return runs[0] if len(runs) == 1 else _interleaved(runs[::2]).interleave(_interleaved(runs[1::2]))
 
 
 def _rearrange_codes(block: Block) -> None:
