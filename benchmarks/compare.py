@@ -61,9 +61,21 @@ def llama_cpp_python(path: Path, threads: int, test: Test, flash_attention: bool
 
 def llama_bench(command: str, path: Path, threads: int, test: Test) -> float:
     """The program warms itself up, and times itself."""
-    sizes = f"-p {test.n_prompt} -n {test.n_gen} -t {threads} -r 1 -o json" + f" -d {test.n_depth}" * bool(test.n_depth)
-    output = subprocess.run([*shlex.split(command), "-m", path, *sizes.split()], capture_output=True, check=True).stdout
-    return json.loads(output)[0]["avg_ts"]
+
+    def run(arguments: str) -> list[float]:
+        words = [*shlex.split(command), "-m", path, *f"-t {threads} -r 1 -o json {arguments}".split()]
+        return [row["avg_ts"] for row in json.loads(subprocess.run(words, capture_output=True, check=True).stdout)]
+
+    prompt, generated, depth = test
+    if not depth:
+        return run(f"-p {prompt} -n {generated}")[0]
+    if "--n-depth" in subprocess.run([*shlex.split(command), "--help"], capture_output=True, text=True).stdout:
+        return run(f"-p {prompt} -n {generated} -d {depth}")[0]
+    # ik_llama.cpp has no depth option. It times generation after a prompt, and a deep prompt is a difference of two.
+    if generated:
+        return run(f"-p 0 -n 0 -gp {depth},{generated}")[0]
+    shorter, longer = run(f"-p {depth},{depth + prompt} -n 0")
+    return prompt / ((depth + prompt) / longer - depth / shorter)
 
 
 def compare(path: Path, test: Test, options: argparse.Namespace) -> dict:
