@@ -87,4 +87,9 @@ class CostModel:
 
 def _guessed_costs(candidate: Candidate) -> Sequence[float]:
     """For hardware that nobody has timed: a tile's loads and unpacking are shared by its rows and tokens."""
-    return (1e-11 * (1 + 4 / candidate.mr + 1 / candidate.nr), 1e-8, 1e-6, 1e-11, 0)
+    multiply_add = 1e-11 * (1 + 4 / candidate.mr + 1 / candidate.nr)
+    if "coopmat" in candidate.traits:  # matrix units are so fast that feeding them is most of the cost
+        multiply_add = 5e-13 * (1 + 64 / candidate.mr + 64 / candidate.nr)
+    split = candidate.split_k > 1  # partial sums are written, and added in a second pass
+    tile = 1e-8 + split * 4e-10 * candidate.mr * candidate.nr
+    return (multiply_add * (0.95 if "aligned" in candidate.traits else 1), tile, 1e-6 + split * 3e-6, 1e-11, 0)
