@@ -107,11 +107,11 @@ class VulkanBackend(KernelBackend):
     def _pick(self, costs: CostModel, shape: Shape) -> Candidate:
         """The cheapest that passes. Checking only those in line to be used keeps a first start short."""
         variants = self._variants(shape.type)
-        partials = 4 * padded(shape.m) * shape.n
+        most_slices = max(1, self.info.buffer_bytes // (4 * padded(shape.m) * shape.n))  # their sums share a buffer
         fitting = [
             c
-            for c in variants
-            if c.fits(shape.k) and (c.split_k == 1 or c.split_k * partials <= self.info.buffer_bytes)
+            for c, variant in variants.items()
+            if c.fits(shape.k) and c.split_k <= most_slices and self._verdicts.known(c, variant) is not False
         ]
         # F32 weights are chosen for their precision, which tiles would round away.
         exact = [c for c in fitting if "f16" not in c.traits] if shape.type == "F32" else []
@@ -127,7 +127,7 @@ class VulkanBackend(KernelBackend):
 
     def candidates(self, type_name: str) -> list[Candidate]:
         variants = self._variants(type_name)
-        unchecked = [pair for pair in variants.items() if not self._verdicts.is_known(*pair)]
+        unchecked = [pair for pair in variants.items() if self._verdicts.known(*pair) is None]
         kernels = [variant.kernel(type_name) for _, variant in unchecked]
         self._device.compile(
             kernels + [v.kernel(type_name, normed=True) for _, v in unchecked if isinstance(v, Vector)]

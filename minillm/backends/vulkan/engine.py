@@ -11,7 +11,7 @@ from minillm.backends.vulkan.constants import Constants
 from minillm.backends.vulkan.device import Buffer, Device
 from minillm.backends.vulkan.dispatch import Copy, Poison, Recording, Stage, download
 from minillm.backends.vulkan.fusion import Product, fuse
-from minillm.backends.vulkan.layout import Matrix
+from minillm.backends.vulkan.layout import Matrix, ceil_div
 from minillm.backends.vulkan.lowering import SHALLOW, TOKEN_BYTES, Lowering, Setup, StepShape, padded
 from minillm.backends.vulkan.products import split_products
 from minillm.backends.vulkan.state import StatePlan, VulkanState
@@ -20,12 +20,14 @@ from minillm.program import Program
 from minillm.quant.weights import Floats
 
 BATCH = 512
-_KEPT_RECORDINGS = 32
+_KEPT_STEPS = 32
+# Multiply-adds in one submission. Systems reset a GPU that is busy for seconds on end, and Ctrl-C acts only in between.
+_SUBMISSION_WORK, _SOFTWARE_SUBMISSION_WORK = 10**11, 10**9
 
 
 class _Step(NamedTuple):
-    recording: Recording
-    output: Floats  # lies in host memory that the recording writes
+    recordings: list[Recording]
+    output: Floats  # lies in host memory that the last recording writes
 
 
 class VulkanEngine(Engine):
@@ -46,6 +48,7 @@ class VulkanEngine(Engine):
         self._outputs = Buffer(device, 4 * padded(program.output.width), host=True).whole()
         constants, inputs = Constants(device, program), Buffer(device, size).whole()
         self._setup = Setup(device, program, levels, constants, plan, choose, inputs, pool=[], reuse=not poison)
+        self._weight_count = sum(weights.rows * weights.columns for weights in program.matrices)
         self._steps: dict[StepShape, _Step] = {}  # least recently used first
         Lowering(self._setup, StepShape(1, 1, 1, SHALLOW))  # uploads everything, so that a failure comes now
 
@@ -55,9 +58,10 @@ class VulkanEngine(Engine):
     def _run(self, spans: Sequence[Span]) -> Floats:
         shape = self._write_inputs(spans)
         step = self._steps[shape] = self._steps.pop(shape) if shape in self._steps else self._record(shape)
-        if len(self._steps) > _KEPT_RECORDINGS:
+        if len(self._steps) > _KEPT_STEPS:
             del self._steps[next(iter(self._steps))]
-        step.recording.run()
+        for recording in step.recordings:
+            recording.run()
         return step.output.copy()
 
     def _write_inputs(self, spans: Sequence[Span]) -> StepShape:
@@ -96,14 +100,17 @@ class VulkanEngine(Engine):
                 self._outputs = Buffer(setup.device, size, host=True).whole()
             stages.append(Stage("transfer", [Copy(region.part(0, size), self._outputs)]))
             output = np.ndarray((shape.wanted, width), np.float32, self._outputs.mapped, strides=(4 * stride, 4))
-        return _Step(Recording(setup.device, stages, stamps=range(len(stages) + 1) if timed else ()), output)
+        most_work = _SOFTWARE_SUBMISSION_WORK if setup.device.info.software else _SUBMISSION_WORK
+        length = ceil_div(len(stages), 1 + shape.tokens * self._weight_count // most_work)
+        pieces = [stages[first : first + length] for first in range(0, len(stages), length)]
+        return _Step([Recording(setup.device, p, stamps=range(len(p) + 1) if timed else ()) for p in pieces], output)
 
     def profile(self, spans: Sequence[Span]) -> dict[str, float]:
-        recording = self._record(self._write_inputs(spans), timed=True).recording
-        recording.run()
         totals: dict[str, float] = defaultdict(float)
-        for stage, seconds in zip(recording.stages, recording.seconds(), strict=True):
-            totals[stage.kind] += float(seconds)
+        for recording in self._record(self._write_inputs(spans), timed=True).recordings:
+            recording.run()
+            for stage, seconds in zip(recording.stages, recording.seconds(), strict=True):
+                totals[stage.kind] += float(seconds)
         return dict(totals)
 
     def partials(self) -> Floats | None:
@@ -111,7 +118,8 @@ class VulkanEngine(Engine):
         *_, step = self._steps.values()
         parts = [
             download(self._setup.device, part.sums).view(np.float32).reshape(part.slices, part.tokens, -1)
-            for stage in step.recording.stages
+            for recording in step.recordings
+            for stage in recording.stages
             for part in split_products(stage)
         ]
         return np.concatenate(parts, axis=2)[..., : self.program.output.width] if parts else None

@@ -4,7 +4,7 @@ A token's time goes mostly on barriers and on the first wait for memory after ea
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from minillm import program as ops
@@ -13,15 +13,11 @@ from minillm.program import Op, Program
 T = TypeVar("T", bound=Op)
 
 
-@dataclass(eq=False)
-class Product:
-    """Matmuls of one input, as one matrix: several side by side, or one with a residual, or a gated pair."""
-
+@dataclass(eq=False, kw_only=True)
+class _Chain:
     x: Op
-    norm: ops.Norm | None
-    matmuls: list[ops.Matmul]
     outputs: list[Op]
-    gate: ops.Gate | None = None
+    norm: ops.Norm | None = None
     residual: Op | None = None
 
     @property
@@ -29,22 +25,22 @@ class Product:
         return [self.x, self.residual] if self.residual else [self.x]
 
 
-@dataclass(eq=False)
-class Heads:
+@dataclass(eq=False, kw_only=True)
+class Product(_Chain):
+    """Matmuls of one input, after its norm: several side by side, or one with a residual, or a gated pair."""
+
+    matmuls: list[ops.Matmul]
+    gate: ops.Gate | None = None
+
+
+@dataclass(eq=False, kw_only=True)
+class Heads(_Chain):
     """An affine map, a norm and RoPE over runs of `size` columns, each optional; then a residual or a cache store."""
 
-    x: Op
     size: int
     affine: ops.Affine | None = None
-    norm: ops.Norm | None = None
     rope: ops.Rope | None = None
-    residual: Op | None = None
     cache_side: int | None = None  # 0 for keys and 1 for values, where the output is a Remember
-    outputs: list[Op] = field(default_factory=list)
-
-    @property
-    def inputs(self) -> list[Op]:
-        return [self.x, self.residual] if self.residual else [self.x]
 
 
 @dataclass(eq=False)
@@ -120,8 +116,8 @@ class _Fuser:
         whole_row = isinstance(x, ops.Norm) and len(x.gain) == x.width
         if isinstance(x, ops.Norm) and whole_row and all(isinstance(op, ops.Matmul) for op in self._readers[x]):
             self._absorbed.add(x)
-            return Product(x.x, x, matmuls, [output])
-        return Product(x, None, matmuls, [output])
+            return Product(x=x.x, norm=x, matmuls=matmuls, outputs=[output])
+        return Product(x=x, matmuls=matmuls, outputs=[output])
 
     def _stacked(self, op: ops.Matmul) -> list[Task]:
         if op.width % 4:  # the rows below it would not start on a quad
@@ -135,7 +131,7 @@ class _Fuser:
         return []
 
     def _heads(self, x: Op, size: int, output: Op) -> Heads:
-        task = Heads(x, size, outputs=[output])
+        task = Heads(x=x, size=size, outputs=[output])
 
         def absorb(kind: type[T]) -> T | None:
             op = task.x

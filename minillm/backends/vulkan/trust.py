@@ -40,8 +40,9 @@ class Verdicts:
                 temporary.write_text(json.dumps(self._known, indent=0, sort_keys=True))
         return self._known[key]
 
-    def is_known(self, candidate: Candidate, variant: Variant) -> bool:
-        return _key(candidate, variant) in self._known
+    def known(self, candidate: Candidate, variant: Variant) -> bool | None:
+        """The verdict, if there is one yet."""
+        return self._known.get(_key(candidate, variant))
 
     def product_is_right(self, candidate: Candidate, variant: Variant) -> bool:
         def check() -> bool:

@@ -101,8 +101,8 @@ class Tile:
 Variant = Vector | Tile
 
 VECTORS = (
+    Vector(threads=128, rows=8, tokens=1, depth=2),
     Vector(threads=32, rows=8, tokens=1, depth=2),
-    Vector(threads=64, rows=8, tokens=1, depth=2),
     Vector(threads=128, rows=4, tokens=1, depth=2),
     Vector(threads=256, rows=4, tokens=1, depth=3),
     Vector(threads=64, rows=8, tokens=2, depth=2),

@@ -54,9 +54,19 @@ def test_a_token_replays_one_recording(package, vulkan, tmp_path, monkeypatch):
     np.testing.assert_array_equal(run(engine, [1] * 9)[:3], first)
 
 
+def test_a_long_step_is_submitted_in_pieces(package, vulkan, tmp_path, monkeypatch):
+    program = tiny_program(tmp_path, "llama")
+    whole = run(vulkan.bind(program, 8), [8])
+    monkeypatch.setattr(package.engine, "_SUBMISSION_WORK", 10**5)
+    monkeypatch.setattr(package.engine, "_SOFTWARE_SUBMISSION_WORK", 10**5)
+    engine = vulkan.bind(program, 8)
+    np.testing.assert_array_equal(run(engine, [8]), whole)
+    assert all(len(step.recordings) > 4 for step in engine._steps.values())
+
+
 def test_a_llama_layer_takes_six_barriers(package, tmp_path):
     two, three = (len(package.fusion.fuse(tiny_program(tmp_path, "llama", layers=layers))) for layers in (2, 3))
-    assert three - two <= 7  # the last layer narrows to the wanted rows, at no cost
+    assert three - two == 6
 
 
 def test_a_lesser_device(package, tmp_path, monkeypatch):
