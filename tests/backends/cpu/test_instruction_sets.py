@@ -7,7 +7,10 @@ from minillm import program as ops
 from minillm.backends.base import Span
 from minillm.backends.cpu import CpuBackend, compiler, probes
 from minillm.backends.cpu.isa import ISAS, choose_isa, supported
+from minillm.backends.cpu.isa.portable import Isa, plus
+from minillm.backends.cpu.isa.x86 import Avx512
 from minillm.backends.cpu.variants import variants_of
+from minillm.backends.cpu.vector import I32, U32
 from minillm.errors import BackendError
 from minillm.quant.formats import BLOCK_FORMATS, FAST_TYPES
 from minillm.quant.weights import Weights
@@ -16,11 +19,32 @@ from minillm.selftest import checks
 DOT = {"avx2": "vpmaddubsw", "avxvnni": "{vex}\tvpdpbusd", "avx512": "vpdpbusd", "neon": "sdot"}
 
 
+class EmulatedAvx512(Avx512):
+    """The same lanes, layouts and tiles, with each of the three intrinsics written out as Intel defines it."""
+
+    name, triple, register_class, features = "emulated", choose_isa().triple, "", choose_isa().features
+    cpu, native_floats = "x86-64-v3" if "avx2" in supported() else "generic", choose_isa().native_floats
+    dot_halves, look_up = Isa.dot_halves, Isa.look_up
+    block_tiles = ((1, 1), (2, 2))
+
+    def dot(self, running, codes, activations):
+        words, signed = codes.view(U32), activations.view(I32)
+        for byte in range(4):
+            running = plus(running, (words >> 8 * byte & 0xFF).view(I32) * (signed << 24 - 8 * byte >> 24))
+        return running
+
+
 @pytest.fixture(params=ISAS)
 def backend(request):
     if request.param not in supported():
         pytest.skip(f"this CPU lacks {request.param}")
     return CpuBackend(2, request.param)
+
+
+def failures(backend):
+    results = [(check.name, check.run()) for check in checks(backend) if not check.name.startswith("F16_F32")]
+    assert len(results) > 50
+    return [name for name, result in results if not result.passed]
 
 
 @pytest.mark.parametrize("name", DOT)
@@ -37,9 +61,12 @@ def test_tiles_use_the_integer_dot_product_and_call_nothing(name, type_name):
 def test_lesser_sets_pass_the_selftest(backend):
     if backend.isa is choose_isa():
         pytest.skip("tests/selftest covers the best set")
-    results = [(check.name, check.run()) for check in checks(backend) if not check.name.startswith("F16_F32")]
-    assert len(results) > 50
-    assert [name for name, result in results if not result.passed] == []
+    assert failures(backend) == []
+
+
+def test_avx512s_layouts_pass_the_selftest_on_any_cpu(monkeypatch):
+    monkeypatch.setattr("minillm.backends.cpu.backend.choose_isa", lambda _: EmulatedAvx512())
+    assert failures(CpuBackend(2)) == []
 
 
 @pytest.mark.parametrize("type_name", FAST_TYPES)
