@@ -62,7 +62,7 @@ class CpuEngine(Engine):
         return dict(seconds)
 
     def partials(self) -> Floats | None:
-        width, rows = self.program.output.width, self._step.row_count[0]
+        width, rows = self.program.output.width, self._step.all_rows[1]
         return np.array([_matrix(part, width)[:rows] for part in self._plan.slices]) if self._plan.slices else None
 
 

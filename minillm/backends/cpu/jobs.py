@@ -13,6 +13,7 @@ native = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=Tru
 
 calls_at, call_at, span_at, run_at = map(records_of, (records.CALLS, records.CALL, records.SPAN, records.RUN))
 product_at, tile_at, heads_at = map(records_of, (records.PRODUCT, records.TILE, records.HEADS))
+extent_at = records_of(records.EXTENT)
 FLOAT, HALF = 4, 2  # bytes
 TASKS_A_THREAD = 4  # enough for a fast thread to relieve a slow one
 
@@ -30,35 +31,37 @@ def share_start(count: int, shares: int, share: int) -> int:
 
 @native
 def count_tasks(job: Any, step: Any, threads: int) -> int:
-    rows = word(job.rows_at, 0)
-    if rows == 0:
+    extent = extent_at(job.extent, 0)
+    count = extent.stop - extent.first
+    if count == 0:
         return 0
     if job.kind == MATMUL:
         product = product_at(job.details, 0)
-        tile = tile_at(word(product.choices, rows), 0)
-        return ceil_div(product.rows, tile.task_rows) * ceil_div(rows, tile.token_block)
+        tile = tile_at(word(product.choices, count), 0)
+        return ceil_div(product.rows, tile.task_rows) * ceil_div(count, tile.token_block)
     if job.kind == ATTENTION:
         heads = heads_at(job.details, 0)
-        units = step.run_count * heads.kv_heads
+        units = count * heads.kv_heads
         # Too few to occupy the threads, as when generating: share out the pages too.
         heads.pieces = step.page_count if units <= step.partials_count else 1
         return units * heads.pieces
     if job.kind == ROWS:
-        return min(rows, TASKS_A_THREAD * threads)
-    return step.span_count * calls_at(job.details, 0).parts
+        return min(count, TASKS_A_THREAD * threads)
+    return count * calls_at(job.details, 0).parts
 
 
 @native
 def run_task(job: Any, step: Any, task: int, thread: int) -> None:
-    rows = word(job.rows_at, 0)
+    extent = extent_at(job.extent, 0)
     if job.kind == MATMUL:
-        multiply(product_at(job.details, 0), rows, task)
+        multiply(product_at(job.details, 0), extent, task)
     elif job.kind == ATTENTION:
-        attend(heads_at(job.details, 0), step, task, thread)
+        attend(heads_at(job.details, 0), step, extent.first, task, thread)
     else:
         calls = calls_at(job.details, 0)
         if job.kind == ROWS:
-            first, stop = share_start(rows, job.tasks, task), share_start(rows, job.tasks, task + 1)
+            first = extent.first + share_start(extent.stop - extent.first, job.tasks, task)
+            stop = extent.first + share_start(extent.stop - extent.first, job.tasks, task + 1)
         else:
             span = span_at(step.spans, task // calls.parts)
             first, stop = span.first_row, span.first_row + span.rows
@@ -69,17 +72,17 @@ def run_task(job: Any, step: Any, task: int, thread: int) -> None:
 
 
 @native
-def multiply(product: Any, n: int, task: int) -> None:
+def multiply(product: Any, tokens: Any, task: int) -> None:
     """A block of rows by a block of tokens. Tiles may run past the last row and token, into padding."""
-    tile = tile_at(word(product.choices, n), 0)
+    tile = tile_at(word(product.choices, tokens.stop - tokens.first), 0)
     token_block, row_block = divmod(task, ceil_div(product.rows, tile.task_rows))
-    first_row, first_token = row_block * tile.task_rows, token_block * tile.token_block
+    first_row, first_token = row_block * tile.task_rows, tokens.first + token_block * tile.token_block
     for block in range(0, product.blocks, tile.k_blocks):
         blocks = min(tile.k_blocks, product.blocks - block)
         for row in range(first_row, min(first_row + tile.task_rows, product.rows), tile.rows):
             panel = row // tile.rows * tile.panels
             weights = product.weights + panel * product.panel_stride + block * product.panel_block_bytes
-            for token in range(first_token, min(first_token + tile.token_block, n), tile.tokens):
+            for token in range(first_token, min(first_token + tile.token_block, tokens.stop), tile.tokens):
                 out = product.out + token * product.out_stride + row * FLOAT
                 inputs = product.inputs + token * product.input_stride + block * product.input_block_bytes
                 strides = product.out_stride, product.panel_stride, product.input_stride
@@ -87,10 +90,10 @@ def multiply(product: Any, n: int, task: int) -> None:
 
 
 @native
-def attend(heads: Any, step: Any, task: int, thread: int) -> None:
+def attend(heads: Any, step: Any, first_run: int, task: int, thread: int) -> None:
     """One KV head against a run's queries, over all its pages or just one."""
     unit, piece = divmod(task, heads.pieces)
-    run, head = run_at(step.runs, unit // heads.kv_heads), unit % heads.kv_heads
+    run, head = run_at(step.runs, first_run + unit // heads.kv_heads), unit % heads.kv_heads
     first_page = first_seen(heads, run.position) // PAGE
     stop_page = ceil_div(run.position + run.rows, PAGE)
     split = heads.pieces > 1

@@ -36,6 +36,11 @@ class Plan:
         self.results: dict[Op, Buffer] = {}
         self._caches: dict[Op, dict[str, int]] = {}
         self._quantised: dict[tuple[Op, str], Buffer] = {}
+        # What no cache or memory depends on serves only the wanted rows. That is over half of a small Gemma 4.
+        self._remembered: set[Op] = set()
+        for op in reversed(program.ops):
+            if op in self._remembered or isinstance(op, ops.Remember | ops.ShortConv | ops.DeltaNet):
+                self._remembered.update([op, *op.inputs])
         for op in program.ops:
             self.results[op] = self._lower(op, *(self.results[source] for source in op.inputs))
 
@@ -66,7 +71,7 @@ class Plan:
             case ops.Slice():
                 return self._rows(op, rows.scale, x=Operand(x, x.stride, offset=op.start * _FLOAT), factor=1.0)
             case ops.Wanted():
-                return self._rows(op, rows.scale, after=x, x=Operand(x, x.stride, step.wanted_rows), factor=1.0)
+                return self._rows(op, rows.scale, x=Operand(x, x.stride, step.wanted_rows), factor=1.0)
             case ops.Rope():
                 return self._rope(op, x)
             case ops.Remember():
@@ -91,18 +96,23 @@ class Plan:
         # The extra line keeps rows of a power-of-two width out of one cache set.
         return Buffer(round_up(op.width, self._isa.row_multiple) * _FLOAT + _LINE)
 
-    def _row_count(self, op: Op) -> np.ndarray:
-        return self._step.wanted_count if op in self._program.narrowed else self._step.row_count
+    def _extent(self, op: Op) -> np.ndarray:
+        if op in self._program.narrowed:
+            return self._step.narrowed_rows
+        return self._step.all_rows if op in self._remembered else self._step.late_rows
 
     def _rows(self, op: Op, function: Callable[..., None], *settings: Any, **arguments: Any) -> Buffer:
         """Call a kernel for each row; with `parts`, for each part of each sequence's rows in order."""
-        kind = records.SEQUENCES if "parts" in arguments else records.ROWS
-        parts, after = arguments.pop("parts", 1), arguments.pop("after", None)
-        arguments = {"out": self._buffer(op), "width": op.width} | arguments
-        label = "embed" if isinstance(op, ops.Embed) else function.__name__
+        kind, extent = (
+            (records.SEQUENCES, self._step.spans) if "parts" in arguments else (records.ROWS, self._extent(op))
+        )
+        parts = arguments.pop("parts", 1)
+        out = arguments.setdefault("out", self._buffer(op))
+        arguments["width"] = op.width
+        label = "embed" if function is convert.dequantise else function.__name__
         kernel = Kernel(function, settings)
-        self.work.append(Work(kind, label, self._row_count(op), arguments["out"], arguments, kernel, parts, after))
-        return arguments["out"]
+        self.work.append(Work(kind, label, extent, out, arguments, kernel, parts))
+        return out
 
     def _matmul(self, op: ops.Matmul, x: Buffer) -> Buffer:
         matrix = self._matmuls.matrices[op.weights]
@@ -110,7 +120,7 @@ class Plan:
         if matrix.type not in FLOAT_TYPES:
             if (op.x, matrix.type) not in self._quantised:
                 out = Buffer(round_up(matrix.blocks * layout.input_block_bytes, _LINE))
-                self._rows(op, convert.quantise, matrix.type, out=out, x=x, width=op.x.width)
+                self._rows(op.x, convert.quantise, matrix.type, out=out, x=x)
                 self._quantised[op.x, matrix.type] = out
             x = self._quantised[op.x, matrix.type]
 
@@ -119,7 +129,7 @@ class Plan:
         edges = [matrix.blocks * index // count for index in range(count + 1)]
         for out, (first, stop) in zip(slices, pairwise(edges), strict=True):
             fields = matrix.product(layout, out, x, first, stop) | {"choices": self._matmuls.choices(matrix)}
-            self.work.append(Work(records.MATMUL, f"matmul {matrix.type}", self._row_count(op), out, fields))
+            self.work.append(Work(records.MATMUL, f"matmul {matrix.type}", self._extent(op), out, fields))
         total = slices[0]
         for partial in slices[1:]:
             total, self.slices = self._rows(op, rows.add, x=total, y=partial, factor=1.0), slices
@@ -174,7 +184,8 @@ class Plan:
             **self._matmuls.attention_tiles,
         }
         self._step.make_room_for(op.group, fields["padded_size"], fields["most_queries"])
-        self.work.append(Work(records.ATTENTION, "attention", self._step.row_count, out, fields, after=remembered))
+        runs = self._step.all_runs if op in self._remembered else self._step.late_runs
+        self.work.append(Work(records.ATTENTION, "attention", runs, out, fields, after=remembered))
         return out
 
 

@@ -1,5 +1,7 @@
 """The quick check that a kernel passes before it enters the cache: a tiny program, beside the reference backend."""
 
+from typing import Any
+
 import numpy as np
 
 from minillm import program as ops
@@ -18,7 +20,7 @@ _TOLERANCE = 1e-4  # of the largest result. f32 rounding over these sizes stays 
 def probe(kernel: Kernel) -> Program:
     """A program that runs the kernel."""
     rng = np.random.default_rng(0)
-    setting = kernel.settings[0] if kernel.settings else None
+    setting: Any = kernel.settings[0] if kernel.settings else None
 
     def floats(*shape: int) -> np.ndarray:
         return rng.standard_normal(shape, np.float32)

@@ -18,7 +18,7 @@ def _record(fields: str) -> np.dtype:
 def words(kind: np.dtype, fields: dict[str, Any]) -> list[int]:
     """A record's words. Fields that are not named are zero."""
     record = dict.fromkeys(kind.names or (), 0) | fields
-    assert len(record) == len(kind)
+    assert 8 * len(record) == kind.itemsize, "a field is misspelt"
     return list(record.values())
 
 
@@ -29,7 +29,10 @@ def make(kind: np.dtype, fields: dict[str, Any]) -> np.ndarray:
 
 # A stage's jobs are independent of each other, and each splits into tasks that any thread may take.
 STAGE = _record("jobs job_count")
-JOB = _record("kind details rows_at tasks")  # rows_at is where this step's row count is; the leader sets tasks
+JOB = _record("kind details extent tasks")  # the leader sets tasks at each step
+EXTENT = _record(
+    "first stop"
+)  # the rows that a job covers in this step; for attention the RUNs, for SEQUENCES the SPANs
 
 # ROWS makes its calls in order for each row. SEQUENCES goes through a span's rows in order for each part.
 CALLS = _record("calls call_count parts")
@@ -47,10 +50,7 @@ HEADS = _record(
     "tiles most_queries softmax merge pieces"
 )
 
-STEP = _record(
-    "rows wanted span_count run_count page_count spans runs lanes "
-    "scratch scratch_stride partials partials_stride partials_count finished"
-)
+STEP = _record("page_count spans runs lanes scratch scratch_stride partials partials_stride partials_count finished")
 SPAN = _record("first_row rows")
 RUN = _record("first_row rows position pages")  # up to RUN_TOKENS rows of a span; pages is its table of addresses
 

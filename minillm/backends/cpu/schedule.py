@@ -28,6 +28,7 @@ class Buffer:
     stride: int
     written: int = 0  # in this stage
     last_read: int = 0
+    extent: np.ndarray | None = None  # of the work that writes it
     data: np.ndarray = field(init=False)
 
     @cached_property
@@ -36,11 +37,11 @@ class Buffer:
 
 
 class Operand(NamedTuple):
-    """For a row, the address or number `base + offset + stride * index[row]`. With no index, it is the row itself."""
+    """For a row, the address or number `base + offset + stride * by_row[row]`; by default `stride * row`."""
 
     base: Buffer | np.ndarray | int
     stride: int = 0
-    index: np.ndarray | None = None
+    by_row: np.ndarray | None = None
     offset: int = 0
 
 
@@ -48,13 +49,13 @@ class Operand(NamedTuple):
 class Work:
     kind: int  # of job
     label: str  # for profiles
-    rows: np.ndarray  # holds the step's count of rows
+    extent: np.ndarray  # an EXTENT, which each step sets
     out: Buffer | None
     # A kernel's arguments by name, or a PRODUCT's or HEADS' fields. A Buffer stands for its address.
     arguments: dict[str, Any]
     kernel: Kernel | None = None
     parts: int = 1
-    after: Buffer | None = None  # written by other threads, so it needs a barrier even between pieces of row work
+    after: Buffer | None = None  # not an argument, but must be written first
 
 
 class Schedule:
@@ -91,7 +92,7 @@ class Schedule:
     def _stage(self, stage: list[Work]) -> dict[str, int]:
         chains: dict[int, list[Work]] = defaultdict(list)
         for piece in stage:
-            chains[id(piece.rows if piece.kind == records.ROWS else piece)].append(piece)
+            chains[id(piece.extent if piece.kind == records.ROWS else piece)].append(piece)
         return {"jobs": self._store(records.JOB, *map(self._job, chains.values())), "job_count": len(chains)}
 
     def _job(self, chain: list[Work]) -> dict[str, int]:
@@ -102,7 +103,7 @@ class Schedule:
         else:
             fields = {name: self._word(value) for name, value in first.arguments.items()}
             details = self._store(records.PRODUCT if first.kind == records.MATMUL else records.HEADS, fields)
-        return {"kind": first.kind, "details": details, "rows_at": address(first.rows)}
+        return {"kind": first.kind, "details": details, "extent": address(first.extent)}
 
     def _call(self, piece: Work) -> dict[str, int]:
         assert piece.kernel
@@ -113,7 +114,11 @@ class Schedule:
     def _operand(self, value: Any) -> tuple[int, int, int]:
         if not isinstance(value, Operand):
             value = Operand(value, value.stride if isinstance(value, Buffer) else 0)
-        return self._word(value), value.stride, self._identity_address if value.index is None else address(value.index)
+        return (
+            self._word(value),
+            value.stride,
+            self._identity_address if value.by_row is None else address(value.by_row),
+        )
 
     def _store(self, kind: np.dtype, *fields: dict[str, int]) -> int:
         return self._append([word for record in fields for word in records.words(kind, record)])
@@ -147,11 +152,13 @@ def _into_stages(work: Sequence[Work]) -> dict[int, list[Work]]:
         values = (value.base if isinstance(value, Operand) else value for value in piece.arguments.values())
         sources = [value for value in (*values, piece.after) if isinstance(value, Buffer) and value is not piece.out]
         by_rows = piece.kind == records.ROWS
-        number = max((source.written + (not by_rows or source is piece.after) for source in sources), default=0)
+        # Only row work over the same rows is sure to find its input written by its own thread.
+        number = max((x.written + (not by_rows or x.extent is not piece.extent) for x in sources), default=0)
         number += number % 2 == by_rows
         stages[number].append(piece)
         for source in sources:
             source.last_read = max(source.last_read, number)
         if piece.out:
+            piece.out.extent = piece.extent
             piece.out.written, piece.out.last_read = number, -1  # never reused unless something reads it
     return dict(sorted(stages.items()))

@@ -1,6 +1,8 @@
 """What changes from one step to the next, and what a sequence keeps between them."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -59,8 +61,10 @@ class Step:
         fields = {"spans": address(self._spans), "runs": address(self._runs), "finished": address(self._finished)}
         self._record = records.make(records.STEP, fields | {"lanes": lanes, "partials_count": self._partials_count})
         self.address = address(self._record)
-        self._counts = self._record.view(np.int64)[:5]
-        self.row_count, self.wanted_count = self._record["rows"], self._record["wanted"]
+        self._page_count = self._record["page_count"]
+        # Late rows and runs are those from the first wanted row on. Narrowed rows are the wanted ones, moved together.
+        self._extents = np.zeros((6, 2), np.int64)
+        self.all_rows, self.late_rows, self.narrowed_rows, self.all_runs, self.late_runs, self.spans = self._extents
         self._scratch_bytes = self._page_result_bytes = self._page_room = 0
 
     def make_room_for(self, group: int, padded_size: int, spare_queries: int) -> None:
@@ -72,7 +76,8 @@ class Step:
         """Describe a step to the native loops. Returns the number of wanted rows."""
         rows: list[tuple[int, int, int, int]] = []
         wanted: list[int] = []
-        runs = page_count = 0
+        runs: list[tuple[int, int, int, int]] = []
+        page_count = 0
         for index, (state, start, tokens, wanted_count) in enumerate(spans):
             first_row, stop = len(rows), start + len(tokens)
             state.grow(stop)
@@ -82,13 +87,22 @@ class Step:
             rows += [(token, at % PAGE, pages[at // PAGE], memory) for at, token in enumerate(tokens, start)]
             wanted += range(len(rows) - wanted_count, len(rows))
             self._spans[index] = first_row, len(tokens)
-            for at in range(start, stop, RUN_TOKENS):
-                self._runs[runs] = first_row + at - start, min(RUN_TOKENS, stop - at), at, state.page_table_address
-                runs += 1
+            edges = [
+                *range(start, stop - wanted_count, RUN_TOKENS),
+                *range(stop - wanted_count, stop, RUN_TOKENS),
+                stop,
+            ]
+            runs += [(first_row + at - start, end - at, at, state.page_table_address) for at, end in pairwise(edges)]
             page_count = max(page_count, -(-stop // PAGE))
         self._table.T[: len(rows), :4] = rows
         self.wanted_rows[: len(wanted)] = wanted
-        self._counts[:] = len(rows), len(wanted), len(spans), runs, page_count
+        self._runs[: len(runs)] = runs
+        late_row = wanted[0] if wanted else len(rows)
+        self._extents.T[:] = (
+            (0, late_row, 0, 0, bisect_left(runs, (late_row,)), 0),
+            (len(rows), len(rows), len(wanted), len(runs), len(runs), len(spans)),
+        )
+        self._page_count[0] = page_count
         if page_count > self._page_room:
             self._grow_working_memory(2 * page_count)
         return len(wanted)

@@ -30,7 +30,10 @@ class Team:
         self._enter = partial(_ENTRY(library.address(None)), _UNREAD, _UNREAD)
         self._lock = threading.Lock()
         self._counters = counters = allocate((threads + 1) * records.SHARE_BYTES)
-        yield_cpu = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+        if sys.platform == "win32":
+            yield_cpu = ctypes.windll.kernel32.SwitchToThread
+        else:
+            yield_cpu = ctypes.CDLL(None).sched_yield
         fields = {
             "threads": threads,
             "done": address(counters),
@@ -61,7 +64,7 @@ class Team:
 
     def for_rows(self, count: int, kernel: Kernel, /, **arguments: Any) -> float:
         """Call one kernel for `count` rows, outside any program. Returns the seconds it took."""
-        work = Work(records.ROWS, "", np.array([count]), None, arguments, kernel)
+        work = Work(records.ROWS, "", np.array([0, count]), None, arguments, kernel)
         schedule = Schedule([work], self.library, count)
         return self.time(0, schedule.stages, 1)
 

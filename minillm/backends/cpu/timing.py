@@ -44,7 +44,7 @@ class MatmulTimer:
             buffer.data.view(np.float32)[:] = 1
 
         repeats = int(np.clip(_LEAST_WORK * self._team.threads / (m * k * (n + 8)), 1, _MOST_REPEATS))
-        rows = np.array([n])
+        rows = np.array([0, n])
         seconds = np.zeros((rounds, len(variants)))
         for round_, index in np.ndindex(rounds, len(variants)):
             tile = variants[index].record(self._team.library)

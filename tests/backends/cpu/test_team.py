@@ -86,3 +86,14 @@ def test_less_than_a_core_still_gets_a_thread(monkeypatch):
 def test_absurd_thread_counts_are_refused():
     with pytest.raises(InputError, match="threads must be from 1 to"):
         CpuBackend(10**6)
+
+
+def test_work_that_no_cache_needs_skips_the_rows_before_the_first_wanted():
+    x = source(32, 1)
+    mixed = ops.Attention(ops.Affine(x, 2), ops.Remember(x, x, 16), 1)
+    program = ops.Program(ops.Matmul(mixed, random_weights("Q8_0", 40, 32, np.random.default_rng(0))))
+    engine, tokens = CpuBackend(2).bind(program, 30, poison=True), [index * 7 % 50 for index in range(30)]
+    spans = [Span(engine.new_state(), 0, tokens, wanted) for wanted in (0, 3, 1)]
+    assert np.array_equal(engine.step(spans), run(CpuBackend(2), program, 30, 30)[[27, 28, 29, 29]])
+    written = np.isfinite(engine._plan.results[mixed].data.view(np.float32).reshape(engine.batch + 8, -1)[:90, 0])
+    assert written.tolist() == [False] * 57 + [True] * 33
