@@ -279,7 +279,7 @@ def _inputs_first(output: Op) -> Iterator[Op]:
     """Depth first, with its own stack, since a deep model would exhaust Python's."""
     seen, stack = {output}, [(output, iter(output.inputs))]
     while stack:
-        op, sources = stack[-1]
+        _, sources = stack[-1]
         source = next((source for source in sources if source not in seen), None)
         if source is None:
             yield stack.pop()[0]
