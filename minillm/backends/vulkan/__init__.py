@@ -9,7 +9,7 @@ from minillm.errors import BackendError
 try:
     import vulkan  # noqa: F401
 except ImportError:
-    raise BackendError("the Vulkan backend is not installed; run: pip install 'minillm[vulkan]'") from None
+    raise BackendError("the Vulkan backend needs the vulkan package; run: pip install vulkan") from None
 except OSError:
     raise BackendError(
         "the Vulkan loader was not found; install your GPU's driver (on Debian and Ubuntu also libvulkan1, "

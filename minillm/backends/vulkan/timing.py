@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from minillm.backends.vulkan.device import Arena, Buffer, Device
 from minillm.backends.vulkan.dispatch import Copy, Recording, Stage, download, run_once, upload
-from minillm.backends.vulkan.layout import Matrix
+from minillm.backends.vulkan.layout import Matrix, ceil_div
 from minillm.backends.vulkan.lowering import padded
 from minillm.backends.vulkan.products import Operands, Rows, product_stages
 from minillm.backends.vulkan.variants import Variant
@@ -48,9 +48,13 @@ def time_products(device: Device, shape: Shape, choices: Sequence[tuple[Variant,
     evict = Stage("evict", [_large_copy(arena, device)])
     scratch = cache(lambda size, turn: arena.take(size))  # products run one after another, so they share
 
+    def timed_tokens(variant: Variant) -> int:
+        """A software driver is very slow, and takes as long again for each block of tokens, so one is timed."""
+        return min(n, variant.tokens) if device.info.software else n
+
     def stages(matrix: Matrix, variant: Variant, slices: int) -> list[Stage]:
-        turns = count()
-        return product_stages(Operands(matrix, x, y, n), variant, slices, lambda size: scratch(size, next(turns)))
+        operands, turns = Operands(matrix, x, y, timed_tokens(variant)), count()
+        return product_stages(operands, variant, slices, lambda size: scratch(size, next(turns)))
 
     # A timestamp has its own cost, so only the ends of the timed run get one.
     recordings = []
@@ -63,7 +67,7 @@ def time_products(device: Device, shape: Shape, choices: Sequence[tuple[Variant,
     for turn, index in np.ndindex(seconds.shape):
         recordings[index].run()
         seconds[turn, index] = recordings[index].seconds()[0] / repeats
-    return seconds.min(axis=0).tolist()
+    return (seconds.min(axis=0) * [ceil_div(n, timed_tokens(variant)) for variant, _ in choices]).tolist()
 
 
 def round_trip(device: Device, data: NDArray, pinned: bool) -> tuple[NDArray, float, float]:

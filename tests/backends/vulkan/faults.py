@@ -7,10 +7,10 @@ def plant_unwritten_rows(monkeypatch, folder, size):
     from minillm.backends.vulkan.variants import COOPERATIVE_TILES, SCALAR_TILES
 
     monkeypatch.setenv("MINILLM_CACHE", str(folder))
-    rows = {tile.rows for tile in SCALAR_TILES + COOPERATIVE_TILES if tile.size == size}
+    shapes = {(tile.rows, tile.tokens) for tile in SCALAR_TILES + COOPERATIVE_TILES if tile.size == size}
 
     def broken(kernel):
-        if not kernel.shader.startswith("matmul") or kernel.constants[14] not in rows:
+        if not kernel.shader.startswith("matmul") or kernel.constants[14:16] not in shapes:
             return kernel
         # With a workgroup too small, as if the driver had ignored that constant, the last patches have no thread.
         return kernel._replace(constants=(kernel.constants[0] // 2, *kernel.constants[1:]))

@@ -77,7 +77,7 @@ def test_a_machine_without_a_gpu_does_not_load_vulkan():
 @pytest.mark.parametrize(
     ("sabotage", "message"),
     [
-        ("import sys; sys.modules['vulkan'] = None", "pip install 'minillm[vulkan]'"),
+        ("import sys; sys.modules['vulkan'] = None", "pip install vulkan"),
         (
             "import sys, types; sys.modules['vulkan._vulkancache'] = "
             "types.SimpleNamespace(ffi=types.SimpleNamespace(dlopen=lambda name: open('')))",
