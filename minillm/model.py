@@ -106,6 +106,7 @@ class Model:
     ) -> Generation:
         """Answer a conversation. What it shares with the previous prompt and answer is not computed again."""
         settings = self._defaults.updated(options)
+        self._template.require(tools=tools, reasoning=reasoning)
         reasoning = settings.allow_reasoning(reasoning)
         return self._start(self._template.encode(messages, tools=tools, reasoning=reasoning), settings)
 
@@ -127,6 +128,7 @@ class Model:
     ) -> list[Generation]:
         """Finish `chat` for each conversation, with `parallel` of them sharing each step."""
         settings = self._defaults.updated(options)
+        self._template.require(reasoning=reasoning)
         reasoning = settings.allow_reasoning(reasoning)
         return self._finish(
             [self._template.encode(each, reasoning=reasoning) for each in conversations], settings, parallel
@@ -136,6 +138,8 @@ class Model:
         """Free the weights, threads and caches now. Dropping the model does so too."""
         self._scheduler.clear()
         self._runner.close()
+        self._backend.close()
+        vars(self).pop("_file", None)  # Windows cannot delete or replace a file that is mapped
 
     def __enter__(self) -> "Model":
         return self

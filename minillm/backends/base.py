@@ -74,7 +74,7 @@ class Engine(ABC):
         return None
 
     def close(self) -> None:  # noqa: B027
-        """Free threads and device memory now. Dropping the engine does so too."""
+        """Free device memory now. Dropping the engine does so too."""
 
 
 class Limits(NamedTuple):
@@ -91,6 +91,9 @@ class Backend(ABC):
 
     @abstractmethod
     def bind(self, program: Program, context: int) -> Engine: ...
+
+    def close(self) -> None:  # noqa: B027
+        """End the backend's threads now. Dropping it and its engines does so too."""
 
 
 class KernelBackend(Backend):

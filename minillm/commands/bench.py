@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from minillm.commands.options import BackendName, Context, Device
+from minillm.commands.options import BackendName, Context, Device, ListDevices
 from minillm.commands.tables import as_csv, as_json, markdown
 from minillm.commands.terminal import note, show
 from minillm.errors import ContextError, InputError
@@ -40,6 +40,7 @@ def bench(
     context: Context = None,
     backend: BackendName = "auto",
     device: Device = None,
+    list_devices: ListDevices = False,
 ) -> None:
     """Measure prompt and generation speed, as llama-bench does, beside this machine's limits.
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from minillm.commands.options import BackendName, Device, Threads
+from minillm.commands.options import BackendName, Device, ListDevices, Threads
 from minillm.commands.tables import markdown
 from minillm.commands.terminal import show
 from minillm.errors import InputError
@@ -22,10 +22,11 @@ def tune(
     threads: Threads = None,
     backend: BackendName = "auto",
     device: Device = None,
+    list_devices: ListDevices = False,
     repetitions: Annotated[int, typer.Option("-r", "--repetitions", min=1, help="Timings of each close rival.")] = 9,
     output: Annotated[Literal["text", "json"], typer.Option("-o", "--output", help="The report's format.")] = "text",
     save_to: Annotated[
-        Path | None, typer.Option(help="Write the profile here, and not where minillm reads it.")
+        Path | None, typer.Option(dir_okay=False, help="Write the profile here, and not where minillm reads it.")
     ] = None,
 ) -> None:
     """Time the matmul kernels on this machine, so that the fastest is picked for each shape.
@@ -52,8 +53,9 @@ def tune(
     opened = open_backend(backend, threads=threads, device=device)
     if not isinstance(opened, KernelBackend):
         raise InputError(f"the {backend} backend has no kernels to tune")
-    fitted, report = tune_backend(opened, types, repetitions)
     path = save_to or user_profile(opened.hardware)
+    path.parent.mkdir(parents=True, exist_ok=True)  # fails now, and not after the measuring
+    fitted, report = tune_backend(opened, types, repetitions)
     provenance = {"made_by": "minillm tune", "date": date.today().isoformat(), "hardware": opened.description}
     save_profile(path, fitted.costs, provenance)
 

@@ -7,7 +7,7 @@ from minillm.quant.types import TYPES
 from minillm.quant.weights import Weights
 
 
-def random_weights(type_name: str, rows: int, columns: int, rng: np.random.Generator) -> Weights:
+def random_weights(type_name: str, rows: int, columns: int, rng: "np.random.Generator") -> Weights:
     """Every code and scale occurs. The mean is near 0 and the variance near 1 / columns, so outputs stay near 1."""
     kind = TYPES[type_name]
     if type_name not in BLOCK_FORMATS:

@@ -9,6 +9,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from minillm.backends.base import KernelBackend, Limits
+from minillm.backends.cpu import timing
 from minillm.backends.cpu.cores import default_threads
 from minillm.backends.cpu.engine import CpuEngine
 from minillm.backends.cpu.isa import choose_isa
@@ -48,6 +49,15 @@ class CpuBackend(KernelBackend):
         for _ in track([] if self._library.is_loaded(None) else [None], "Compiling the thread team (first run only)"):
             self._library.address(None)
         return Team(self.threads, self._library)
+
+    @cached_property
+    def _timer(self) -> timing.MatmulTimer:
+        return timing.MatmulTimer(self._team)
+
+    def close(self) -> None:
+        vars(self).pop("_timer", None)
+        if team := vars(self).pop("_team", None):
+            team.close()
 
     def bind(
         self, program: Program, context: int, *, force: Candidate | None = None, poison: bool = False
@@ -101,13 +111,9 @@ class CpuBackend(KernelBackend):
             warnings.warn(f"the kernel {kernel.name} failed its check and will not be used", stacklevel=1)
 
     def time_matmul(self, shape: Shape, candidates: Sequence[Candidate], rounds: int) -> list[float]:
-        from minillm.backends.cpu import timing
-
-        return timing.time_matmul(self._team, shape, [self._own(candidate) for candidate in candidates], rounds)
+        return self._timer.time(shape, [self._own(candidate) for candidate in candidates], rounds)
 
     def measure_limits(self) -> Limits:
-        from minillm.backends.cpu import timing
-
         return timing.measure_limits(self._team)
 
     def activation_block(self, type_name: str) -> int:

@@ -88,10 +88,6 @@ def loops_module(isa: Isa) -> Any:
     return module
 
 
-def undefined_symbols(module: Any) -> set[str]:
-    return {f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")}
-
-
 def _retargeted(source: str, isa: Isa) -> Any:
     module = llvm.parse_assembly(source)
     module.triple, module.data_layout = target_machine(isa).triple, str(target_machine(isa).target_data)

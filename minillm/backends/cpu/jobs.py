@@ -6,7 +6,7 @@ from numba import njit
 
 from minillm.backends.cpu import records
 from minillm.backends.cpu.intrinsics import call, copy_bytes, fetch_add, records_of, word
-from minillm.backends.cpu.records import ATTENTION, MATMUL, PAGE, ROWS, RUN_TOKENS, SUMMARY_FLOATS
+from minillm.backends.cpu.records import ATTENTION, FLOAT, HALF, MATMUL, PAGE, ROWS, RUN_TOKENS, SUMMARY_FLOATS
 
 # No allocation and no exceptions, so the object code needs neither Numba nor Python.
 native = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
@@ -14,7 +14,6 @@ native = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=Tru
 calls_at, call_at, span_at, run_at = map(records_of, (records.CALLS, records.CALL, records.SPAN, records.RUN))
 product_at, tile_at, heads_at = map(records_of, (records.PRODUCT, records.TILE, records.HEADS))
 extent_at = records_of(records.EXTENT)
-FLOAT, HALF = 4, 2  # bytes
 TASKS_A_THREAD = 4  # enough for a fast thread to relieve a slow one
 
 

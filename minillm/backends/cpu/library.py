@@ -30,7 +30,8 @@ class Library:
         self._kernel_folder = folder / _fingerprint(isa, _KERNEL_SOURCES)
         self._loops_folder = folder / _fingerprint(isa, _LOOPS_SOURCES)
         self._lock = threading.RLock()
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), compiler.target_machine(isa))
+        machine = compiler.target_machine.__wrapped__(isa)  # a new one, since the engine takes ownership of it
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
         self._addresses: dict[str, int] = {}
         self._unproven: dict[str, bytes] = {}
 
@@ -78,10 +79,12 @@ class Library:
 
 
 _library = cache(Library)  # kept for the life of the process, since threads may be running its code
+_opening = threading.Lock()
 
 
 def open_library(isa: Isa) -> Library:
-    return _library(isa, cache_folder() / "cpu")
+    with _opening:
+        return _library(isa, cache_folder() / "cpu")
 
 
 def _name(kernel: Kernel | None) -> str:

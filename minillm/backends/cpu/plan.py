@@ -13,13 +13,12 @@ from minillm.backends.cpu.kernels import Kernel, attention, convert, recurrent, 
 from minillm.backends.cpu.kernels.layout import layout_of
 from minillm.backends.cpu.matmuls import Matmuls
 from minillm.backends.cpu.memory import round_up
-from minillm.backends.cpu.records import PAGE
+from minillm.backends.cpu.records import FLOAT, HALF, PAGE
 from minillm.backends.cpu.schedule import Buffer, Operand, Work
 from minillm.backends.cpu.step import Step
 from minillm.program import Op, Program, Rotation
 from minillm.quant.formats import FLOAT_TYPES
 
-_FLOAT, _HALF = 4, 2  # bytes
 _LINE = 64
 
 
@@ -69,7 +68,7 @@ class Plan:
             case ops.Softcap():
                 return self._rows(op, rows.softcap, x=x, cap=float(op.cap))
             case ops.Slice():
-                return self._rows(op, rows.scale, x=Operand(x, x.stride, offset=op.start * _FLOAT), factor=1.0)
+                return self._rows(op, rows.scale, x=Operand(x, x.stride, offset=op.start * FLOAT), factor=1.0)
             case ops.Wanted():
                 return self._rows(op, rows.scale, x=Operand(x, x.stride, step.wanted_rows), factor=1.0)
             case ops.Rope():
@@ -94,7 +93,7 @@ class Plan:
 
     def _buffer(self, op: Op) -> Buffer:
         # The extra line keeps rows of a power-of-two width out of one cache set.
-        return Buffer(round_up(op.width, self._isa.row_multiple) * _FLOAT + _LINE)
+        return Buffer(round_up(op.width, self._isa.row_multiple) * FLOAT + _LINE)
 
     def _extent(self, op: Op) -> np.ndarray:
         if op in self._program.narrowed:
@@ -142,13 +141,13 @@ class Plan:
 
     def _memory(self, floats: int) -> Operand:
         offset = self.memory_bytes
-        self.memory_bytes += round_up(floats * _FLOAT, _LINE)
+        self.memory_bytes += round_up(floats * FLOAT, _LINE)
         return Operand(offset, 1, self._step.memories)
 
     def _rope(self, op: ops.Rope, x: Buffer) -> Buffer:
         pairs = len(op.rotation.frequencies)
         if op.rotation not in self.rope_tables:
-            self.rope_tables[op.rotation] = self._in_page(PAGE * 2 * pairs * _FLOAT)
+            self.rope_tables[op.rotation] = self._in_page(PAGE * 2 * pairs * FLOAT)
         table, slot = Operand(self.rope_tables[op.rotation], 1, self._step.pages), Operand(0, 1, self._step.slots)
         return self._rows(
             op, rows.rope, op.rotation.neox, x=x, table=table, slot=slot, head_size=op.head_size, pairs=pairs
@@ -157,8 +156,8 @@ class Plan:
     def _remember(self, op: ops.Remember, keys: Buffer, values: Buffer) -> Buffer:
         # A head's values follow its keys, so that attention reads one stream.
         padded_size = round_up(op.head_size, self._isa.row_multiple)
-        key_bytes = PAGE * op.head_size * _HALF
-        shape = {"head_size": op.head_size, "head_stride": key_bytes + PAGE * padded_size * _HALF}
+        key_bytes = PAGE * op.head_size * HALF
+        shape = {"head_size": op.head_size, "head_stride": key_bytes + PAGE * padded_size * HALF}
         keys_at = self._in_page(op.heads * shape["head_stride"])
         self._caches[op] = shape | {"keys_at": keys_at, "values_at": keys_at + key_bytes, "padded_size": padded_size}
         key_page, value_page = (Operand(at, 1, self._step.pages) for at in (keys_at, keys_at + key_bytes))

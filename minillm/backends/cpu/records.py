@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+FLOAT, HALF = 4, 2  # bytes
 PAGE = 256  # positions in a page of the KV cache
 RUN_TOKENS = 12  # tokens whose queries share one pass over the cache
 SUMMARY_FLOATS = 16  # room after each partial result of attention, for its peak and sum

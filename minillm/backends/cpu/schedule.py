@@ -155,6 +155,8 @@ def _into_stages(work: Sequence[Work]) -> dict[int, list[Work]]:
         # Only row work over the same rows is sure to find its input written by its own thread.
         number = max((x.written + (not by_rows or x.extent is not piece.extent) for x in sources), default=0)
         number += number % 2 == by_rows
+        while piece.kind == records.ATTENTION and any(other.kind == piece.kind for other in stages[number]):
+            number += 2  # they would share its working memory
         stages[number].append(piece)
         for source in sources:
             source.last_read = max(source.last_read, number)

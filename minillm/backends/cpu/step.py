@@ -9,32 +9,29 @@ import numpy as np
 from minillm.backends.base import Span, State
 from minillm.backends.cpu import records
 from minillm.backends.cpu.memory import address, allocate, round_up
-from minillm.backends.cpu.records import PAGE, RUN_TOKENS, SHARE_BYTES, SUMMARY_FLOATS
+from minillm.backends.cpu.records import FLOAT, PAGE, RUN_TOKENS, SHARE_BYTES, SUMMARY_FLOATS
 from minillm.program import Rotation
-
-_FLOAT = 4  # bytes
 
 
 class CpuState(State):
     def __init__(self, page_bytes: int, rope_tables: Mapping[Rotation, int], memory_bytes: int) -> None:
         self._page_bytes, self._rope_tables = page_bytes, rope_tables
         self._pages: list[np.ndarray] = []
-        self.page_addresses: list[int] = []
         self._page_table = np.zeros(0, np.int64)
-        self.page_table_address = 0
         self.memory = allocate(memory_bytes, dense=True)
         self.memory_address = address(self.memory)
 
-    def grow(self, length: int) -> None:
+    def grow(self, length: int) -> np.ndarray:
+        """Make room for `length` positions. Returns the table of the pages' addresses."""
         while len(self._pages) * PAGE < length:
             page = allocate(self._page_bytes, dense=True)
             for rotation, offset in self._rope_tables.items():
                 table = rotation.table(len(self._pages) * PAGE + np.arange(PAGE)).ravel()
-                page[offset : offset + table.size * _FLOAT].view(np.float32)[:] = table
-            self._page_table = np.array([*self.page_addresses, address(page)], np.int64)
-            self.page_table_address = address(self._page_table)
-            self.page_addresses = self._page_table.tolist()
+                page[offset : offset + table.size * FLOAT].view(np.float32)[:] = table
             self._pages.append(page)
+        if len(self._page_table) != len(self._pages):
+            self._page_table = np.array([address(page) for page in self._pages], np.int64)
+        return self._page_table
 
     def snapshot(self) -> np.ndarray:
         return self.memory.copy()
@@ -69,8 +66,8 @@ class Step:
 
     def make_room_for(self, group: int, padded_size: int, spare_queries: int) -> None:
         queries = RUN_TOKENS * group + spare_queries
-        self._scratch_bytes = max(self._scratch_bytes, (queries * padded_size + spare_queries * PAGE) * _FLOAT)
-        self._page_result_bytes = max(self._page_result_bytes, queries * (padded_size + SUMMARY_FLOATS) * _FLOAT)
+        self._scratch_bytes = max(self._scratch_bytes, (queries * padded_size + spare_queries * PAGE) * FLOAT)
+        self._page_result_bytes = max(self._page_result_bytes, queries * (padded_size + SUMMARY_FLOATS) * FLOAT)
 
     def fill(self, spans: Sequence[Span]) -> int:
         """Describe a step to the native loops. Returns the number of wanted rows."""
@@ -80,10 +77,10 @@ class Step:
         page_count = 0
         for index, (state, start, tokens, wanted_count) in enumerate(spans):
             first_row, stop = len(rows), start + len(tokens)
-            state.grow(stop)
+            page_table = state.grow(stop)
             if start == 0:
                 state.memory[:] = 0
-            pages, memory = state.page_addresses, state.memory_address
+            pages, table_address, memory = page_table.tolist(), address(page_table), state.memory_address
             rows += [(token, at % PAGE, pages[at // PAGE], memory) for at, token in enumerate(tokens, start)]
             wanted += range(len(rows) - wanted_count, len(rows))
             self._spans[index] = first_row, len(tokens)
@@ -92,7 +89,7 @@ class Step:
                 *range(stop - wanted_count, stop, RUN_TOKENS),
                 stop,
             ]
-            runs += [(first_row + at - start, end - at, at, state.page_table_address) for at, end in pairwise(edges)]
+            runs += [(first_row + at - start, end - at, at, table_address) for at, end in pairwise(edges)]
             page_count = max(page_count, -(-stop // PAGE))
         self._table.T[: len(rows), :4] = rows
         self.wanted_rows[: len(wanted)] = wanted

@@ -7,6 +7,7 @@ import time
 import weakref
 from collections.abc import Callable
 from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,7 @@ class Team:
         self._address = address(self._record)
         self._step, self._working = self._record["step"], self._record["working"]
         self._workers = [_Worker(self._enter, self._record, counters, thread) for thread in range(1, threads)]
-        weakref.finalize(self, _dismiss, self._record, self._workers)
+        self.close = weakref.finalize(self, _dismiss, self._record, self._workers)
 
     def run(self, step: int, stages: int, count: int) -> None:
         """Run `count` STAGE records with a STEP record, in one native call."""
@@ -74,19 +75,16 @@ class _Worker(threading.Thread):
         super().__init__(name=f"minillm-{thread}", daemon=True)
         self._enter, self._team, self._thread = enter, team, thread
         self._counters = counters  # the native code reads them for as long as this thread lives
-        self._alarm = threading.Event()
+        self._alarm: SimpleQueue[bool] = SimpleQueue()  # unlike an Event, Ctrl-C cannot leave it half set
         self.start()
 
     def wake(self) -> None:
-        if not self._alarm.is_set():
-            self._alarm.set()
+        if self._alarm.empty():
+            self._alarm.put(True)
 
     def run(self) -> None:
-        while self._alarm.wait() and not self._team["stopping"][0]:
+        while self._alarm.get() and not self._team["stopping"][0]:
             self._enter(address(self._team), self._thread, 0, 0)
-            self._alarm.clear()
-            if self._team["working"][0] or self._team["stopping"][0]:  # a wake-up may have come just before the clear
-                self._alarm.set()
 
 
 def _dismiss(team: np.ndarray, workers: list[_Worker]) -> None:

@@ -1,7 +1,6 @@
 """Measurements of this machine: matmul variants on cold weights, and the roofline."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 import numpy as np
 
@@ -24,20 +23,26 @@ _MOST_REPEATS = 32
 
 
 class MatmulTimer:
-    """Times one type's variants, each on weights that have not been read for a long while."""
+    """Times variants, each on weights that have not been read for a long while."""
 
-    def __init__(self, team: Team, type_name: str, least_bytes: int) -> None:
+    def __init__(self, team: Team) -> None:
         self._team = team
-        sample = random_weights(type_name, team.library.isa.row_multiple, 4096, np.random.default_rng(0))
-        panels = pack(team, [sample])[sample].data
-        self.weights = allocate(round_up(max(_COLD_BYTES, least_bytes), len(panels)), dense=True)
-        self.weights.reshape(-1, len(panels))[:] = panels
-        self._next = 0
+        self.weights, self._type_name, self._next = allocate(0), "", 0
+
+    def _stock(self, type_name: str, size: int) -> None:
+        if type_name != self._type_name or size > len(self.weights):
+            sample = random_weights(type_name, self._team.library.isa.row_multiple, 4096, np.random.default_rng(0))
+            panels = pack(self._team, [sample])[sample].data
+            self.weights = allocate(round_up(max(_COLD_BYTES, size), len(panels)), dense=True)
+            self.weights.reshape(-1, len(panels))[:] = panels
+            self._type_name, self._next = type_name, 0
 
     def time(self, shape: Shape, variants: Sequence[Variant], rounds: int) -> list[float]:
         isa, (type_name, m, n, k) = self._team.library.isa, shape
         layout, padded_rows = layout_of(isa, type_name), round_up(m, isa.row_multiple)
-        size, matrix = padded_rows * TYPES[type_name].row_bytes(k), Matrix(type_name, m, k, self.weights)
+        size = padded_rows * TYPES[type_name].row_bytes(k)
+        self._stock(type_name, size)
+        matrix = Matrix(type_name, m, k, self.weights)
         inputs, out = Buffer(round_up(matrix.blocks * layout.input_block_bytes, 64) + 64), Buffer(4 * padded_rows + 64)
         for buffer in (inputs, out):  # ones are valid as codes, scales and sums, and values do not affect the time
             buffer.data = allocate((n + MOST_TILE_TOKENS) * buffer.stride)
@@ -61,14 +66,6 @@ class MatmulTimer:
         start = self._next if self._next + size <= len(self.weights) else 0
         self._next = start + size
         return address(self.weights) + start
-
-
-_timer = lru_cache(maxsize=1)(MatmulTimer)
-
-
-def time_matmul(team: Team, shape: Shape, variants: Sequence[Variant], rounds: int) -> list[float]:
-    size = round_up(shape.m, team.library.isa.row_multiple) * TYPES[shape.type].row_bytes(shape.k)
-    return _timer(team, shape.type, round_up(size, _COLD_BYTES)).time(shape, variants, rounds)
 
 
 def measure_limits(team: Team, rounds: int = 7) -> Limits:

@@ -3,12 +3,13 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from minillm.backends.cpu import CpuBackend, compiler, probes
 from minillm.backends.cpu.isa import choose_isa
-from minillm.backends.cpu.library import Library
+from minillm.backends.cpu.library import Library, open_library
 from minillm.errors import BackendError
 from tests.models import tiny_model
 from tests.selftest.cpu_faults import plant_nan_dequantiser, plant_unwritten_rows
@@ -48,7 +49,15 @@ def test_first_runs_warm_runs_and_spoilt_caches_agree(tmp_path):
 
 
 def test_the_loops_need_nothing_from_numba_or_python():
-    assert compiler.undefined_symbols(compiler.loops_module(choose_isa())) == set()
+    module = compiler.loops_module(choose_isa())
+    undefined = [value.name for value in (*module.functions, *module.global_variables) if value.is_declaration]
+    assert [name for name in undefined if not name.startswith("llvm.")] == []
+
+
+def test_threads_that_open_a_cache_together_share_one_library(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINILLM_CACHE", str(tmp_path))
+    with ThreadPoolExecutor(8) as pool:
+        assert len(set(pool.map(open_library, [choose_isa()] * 8))) == 1
 
 
 @pytest.fixture

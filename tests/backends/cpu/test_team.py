@@ -1,12 +1,16 @@
 """Threads: how many there are, and that their number and timing never show in a result."""
 
 import gc
+import inspect
+import sys
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
 
+import minillm
 from minillm import program as ops
 from minillm.backends.base import Span
 from minillm.backends.cpu import CpuBackend, cores
@@ -14,6 +18,7 @@ from minillm.backends.cpu.records import PAGE
 from minillm.backends.reference import ReferenceBackend
 from minillm.errors import InputError
 from minillm.quant.random import random_weights
+from tests.models import tiny_model
 
 
 def run(backend, program, length, batch):
@@ -46,6 +51,30 @@ def test_a_short_wide_matrix_is_split_along_k_with_the_same_bits():
     assert np.array_equal(run(CpuBackend(5), program, 9, 1), result)
 
 
+def test_two_attentions_that_could_share_a_stage_do_not_mix():
+    cache = ops.Remember(source(32, 1), source(32, 2), 32)
+    program = ops.Program(ops.Add(*(ops.Attention(source(32, seed), cache, 20) for seed in (3, 4))))
+    assert np.array_equal(run(CpuBackend(2), program, 900, 1), run(CpuBackend(1), program, 900, 300))
+
+
+def asleep(worker):
+    return "_alarm.get()" in inspect.getframeinfo(sys._current_frames()[worker.ident]).code_context[0]
+
+
+def test_closing_a_model_ends_its_threads_and_unmaps_its_file(tmp_path):
+    before, path = set(threading.enumerate()), tiny_model(tmp_path)
+    with minillm.load(path, backend="cpu", threads=3) as model:
+        session = model.session()
+        session.eval([1, 2])
+        workers, mapping = (
+            set(threading.enumerate()) - before,
+            weakref.ref(model._file.tensors["token_embd.weight"].mapping),
+        )
+    gc.collect()
+    assert len(workers) == 2 and not any(worker.is_alive() for worker in workers)
+    assert mapping() is None
+
+
 def test_idle_workers_sleep_and_end_with_their_backend():
     before = set(threading.enumerate())
     backend = CpuBackend(3)
@@ -53,7 +82,7 @@ def test_idle_workers_sleep_and_end_with_their_backend():
     workers = set(threading.enumerate()) - before
     assert len(workers) == 2
     deadline = time.monotonic() + 60
-    while any(worker._alarm.is_set() for worker in workers):
+    while not all(asleep(worker) for worker in workers):
         assert time.monotonic() < deadline
         time.sleep(0.01)
     del backend
