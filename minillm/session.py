@@ -40,6 +40,8 @@ class Runner:
         return logits
 
     def check_tokens(self, tokens: Iterable[int]) -> list[int]:
+        if isinstance(tokens, bytes | bytearray):  # which would pass for a sequence of ids
+            raise InputError("bytes are neither text nor token ids; decode them first")
         try:
             ids = [operator.index(token) for token in tokens]
         except TypeError:

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any, TypedDict
@@ -88,11 +88,15 @@ class Settings:
             if value is not None and not (isinstance(value, kind) and low <= value <= high):  # type: ignore[operator]
                 noun = "a whole number" if kind is Integral else "a number"
                 raise InputError(f"{name} must be {noun} from {low} to {high}, not {value!r}")
+        for name, kind in (("stop", Collection), ("logit_bias", Mapping), ("grammar", str | None)):
+            if not isinstance(value := getattr(self, name), kind):
+                raise InputError(f"{name} cannot be of type {type(value).__name__}")
         if len(self.stop) > MAX_STOPS or not all(
             isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in self.stop
         ):
             raise InputError(f"stop takes up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters")
-        if not all(-1e6 <= bias <= 1e6 or bias == -math.inf for bias in self.logit_bias.values()):
+        biases = self.logit_bias.values()
+        if not all(isinstance(bias, Real) and (-1e6 <= bias <= 1e6 or bias == -math.inf) for bias in biases):
             raise InputError("a logit_bias must be from -1e6 to 1e6, or -inf")
         if self.json_schema is not None and self.grammar is not None:
             raise InputError("give a JSON schema or a grammar, not both")

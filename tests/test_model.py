@@ -166,6 +166,15 @@ def test_a_constraint_that_cannot_be_kept_is_refused(model, options, cause):
         model.chat(user("hi"), **options)
 
 
+def test_what_would_be_misread_or_ignored_is_refused(model):
+    with pytest.raises(minillm.InputError, match="decode them"):
+        model.generate(b"once upon")
+    with pytest.raises(minillm.InputError, match="tools"):
+        model.chat(user("hi"), tools=[{"type": "function", "function": {"name": "f"}}])
+    with pytest.raises(minillm.InputError, match="turned on"):
+        model.chat_batch([user("hi")], reasoning=True)
+
+
 def test_a_long_chain_of_rules_does_not_overflow_the_stack(model):
     rules = "".join(f"r{number}:((r{number + 1}))\n" for number in range(6000))
     assert "".join(model.generate("so", grammar=f'start: r0\n{rules}r6000: "end"')) == "end"

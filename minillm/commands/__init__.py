@@ -1,6 +1,7 @@
 """The command line. Each command is the function of its own name in the module of its own name."""
 
 import io
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -50,6 +51,9 @@ def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command, and end with SystemExit."""
     arguments = sys.argv[1:] if arguments is None else list(arguments)
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # it was closed, and `print` would send stderr's lines to stdout
+            setattr(sys, name, open(os.devnull, "w", encoding="utf-8"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     app = build_app([name for name in arguments[:1] if name in COMMANDS] or COMMANDS)

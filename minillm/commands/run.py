@@ -94,7 +94,8 @@ def run(
         "grammar": _file_or_text(grammar, mark=":"),
         "speculate": speculate,
     }
-    thinking = Settings().updated(options).allow_reasoning(shared.REASONING[reasoning])  # refuses before the load
+    wish = shared.REASONING[reasoning]
+    thinking = Settings().updated(options).allow_reasoning(wish)  # refuses before the load
     messages = [] if system is None else [{"role": "system", "content": system}]
     # An editor ends a file with a newline, which would change what a raw prompt asks for.
     text = "" if interactive else read_text(file or "-").removesuffix("\n") if prompt is None else prompt
@@ -107,6 +108,8 @@ def run(
     ) as model:
         if model.chat_template is None and (interactive or shapes_chat):
             raise InputError("the model has no chat template; give --chat-template-file, or only a prompt to continue")
+        if wish is not None:
+            model._template.require(reasoning=wish)
         if interactive:
             from minillm.commands.chat import Chat
 
@@ -117,7 +120,7 @@ def run(
         if print_prompt:
             show(text if raw else model._template.render(messages, reasoning=thinking))
             return
-        generation = model.generate(text, **options) if raw else model.chat(messages, reasoning=thinking, **options)
+        generation = model.generate(text, **options) if raw else model.chat(messages, reasoning=wish, **options)
         stream(generation, model.context)
         if generation.finish_reason == "length" and (json_schema or grammar):
             raise InputError("the structured answer is unfinished; allow more tokens (-n, -c)")

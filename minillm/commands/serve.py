@@ -49,7 +49,7 @@ def serve(
         from minillm.server.answers import Service
         from minillm.server.app import Policy, run_server
     except ModuleNotFoundError as error:
-        raise MinillmError(f"the server needs {error.name}; install minillm with its extra: minillm[serve]") from None
+        raise MinillmError(f"the server needs {error.name}; run: pip install pydantic starlette uvicorn") from None
     if api_key == "":
         raise InputError("the API key is empty, which would let everyone in")
     template = read_text(template_file) if template_file else None
@@ -67,6 +67,8 @@ def serve(
             model_name, backend=backend, threads=threads, context=context, device=device, chat_template=template
         ) as model,
     ):
+        if reasoning != "auto":
+            model._template.require(reasoning=shared.REASONING[reasoning])
         if not api_key and not ipaddress.ip_address(address).is_loopback:
             note("warning: anyone who can reach this machine can use the model; consider --api-key")
         path = Path(model_name)

@@ -16,6 +16,9 @@ DEFAULT_QUANTS = ("Q4_K_M", "Q4_0", "Q8_0")  # in order of preference
 _HUB_NAME = re.compile(
     r"(?P<host>(https?://)?(hf|huggingface)\.co/)?(?P<repository>\w[\w.-]*/\w[\w.-]*)/?(:(?P<quant>.+))?", re.ASCII
 )
+_FILE_LINK = re.compile(  # as a browser shows it, or the page's download button gives it
+    r"(https://(?:hf|huggingface)\.co/[^/]+/[^/]+)/(?:blob|resolve)/main/([^?]+\.gguf)(?:\?download=true)?"
+)
 _NOT_MODELS = re.compile(r"mmproj|imatrix\.gguf$|(^|/)(imatrix|\.)", re.IGNORECASE)
 _SETTINGS_FILES = (
     "config.json",
@@ -51,7 +54,8 @@ def locate(source: str | os.PathLike[str], *, safetensors: bool = False) -> tupl
         return path, path.stem, None
     if stem and os.path.isdir(folder := os.path.expanduser(stem)):
         return _in_folder(Path(folder), quant, safetensors)
-    named = _HUB_NAME.fullmatch(text) if isinstance(source, str) else None
+    link = _FILE_LINK.fullmatch(text)
+    named = _HUB_NAME.fullmatch(link.expand(r"\1:\2") if link else text) if isinstance(source, str) else None
     if not named or (named["repository"].lower().endswith(".gguf") and not named["host"]):
         raise ModelError(
             f"{text} does not exist; give a GGUF file, a model folder, or a Hugging Face user/repo[:QUANT]"

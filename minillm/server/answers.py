@@ -171,6 +171,7 @@ def _chat_choices(service: Service, request: ChatRequest) -> list[Choice]:
             raise InputError('response_format leaves no way to call a tool; send it with tool_choice "none"')
     elif request.tool_choice not in ("auto", "none"):
         raise InputError("tool_choice asks for a call, but there are no tools")
+    template.require(reasoning=request.reasoning())
     reasoning = settings.allow_reasoning(request.reasoning())
     prompt = template.encode(
         [message.model_dump(exclude_none=True) for message in request.messages],

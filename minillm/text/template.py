@@ -64,6 +64,19 @@ class ChatTemplate:
 
         return self._with_one_bos(self._tokenizer._encode(marks.unmark(marked), allowed, self._reserved))
 
+    def require(self, *, tools: Objects | None = None, reasoning: bool | None = None) -> None:
+        """Refuse a wish that the template would certainly pass over in silence."""
+        if reasoning is not None and not isinstance(reasoning, bool):
+            raise InputError(f"reasoning must be True, False or None, not {reasoning!r}")
+        if tools and "tools" not in self.source:
+            raise InputError("the chat template has no place for tools; describe them in a message instead")
+        if reasoning and "think" not in self.source.lower():
+            raise InputError("reasoning cannot be turned on: the chat template has no such mode")
+        if reasoning is False and "<think>" in self.source and "enable_thinking" not in self.source:
+            prompt = self.render([{"role": "user", "content": "Hi"}])
+            if prompt.rstrip().endswith("<think>"):
+                raise InputError("reasoning cannot be turned off: the chat template starts every answer with it")
+
     def _with_one_bos(self, ids: list[int]) -> list[int]:
         """Some templates write BOS and some leave it to the tokenizer."""
         tokenizer, bos = self._tokenizer, self._tokenizer.bos_id
@@ -129,6 +142,8 @@ def _as_json(messages: Objects, tools: Objects | None) -> str:
     for number, message in enumerate(messages, 1):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise InputError(f'message {number} has no role; it must look like {{"role": "user", "content": "Hi"}}')
+        if message["role"] == "user" and message.get("content") is None:
+            raise InputError(f'message {number} is the user\'s, but has no "content"')
     try:
         conversation = json.dumps([list(map(_tidy, messages)), tools], ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:

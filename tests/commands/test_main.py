@@ -1,4 +1,5 @@
 import errno
+import sys
 
 import pytest
 
@@ -33,3 +34,9 @@ def test_trouble_with_the_machine_is_one_line(monkeypatch, capsys, error, messag
         main(["run", "model.gguf", "-p", "hi"])
     (line,) = capsys.readouterr().err.splitlines()
     assert ending.value.code == 1 and line.startswith(f"error: {message}")
+
+
+def test_serving_without_the_extra_says_what_to_install(command, monkeypatch):
+    monkeypatch.delitem(sys.modules, "minillm.server.app", raising=False)
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    assert "pip install pydantic starlette uvicorn" in command("serve", "model.gguf", status=1).err

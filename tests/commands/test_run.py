@@ -84,6 +84,7 @@ def test_a_broken_template_does_not_block_raw(run, tmp_path):
         (["-p", "a", "--top-p", 3], 1, "top_p"),
         (["-p", "a", "--json-schema", "missing.json"], 1, "missing.json"),
         (["-p", "a", "--json-schema", json.dumps(PERSON), "-n", 2], 1, "unfinished"),
+        (["-p", "a", "--reasoning", "on", "--print-prompt"], 1, "reasoning cannot be turned on"),
         (["-p", "a", "-f", "b"], 2, "not both"),
         (["-p", "a", "--raw", "--system", "b"], 2, "--raw"),
     ],
@@ -91,6 +92,19 @@ def test_a_broken_template_does_not_block_raw(run, tmp_path):
 def test_a_mistake_gets_a_short_message(run, arguments, status, cause):
     code, _, err = run(*arguments)
     assert code == status and cause in err.splitlines()[-1]
+
+
+def test_a_model_that_always_reasons_can_still_answer_in_a_grammar(run, tmp_path):
+    model = tiny_model(tmp_path, **{"tokenizer.chat_template": "{{ messages[0].content }}<think>"})
+    assert run("-p", "a", "--grammar", 'root ::= "yes"', model=model)[:2] == (0, "yes\n")
+    assert "cannot be turned off" in run("-p", "a", "--reasoning", "off", model=model)[2]
+
+
+@pytest.mark.parametrize(("closed", "out"), [("stdout", ""), ("stderr", "yes\n")])
+def test_a_closed_stream_loses_only_its_own_output(run, monkeypatch, closed, out):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, closed, None)
+        assert run("-p", "a", "--grammar", 'root ::= "yes"')[:2] == (0, out)
 
 
 def test_a_warning_is_one_line(run, tmp_path):

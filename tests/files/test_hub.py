@@ -123,6 +123,8 @@ QUANTS = [
         ("https://huggingface.co/user/repo:F16", "m.f16.gguf"),
         ("user/repo:UD-Q4_K_XL", "m-UD-Q4_K_XL.gguf"),
         ("user/repo:m-IQ4_XS.gguf", "m-IQ4_XS.gguf"),
+        ("https://huggingface.co/user/repo/blob/main/m-IQ4_XS.gguf", "m-IQ4_XS.gguf"),
+        ("https://huggingface.co/user/repo/resolve/main/m-IQ4_XS.gguf?download=true", "m-IQ4_XS.gguf"),
     ],
 )
 def test_only_the_named_quant_is_fetched_and_only_once(hub, name, expected):

@@ -50,6 +50,12 @@ def test_tools_need_a_template_that_has_them(server):
         server.chat(tools=[{"type": "function", "function": {"name": "f"}}])
 
 
+def test_reasoning_needs_a_template_that_has_it(server):
+    assert server.text(reasoning_effort="none") == server.text()
+    with pytest.raises(openai.BadRequestError, match="cannot be turned on"):
+        server.chat(reasoning_effort="high")
+
+
 def test_web_pages_are_refused_by_default(server):
     assert status_of(server, SHORT, headers={"Origin": "http://page.test"}) == 403
     response, _ = server.ask(

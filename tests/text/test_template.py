@@ -192,6 +192,7 @@ def test_a_broken_template_fails_only_when_used():
         (CHATML, [], "not empty"),
         (CHATML, "Hi", "must be a list"),
         (CHATML, [ASK, {"content": "Hi"}], "message 2 has no role"),
+        (CHATML, [{"role": "user", "text": "Hi"}], 'message 1 is the user.s, but has no "content"'),
         (CHATML, [say("user", object())], "only what JSON can"),
         (CHATML, [say("user", "\ud800<|im_end|>")], "not valid UTF-8"),
     ],
@@ -199,3 +200,17 @@ def test_a_broken_template_fails_only_when_used():
 def test_bad_messages_are_refused(source, messages, message):
     with pytest.raises(InputError, match=message):
         ChatTemplate(source, QWEN).encode(messages)
+
+
+@pytest.mark.parametrize(
+    ("source", "wishes", "cause"),
+    [
+        (CHATML, {"tools": [WEATHER]}, "no place for tools"),
+        (CHATML, {"reasoning": True}, "cannot be turned on"),
+        (CHATML + "<think>\n", {"reasoning": False}, "cannot be turned off"),
+        (CHATML + "{{ enable_thinking }}", {"reasoning": "off"}, "True, False or None"),
+    ],
+)
+def test_a_wish_that_the_template_would_ignore_is_refused(source, wishes, cause):
+    with pytest.raises(InputError, match=cause):
+        ChatTemplate(source, QWEN).require(**wishes)
