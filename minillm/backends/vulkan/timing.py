@@ -49,7 +49,7 @@ def time_products(device: Device, shape: Shape, choices: Sequence[tuple[Variant,
     scratch = cache(lambda size, turn: arena.take(size))  # products run one after another, so they share
 
     def timed_tokens(variant: Variant) -> int:
-        """A software driver is very slow, and takes as long again for each block of tokens, so one is timed."""
+        """A software driver is very slow, and takes as long again for each block of tokens, so one is timed, once."""
         return min(n, variant.tokens) if device.info.software else n
 
     def stages(matrix: Matrix, variant: Variant, slices: int) -> list[Stage]:
@@ -63,7 +63,7 @@ def time_products(device: Device, shape: Shape, choices: Sequence[tuple[Variant,
         start = 1 + untimed * len(runs[0])
         every = [evict, *chain(*runs)]
         recordings.append(Recording(device, every, stamps=(start, len(every))))
-    seconds = np.empty((rounds, len(choices)))
+    seconds = np.empty((1 if device.info.software else rounds, len(choices)))
     for turn, index in np.ndindex(seconds.shape):
         recordings[index].run()
         seconds[turn, index] = recordings[index].seconds()[0] / repeats
