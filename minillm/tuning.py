@@ -15,7 +15,7 @@ from minillm.progress import track
 
 _TRAINING_SHAPES, _HELD_OUT_SHAPES = 100, 100  # in all, shared between the types
 _LEAST_TRAINING_SHAPES = 36  # for each type
-_SECONDS_A_SHAPE = 2.5e-3  # at the machine's peak
+_SECONDS_A_SHAPE = 2e-3  # at the machine's peak
 
 
 def tune_backend(backend: KernelBackend, types: Sequence[str], rounds: int) -> tuple[CostModel, dict[str, Any]]:

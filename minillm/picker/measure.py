@@ -9,7 +9,10 @@ from numpy.typing import NDArray
 from minillm.picker.cost import Candidate, Shape
 
 Timer = Callable[[Shape, Sequence[Candidate], int], list[float]]  # seconds for each candidate, over some rounds
-_CLOSE = 1.35  # a candidate this near the best after a first look is timed again, many times
+# After one look, candidates within _POSSIBLE of the best are timed a few times, and then those within _CLOSE many times.
+_POSSIBLE, _CLOSE = 2.0, 1.3
+_STEADY_SECONDS = 2e-3
+_LEAST_WEIGHTS, _MOST_WEIGHTS = 1e5, 5e7
 
 
 class Measurement(NamedTuple):
@@ -19,29 +22,32 @@ class Measurement(NamedTuple):
 
 
 def sample_shapes(type_name: str, count: int, most_work: float, rng: np.random.Generator) -> list[Shape]:
-    """Shapes like those of small models, with n spread evenly in its logarithm from 1 to 512.
+    """Shapes like those of small models, with n = 1 for a fifth or so, and the rest spread in its logarithm to 512.
 
     `most_work` bounds m * n * k, and so the time that tuning takes.
     """
     shapes = []
-    for n in np.geomspace(1, 512, count) * rng.uniform(0.85, 1.15, count):
+    for index, n in enumerate(np.geomspace(0.35, 512, count) * rng.uniform(0.85, 1.15, count)):
         n = int(np.clip(round(n), 1, 512))
-        most_weights = min(5e7, max(most_work / (n + 8), 2**17))  # reading a weight costs about eight uses of it
-        k = 256 * round(_log_uniform(rng, 2, min(44, most_weights / 2**16)))
-        m = 64 * round(_log_uniform(rng, 4, min(256, most_weights / k / 64)))
+        # Neighbouring n take turns through the range of sizes. Reading a weight costs about eight uses of it.
+        most_weights = np.clip(most_work / (n + 8), _LEAST_WEIGHTS, _MOST_WEIGHTS)
+        weights = _LEAST_WEIGHTS * (most_weights / _LEAST_WEIGHTS) ** ((index % 3 + rng.random()) / 3)
+        k = 256 * max(2, round((weights * 2 ** rng.uniform(-2, 2)) ** 0.5 / 256))
+        m = 64 * max(2, round(weights / k / 64))
         shapes.append(Shape(type_name, m, n, k))
     return shapes
 
 
-def _log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
-    return float(np.exp(rng.uniform(np.log(low), np.log(max(low, high)))))
-
-
 def measure(timer: Timer, shape: Shape, candidates: Sequence[Candidate], rounds: int) -> Measurement:
     fitting = [candidate for candidate in candidates if candidate.fits(shape.k)]
-    seconds = np.array(timer(shape, fitting, 2))
-    close = np.flatnonzero(seconds <= _CLOSE * seconds.min())
-    again = np.array(timer(shape, [fitting[index] for index in close], rounds))
-    seconds *= np.median(again / seconds[close])  # the machine's speed may have drifted in between
-    seconds[close] = again
+    seconds = np.array(timer(shape, fitting, 1))
+    slow = np.flatnonzero(seconds > _POSSIBLE * seconds.min())  # or else interrupted, which a second look will show
+    if len(slow):
+        seconds[slow] = np.minimum(seconds[slow], timer(shape, [fitting[index] for index in slow], 1))
+    rounds *= int(np.clip(_STEADY_SECONDS / seconds.min(), 1, 4))  # short timings are the noisiest, and the cheapest
+    for margin, count in ((_POSSIBLE, 3), (_CLOSE, rounds)):
+        rivals = np.flatnonzero(seconds <= margin * seconds.min())
+        again = np.array(timer(shape, [fitting[index] for index in rivals], count))
+        seconds *= np.median(again / seconds[rivals])  # the machine's speed may have drifted in between
+        seconds[rivals] = again
     return Measurement(shape, fitting, seconds)

@@ -23,8 +23,9 @@ def test_each_instruction_set_has_usable_costs(name):
     for type_name in FAST_TYPES:
         variants = variants_of(ISAS[name], type_name)
         assert np.isfinite(model.predict(variants, 2048, 7, 2048, 4)).all()
-        one, many = (variants[index].nr for index in model.pick(variants, 2048, [1, 480], 2048, 4))
-        assert one <= 2 and many >= 2 and one < many
+        one, many = model.predict(variants, 2048, [1, 480], 2048, 4).T
+        # Where memory is the limit, wider tiles can tie with the mat-vec. For a prompt it is never near.
+        assert variants[0].nr == 1 and one[0] < 1.15 * one.min() and many[0] > many.min()
 
 
 def test_shipped_profiles_say_where_they_came_from():

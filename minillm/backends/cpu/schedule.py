@@ -71,10 +71,15 @@ class Schedule:
         # One block in the order of use, since the weights flush the records from the caches at every step.
         self._words = np.zeros(_MOST_WORDS_A_PIECE * len(work), np.int64)
         self._words_address, self._used = address(self._words), 0
+        self._starts: dict[np.dtype, list[int]] = defaultdict(list)
         stages = _into_stages(work)
         self._place(stages, capacity, reuse)
         self.stages = self._store(records.STAGE, *map(self._stage, stages.values()))  # the first one's address
         self.labels = [" + ".join(dict.fromkeys(piece.label for piece in stage)) for stage in stages.values()]
+
+    def details(self, kind: np.dtype) -> list[np.ndarray]:
+        """The records of one kind, to change in place."""
+        return [self._words[at : at + kind.itemsize // 8].view(kind) for at in self._starts[kind]]
 
     def _place(self, stages: dict[int, list[Work]], capacity: int, reuse: bool) -> None:
         by_stride: dict[int, list[Buffer]] = defaultdict(list)
@@ -121,6 +126,7 @@ class Schedule:
         )
 
     def _store(self, kind: np.dtype, *fields: dict[str, int]) -> int:
+        self._starts[kind].append(self._used)
         return self._append([word for record in fields for word in records.words(kind, record)])
 
     def _append(self, words: list[int]) -> int:

@@ -49,18 +49,24 @@ class MatmulTimer:
             buffer.data.view(np.float32)[:] = 1
 
         repeats = int(np.clip(_LEAST_WORK * self._team.threads / (m * k * (n + 8)), 1, _MOST_REPEATS))
-        rows = np.array([0, n])
+        choices, rows = np.zeros(n + 1, np.int64), np.array([0, n])
+        fields = matrix.product(layout, out, inputs, 0, matrix.blocks) | {"choices": choices}
+        work: list[Work] = []
+        for _ in range(repeats):  # a stage each
+            work.append(Work(records.MATMUL, "", rows, Buffer(0), fields, after=work[-1].out if work else None))
+        schedule = Schedule(work, self._team.library, 1)
+        products = schedule.details(records.PRODUCT)
+
+        tiles = [variant.record(self._team.library) for variant in variants]
         seconds = np.zeros((rounds, len(variants)))
-        for round_, index in np.ndindex(rounds, len(variants)):
-            tile = variants[index].record(self._team.library)
-            fields = matrix.product(layout, out, inputs, 0, matrix.blocks) | {"choices": np.full(n + 1, address(tile))}
-            work: list[Work] = []
-            for _ in range(repeats):  # a stage each, on the next copy of the weights
-                arguments = fields | {"weights": self._cold_copy(size)}
-                work.append(Work(records.MATMUL, "", rows, Buffer(0), arguments, after=work[-1].out if work else None))
-            schedule = Schedule(work, self._team.library, 1)
+        for round_, index in [(0, 0), *np.ndindex(rounds, len(variants))]:  # the first only wakes the threads
+            choices[n] = address(tiles[index])
+            for product in products:
+                product["weights"] = self._cold_copy(size)
             seconds[round_, index] = self._team.time(0, schedule.stages, repeats) / repeats
-        return np.quantile(seconds, 0.25, axis=0).tolist()  # interference only ever adds time
+        # A shared machine's speed drifts, so each time is compared within its own round. Its bursts only add time.
+        pace = np.median(seconds / np.median(seconds, axis=0), axis=1, keepdims=True)
+        return np.quantile(seconds / pace, 0.25, axis=0).tolist()
 
     def _cold_copy(self, size: int) -> int:
         start = self._next if self._next + size <= len(self.weights) else 0
