@@ -88,8 +88,8 @@ class Settings:
             if value is not None and not (isinstance(value, kind) and low <= value <= high):  # type: ignore[operator]
                 noun = "a whole number" if kind is Integral else "a number"
                 raise InputError(f"{name} must be {noun} from {low} to {high}, not {value!r}")
-        for name, kind in (("stop", Collection), ("logit_bias", Mapping), ("grammar", str | None)):
-            if not isinstance(value := getattr(self, name), kind):
+        for name, expected in (("stop", Collection), ("logit_bias", Mapping), ("grammar", str | None)):
+            if not isinstance(value := getattr(self, name), expected):
                 raise InputError(f"{name} cannot be of type {type(value).__name__}")
         if len(self.stop) > MAX_STOPS or not all(
             isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in self.stop

@@ -27,5 +27,9 @@ def atomic(path: Path) -> Iterator[Path]:
     try:
         yield temporary
         temporary.replace(path)
+    except OSError as error:
+        if error.strerror and error.filename in (None, temporary, str(temporary)):
+            error.filename = str(path)  # a failed write names no file, and nobody knows the temporary one
+        raise
     finally:
         temporary.unlink(missing_ok=True)

@@ -2,9 +2,11 @@
 
 import io
 import os
+import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Annotated
 
@@ -48,6 +50,20 @@ def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
     return app
 
 
+@contextmanager
+def _unwinding_when_killed() -> Iterator[None]:
+    """`kill` or a closed terminal ends the program as Ctrl-C does, so that a half-written file is removed."""
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    fatal = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]  # nohup ignores one
+    for number in fatal:
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command, and end with SystemExit."""
     arguments = sys.argv[1:] if arguments is None else list(arguments)
@@ -57,7 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     app = build_app([name for name in arguments[:1] if name in COMMANDS] or COMMANDS)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _unwinding_when_killed():
         warnings.showwarning = lambda message, *_: note(f"warning: {message}")
         try:
             app(arguments, prog_name="minillm")

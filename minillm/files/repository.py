@@ -87,5 +87,14 @@ class Repository:
             ):
                 raise ModelError(f"cannot write to {self._folder}: {error.strerror}; HF_HOME moves the cache") from None
             status = getattr(getattr(error, "response", None), "status_code", None)
-            reason = f"HTTP status {status}" if status else str(error).partition("\n")[0] or type(error).__name__
-            raise UnreachableError(f"cannot download {self.name} from {self._endpoint}: {reason}") from error
+            reason = f"HTTP status {status}" if status else _root_cause(error)
+            raise UnreachableError(
+                f"cannot download {self.name} from {self._endpoint}: {reason}; check the name and the network"
+            ) from error
+
+
+def _root_cause(error: BaseException) -> str:
+    """HTTP libraries wrap "Connection refused" in several lines of their own."""
+    while (inner := error.__cause__ or error.__context__) and str(inner):
+        error = inner
+    return str(error).partition("\n")[0] or type(error).__name__

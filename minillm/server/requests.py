@@ -63,7 +63,7 @@ class Message(Part):
         Literal["system", "user", "assistant", "tool"],
         BeforeValidator(lambda role: "system" if role == "developer" else role),
     ]
-    content: Annotated[str, BeforeValidator(_join_parts)] = ""
+    content: Annotated[str | None, BeforeValidator(_join_parts)] = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: Annotated[list[ToolCall] | None, BeforeValidator(lambda calls: calls or None)] = None

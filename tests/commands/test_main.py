@@ -1,9 +1,11 @@
 import errno
+import signal
 import sys
 
 import pytest
 
 from minillm.commands import COMMANDS, main
+from minillm.storage import atomic
 from tools import command_docs
 
 
@@ -40,3 +42,26 @@ def test_serving_without_the_extra_says_what_to_install(command, monkeypatch):
     monkeypatch.delitem(sys.modules, "minillm.server.app", raising=False)
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert "pip install pydantic starlette uvicorn" in command("serve", "model.gguf", status=1).err
+
+
+def fill_the_disk():
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+@pytest.mark.parametrize(
+    ("mishap", "status", "message"),
+    [
+        (lambda: signal.raise_signal(signal.SIGTERM), 143, ""),
+        (fill_the_disk, 1, "error: {}: No space left on device\n"),
+    ],
+    ids=["killed", "full disk"],
+)
+def test_a_half_written_file_is_removed(command, monkeypatch, tmp_path, mishap, status, message):
+    def convert(_):
+        with atomic(tmp_path / "model.gguf") as temporary:
+            temporary.write_text("half")
+            mishap()
+
+    monkeypatch.setattr("minillm.model.resolve", convert)
+    assert command("run", "user/repo", "-p", "hi", status=status).err == message.format(tmp_path / "model.gguf")
+    assert not list(tmp_path.iterdir()) and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL

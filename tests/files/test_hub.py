@@ -210,7 +210,7 @@ def test_the_hubs_refusals_are_explained(hub, monkeypatch):
     with pytest.raises(ModelError, match="is gated"):
         resolve("user/repo")
     hub.stop()
-    with pytest.raises(ModelError, match=r"cannot download user/repo from http://127\.0\.0\.1"):
+    with pytest.raises(ModelError, match=r"cannot download user/repo from http://127\.0\.0\.1:\d+: .{,99}refused"):
         resolve("user/repo")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(ModelError, match="HF_HUB_OFFLINE"):

@@ -194,6 +194,7 @@ def test_reasoning_comes_apart_from_content(server):
     ("changes", "cause"),
     [
         ({"messages": []}, "messages"),
+        ({"messages": [{"role": "user"}]}, "has no .content"),
         ({"messages": [{"role": "wizard", "content": "hi"}]}, "messages.0.role"),
         ({"messages": user([{"type": "image_url", "image_url": {"url": "data:,"}}])}, "only text"),
         ({"messages": user("1" * 100_000)}, "100019 tokens.* 100000"),
