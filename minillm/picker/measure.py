@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from minillm.picker.cost import Candidate, Shape
 
 Timer = Callable[[Shape, Sequence[Candidate], int], list[float]]  # seconds for each candidate, over some rounds
-# After one look, candidates within _POSSIBLE of the best are timed a few times, and then those within _CLOSE many times.
+# After one look, candidates within _POSSIBLE of the best are timed a few times, and those within _CLOSE many times.
 _POSSIBLE, _CLOSE = 2.0, 1.3
 _STEADY_SECONDS = 2e-3
 _LEAST_WEIGHTS, _MOST_WEIGHTS = 1e5, 5e7

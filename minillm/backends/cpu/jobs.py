@@ -6,7 +6,7 @@ from numba import njit
 
 from minillm.backends.cpu import records
 from minillm.backends.cpu.intrinsics import call, copy_bytes, fetch_add, records_of, word
-from minillm.backends.cpu.records import ATTENTION, FLOAT, HALF, MATMUL, PAGE, ROWS, RUN_TOKENS, SUMMARY_FLOATS
+from minillm.backends.cpu.records import ATTENTION, FLOAT, HALF, MATMUL, PAGE, ROWS, RUN_TOKENS, STREAMS, SUMMARY_FLOATS
 
 # No allocation and no exceptions, so the object code needs neither Numba nor Python.
 native = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
@@ -80,11 +80,12 @@ def multiply(product: Any, tokens: Any, task: int) -> None:
         blocks = min(tile.k_blocks, product.blocks - block)
         for row in range(first_row, min(first_row + tile.task_rows, product.rows), tile.rows):
             panel = row // tile.rows * tile.panels
-            weights = product.weights + panel * product.panel_stride + block * product.panel_block_bytes
+            weights = product.weights + panel % STREAMS * product.panel_stride + panel // STREAMS * product.panel_bytes
+            weights += block * product.panel_block_bytes
             for token in range(first_token, min(first_token + tile.token_block, tokens.stop), tile.tokens):
                 out = product.out + token * product.out_stride + row * FLOAT
                 inputs = product.inputs + token * product.input_stride + block * product.input_block_bytes
-                strides = product.out_stride, product.panel_stride, product.input_stride
+                strides = product.out_stride, product.panel_stride, product.input_stride, tile.lookahead
                 call(tile.kernel, (out, weights, inputs, blocks, *strides, min(block, 1)))
 
 
@@ -147,7 +148,7 @@ def attend_page(heads: Any, run: Any, lanes: int, slot: int, matrices: int, quer
         inputs, out = queries + first * query_bytes, results + first * result_bytes
         for row in range(0, seen, tile.rows):
             keys = matrices + heads.keys_at + row * heads.head_size * HALF
-            strides = score_bytes, key_panel, query_bytes
+            strides = score_bytes, key_panel, query_bytes, 0
             call(tile.kernel, (scores + row * FLOAT, keys, inputs, heads.head_size, *strides, 0))
         for query in range(first, stop):
             own = slot + query // heads.group
@@ -158,5 +159,6 @@ def attend_page(heads: Any, run: Any, lanes: int, slot: int, matrices: int, quer
             )
         for row in range(0, heads.head_size, tile.rows):
             values = matrices + heads.values_at + row * PAGE * HALF
-            call(tile.kernel, (out + row * FLOAT, values, scores, seen, result_bytes, value_panel, score_bytes, 0))
+            strides = result_bytes, value_panel, score_bytes, 0
+            call(tile.kernel, (out + row * FLOAT, values, scores, seen, *strides, 0))
         first = stop

@@ -9,6 +9,7 @@ import numpy as np
 from minillm.backends.cpu.kernels import Kernel, convert
 from minillm.backends.cpu.kernels.layout import Layout
 from minillm.backends.cpu.memory import address, allocate, round_up
+from minillm.backends.cpu.records import STREAMS
 from minillm.backends.cpu.schedule import Buffer, Operand
 from minillm.backends.cpu.team import Team
 from minillm.backends.cpu.variants import Variant, k_slices
@@ -24,7 +25,7 @@ class Matrix(NamedTuple):
     type: str
     m: int
     k: int
-    data: np.ndarray  # panels, padded with rows of zeros
+    data: np.ndarray  # panel p is in part p % STREAMS; rows of zeros pad the last ones
 
     @property
     def blocks(self) -> int:
@@ -37,7 +38,8 @@ class Matrix(NamedTuple):
             "weights": Operand(self.data, offset=first * layout.panel_block_bytes),
             "inputs": Operand(inputs, offset=first * layout.input_block_bytes),
             "out_stride": out.stride,
-            "panel_stride": self.blocks * layout.panel_block_bytes,
+            "panel_stride": len(self.data) // STREAMS,
+            "panel_bytes": self.blocks * layout.panel_block_bytes,
             "input_stride": inputs.stride,
             "rows": self.m,
             "blocks": stop - first,
@@ -47,7 +49,7 @@ class Matrix(NamedTuple):
 
 
 def pack(team: Team, matrices: Sequence[Weights]) -> dict[Weights, Matrix]:
-    """Pack matrices into one region, in the order given, so that a step reads memory from end to end."""
+    """Pack matrices into one region, in the order given."""
     multiple = team.library.isa.row_multiple
     sizes = {w: round_up(w.rows, multiple) * w.fast_type.row_bytes(w.columns) for w in matrices}
     region = allocate(sum(sizes.values()), dense=True)
@@ -67,7 +69,9 @@ def pack(team: Team, matrices: Sequence[Weights]) -> dict[Weights, Matrix]:
 def _pack_rows(team: Team, source: Weights, target: Matrix, first_row: int) -> None:
     lanes, row_bytes = team.library.isa.lanes, source.data.shape[1]
     data = source.data if source.rows % lanes == 0 else np.pad(source.data, ((0, -source.rows % lanes), (0, 0)))
-    out, rows = Operand(target.data, lanes * row_bytes, offset=first_row * row_bytes), Operand(data, lanes * row_bytes)
+    place, stream = np.divmod(np.arange(first_row, first_row + len(data), lanes) // lanes, STREAMS)
+    out = Operand(target.data, 1, stream * (len(target.data) // STREAMS) + place * lanes * row_bytes)
+    rows = Operand(data, lanes * row_bytes)
     team.for_rows(len(data) // lanes, Kernel(convert.pack, (target.type,)), out=out, rows=rows, blocks=target.blocks)
     source.release()
 

@@ -6,6 +6,8 @@ import numpy as np
 
 FLOAT, HALF = 4, 2  # bytes
 PAGE = 256  # positions in a page of the KV cache
+# A matrix's panels are dealt out to this many parts, far apart. A core reads several streams a third faster than one.
+STREAMS = 4
 RUN_TOKENS = 12  # tokens whose queries share one pass over the cache
 SUMMARY_FLOATS = 16  # room after each partial result of attention, for its peak and sum
 SHARE_BYTES = 128  # what threads write is this far apart, so that they never share a cache line
@@ -41,9 +43,10 @@ CALL = _record("kernel operands")
 OPERAND = _record("base stride index")  # the argument for a row is base + stride * index[row]
 
 PRODUCT = _record(
-    "out weights inputs out_stride panel_stride input_stride rows blocks panel_block_bytes input_block_bytes choices"
+    "out weights inputs out_stride panel_stride panel_bytes input_stride rows blocks "
+    "panel_block_bytes input_block_bytes choices"
 )  # choices[n] is the address of the TILE that the picker chose for n tokens
-TILE = _record("kernel panels rows tokens task_rows token_block k_blocks")
+TILE = _record("kernel panels rows tokens task_rows token_block k_blocks lookahead")
 
 # tiles[q] is the address of the TILE for q queries, up to most_queries. scale and cap are the bits of floats.
 HEADS = _record(

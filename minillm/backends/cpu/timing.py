@@ -42,7 +42,7 @@ class MatmulTimer:
         layout, padded_rows = layout_of(isa, type_name), round_up(m, isa.row_multiple)
         size = padded_rows * TYPES[type_name].row_bytes(k)
         self._stock(type_name, size)
-        matrix = Matrix(type_name, m, k, self.weights)
+        matrix = Matrix(type_name, m, k, self.weights[:size])
         inputs, out = Buffer(round_up(matrix.blocks * layout.input_block_bytes, 64) + 64), Buffer(4 * padded_rows + 64)
         for buffer in (inputs, out):  # ones are valid as codes, scales and sums, and values do not affect the time
             buffer.data = allocate((n + MOST_TILE_TOKENS) * buffer.stride)
@@ -76,12 +76,13 @@ class MatmulTimer:
 
 def measure_limits(team: Team, rounds: int = 7) -> Limits:
     """The best of several tries, since a limit is what the machine can do when nothing interferes."""
-    pieces, piece_bytes, dots = 64 * team.threads, round_up(_COLD_BYTES // (64 * team.threads), 4096), 20_000
+    pieces, piece_bytes, dots = 16 * team.threads, round_up(_COLD_BYTES // (16 * team.threads), 4096), 80_000
     source = allocate(pieces * piece_bytes, dense=True)
     source[:] = 1
     out = Operand(allocate(pieces * 4096), 4096)
     reading = {"out": out, "source": Operand(source, piece_bytes), "size": piece_bytes}
-    read = min(team.for_rows(pieces, Kernel(limits.read), **reading) for _ in range(rounds))
+    patterns = [Kernel(limits.read, (streams,)) for streams in (1, 4, 8)]
+    read = min(team.for_rows(pieces, kernel, **reading) for _ in range(rounds) for kernel in patterns)
     multiplying = {"out": out, "source": source, "rounds": dots}
     multiply = min(team.for_rows(pieces, Kernel(limits.multiply), **multiplying) for _ in range(rounds))
     return Limits(len(source) / read, pieces * dots * limits.DOTS_A_ROUND * 4 * team.library.isa.lanes / multiply)

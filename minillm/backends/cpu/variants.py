@@ -14,6 +14,7 @@ from minillm.quant.types import TYPES
 
 MOST_TILE_TOKENS = 8  # buffers have this many spare rows, which a last tile may run into
 _TASK_ROWS = 32
+_BYTES_IN_FLIGHT = 1280  # a mat-vec's prefetches, over all its panels. With more, they queue and it slows by a tenth.
 _WHOLE_K = 2**30
 # (tokens, k): few tokens with all of k, or many tokens with a slice of k short enough that its weights stay in L1.
 _BLOCKINGS = ((32, _WHOLE_K), (128, 2048))
@@ -36,6 +37,7 @@ class Variant(Candidate):
             "tokens": self.nr,
             "task_rows": max(self.mr, _TASK_ROWS),
             "token_block": self.token_block,
+            "lookahead": _BYTES_IN_FLIGHT * min(self.nr, 4) // self.panels,
             "k_blocks": self.k_block // TYPES[self.type].block_size,
         }
         return records.make(records.TILE, fields)

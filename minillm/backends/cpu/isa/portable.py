@@ -19,7 +19,7 @@ class Isa:
     native_floats = False  # has fused multiply-add and f16 conversions
     unsigned_codes = False  # `dot` needs codes without a sign, so signed ones are moved up by 128
     # Register tiles, as (panels of `lanes` rows, tokens). Panels are 1, 2 or 4.
-    block_tiles: tuple[tuple[int, int], ...] = ((1, 1), (1, 2), (1, 4))
+    block_tiles: tuple[tuple[int, int], ...] = ((2, 1), (1, 2), (1, 4))
     float_tiles: tuple[tuple[int, int], ...] = ((4, 1), (4, 2), (2, 4))
 
     @property

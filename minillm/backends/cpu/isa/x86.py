@@ -25,7 +25,7 @@ class Avx2(_X86):
     """`vpmaddubsw` adds products in pairs, so a lane's running sum is two I16s, widened as rarely as possible."""
 
     name = "avx2"
-    block_tiles = ((1, 1), (2, 2), (2, 3), (2, 4), (2, 5), (1, 6), (1, 8))
+    block_tiles = ((4, 1), (4, 2), (2, 2), (2, 3), (2, 4), (2, 5), (1, 6), (1, 8))
 
     def dot_depth(self, largest_code: int) -> int:
         return min(8, 32767 // (2 * 127 * largest_code))
@@ -51,7 +51,7 @@ class AvxVnni(_X86):
     name = "avxvnni"
     features = "+avxvnni"
     unsigned_codes = True
-    block_tiles = ((2, 1), (2, 2), (1, 6), (2, 4), (2, 5))
+    block_tiles = ((4, 1), (2, 2), (1, 6), (2, 4), (2, 5))
 
     def dot(self, running: Vector | None, codes: Vector, activations: Vector) -> Vector:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
@@ -64,7 +64,7 @@ class Avx512(AvxVnni):
     features = ""
     lanes = 16
     register_class = "v"
-    block_tiles = ((1, 1), (2, 2), (2, 4), (2, 6), (4, 4))
+    block_tiles = ((4, 1), (2, 1), (4, 2), (2, 4), (2, 6), (4, 4))
     float_tiles = ((4, 1), (4, 2), (4, 3), (4, 4), (4, 6))
     _multiply_halves = "llvm.x86.avx512.pmaddw.d.512"
     _shuffle_bytes = "llvm.x86.avx512.pshuf.b.512"

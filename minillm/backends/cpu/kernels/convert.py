@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from functools import reduce
-from itertools import groupby, product
+from itertools import product
 from operator import or_
 
 from minillm.backends.cpu.isa.portable import Isa
@@ -34,23 +34,22 @@ def pack(isa: Isa, type_name: str, *, out: Pointer, rows: Pointer, blocks: Int) 
     layout = layout_of(isa, type_name)
     starts = [rows + blocks * (lane * layout.block_bytes) for lane in range(isa.lanes)]
 
-    def transpose(at: Int | int, size: int, count: int) -> None:
-        runs = [(start + at).load(U32 if size == 4 else U16, count) for start in starts]
-        (out + at * isa.lanes).store(_interleaved(runs))
+    def transpose(target: Pointer, at: Int | int, size: int, count: int) -> None:
+        target.store(_interleaved([(start + at).load(U32 if size == 4 else U16, count) for start in starts]))
 
     if layout.block_size == 1:
-        for strip in strips(blocks, 16 // layout.block_bytes):
-            transpose(strip.start * layout.block_bytes, layout.block_bytes, strip.lanes)
+        for first, count in strips(blocks, 16 // layout.block_bytes):
+            transpose(out + first * layout.panel_block_bytes, first * layout.block_bytes, layout.block_bytes, count)
         return
+    in_fours = layout.slices * layout.slice_bytes // 16 * 16  # bytes of codes that can go four words at a time
     for block in loop(blocks):
-        for size, units in groupby(layout.units, layout.units.get):
-            first, *others = units
-            whole = (1 + len(others)) // 4 * 16 if size == 4 else 0  # bytes that can go four words at a time
-            for at in loop(first + whole, 16, first) if whole else ():
-                transpose(block * layout.block_bytes + at, 4, 4)
-            for offset in (offset for offset in (first, *others) if offset >= first + whole):
-                transpose(block * layout.block_bytes + offset, layout.units[offset], 1)
-        _rearrange_codes(Block(layout, out + block * layout.panel_block_bytes, isa.lanes))
+        packed, source = out + block * layout.panel_block_bytes, block * layout.block_bytes
+        for at in loop(in_fours, 16):
+            transpose(packed + layout.packed_at(layout.codes_at) + at * isa.lanes, source + layout.codes_at + at, 4, 4)
+        for offset, size in layout.units.items():
+            if not 0 <= offset - layout.codes_at < in_fours:
+                transpose(packed + layout.packed_at(offset), source + offset, size, 1)
+        _rearrange_codes(Block(layout, packed, isa.lanes))
 
 
 def _interleaved(runs: list[Vector]) -> Vector:

@@ -2,8 +2,8 @@
 
 Weights are packed in panels of `lanes` rows. Each 4-byte word (or f16) of a block is followed by the same word of the
 panel's other rows. One load then brings four codes of every row, each row in its own lane, so no sum crosses lanes.
-Scales stay as the file has them. Codes are rearranged, at the same bits a weight, into slices of 32 that are all laid
-out alike, so that one short loop serves a block of 256 and fits the CPU's cache of decoded instructions.
+Scales keep their bits, and come first. Codes are rearranged, at the same bits a weight, into slices of 32 that are all
+laid out alike, so that one short loop serves a block of 256 and fits the CPU's cache of decoded instructions.
 """
 
 from functools import cache, cached_property, reduce
@@ -35,6 +35,7 @@ class Layout:
         self.slices = self.block_size // SLICE
         self.codes_at = min(plane[0].byte for plane in form.codes.planes)
         self.slice_bytes = SLICE * form.codes.bits // 8
+        self._after_codes = self.block_bytes - self.codes_at - self.slices * self.slice_bytes
         signed = form.codes.signed or form.table is not None
         self.zero = 128 if signed and isa.unsigned_codes else form.codes.zero
         self.largest_code = 128 if signed else form.codes.zero or 2**form.codes.bits - 1  # in magnitude, less the zero
@@ -44,6 +45,10 @@ class Layout:
         self.input_scale_at, self.input_sums_at = self.block_size, self.block_size + 4
         sum_bytes = 4 if self.zero else 2 if form.mins else 4 if form.dmin_at else 0
         self.input_block_bytes = self.input_sums_at + self.groups * sum_bytes
+
+    def packed_at(self, offset: int) -> int:
+        """Where a byte of the file's block goes in a panel's. Scales that follow the codes move before them."""
+        return (offset + self._after_codes) % self.block_bytes * self.isa.lanes
 
     @cached_property
     def units(self) -> dict[int, int]:
@@ -84,12 +89,15 @@ class Block:
     def __init__(self, layout: Layout, address: Pointer, lanes: int) -> None:
         self.layout, self.address, self.lanes = layout, address, lanes
 
+    def _at(self, offset: int) -> Pointer:
+        return self.address + (offset if self.lanes == 1 else self.layout.packed_at(offset))
+
     def half(self, at: int) -> Vector:
-        return self.layout.isa.from_half((self.address + at * self.lanes).load(U16, self.lanes))
+        return self.layout.isa.from_half(self._at(at).load(U16, self.lanes))
 
     def _bits(self, byte: int, shift: int, to_bit: int, mask: int) -> Vector:
         at = max(at for at in self.layout.units if at <= byte)
-        word = (self.address + at * self.lanes).load(U32 if self.layout.units[at] == 4 else U16, self.lanes).to(U32)
+        word = self._at(at).load(U32 if self.layout.units[at] == 4 else U16, self.lanes).to(U32)
         return (word << to_bit - shift - 8 * (byte - at)) & mask << to_bit
 
     def _plane_quad(self, pieces: Plane, quad: int) -> Vector:
@@ -104,7 +112,7 @@ class Block:
         return reduce(or_, (self._plane_quad(p, quad) for p in field.planes)).view(I8 if field.signed else U8)
 
     def slice_at(self, index: Int | int) -> Pointer:
-        return self.address + (index * self.layout.slice_bytes + self.layout.codes_at) * self.lanes
+        return self._at(self.layout.codes_at) + index * self.layout.slice_bytes * self.lanes
 
     def packed_quad(self, index: Int | int, quad: int) -> Vector:
         """Four codes of every row from a packed slice, a byte each."""

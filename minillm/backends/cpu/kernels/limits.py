@@ -1,17 +1,18 @@
 """Kernels that only measure the machine: how fast it reads memory, and how fast it multiplies int8."""
 
 from minillm.backends.cpu.isa.portable import Isa
-from minillm.backends.cpu.kernels.tiles import PREFETCH_BYTES
 from minillm.backends.cpu.vector import I8, I32, U8, Int, Pointer, Variable, constant, loop
 
 DOTS_A_ROUND = 12  # independent sums, enough to hide the latency
 
 
-def read(isa: Isa, *, out: Pointer, source: Pointer, size: Int) -> None:
+def read(isa: Isa, streams: int, *, out: Pointer, source: Pointer, size: Int) -> None:
     total = Variable(constant(0, I32, 32))
-    for at in loop(size, 128):
-        (source + at + PREFETCH_BYTES).prefetch(128)
-        total.set(total.get() + (source + at).load(I32, 32))
+    starts = [source + size / streams * stream for stream in range(streams)]
+    for at in loop(size / streams, 128):
+        for start in starts:
+            (start + at + 2048 // streams).prefetch(128)
+            total.set(total.get() + (start + at).load(I32, 32))
     out.store(total.get().fold())
 
 

@@ -2,15 +2,31 @@
 
 Every tile of a type does the same arithmetic in the same order for each output, so the choice of tile changes the speed
 and never a bit of the result. With `resume`, a tile continues the sums that an earlier block of k left in `out`.
+It prefetches `lookahead` bytes ahead in each panel.
 """
 
 from itertools import product
 
 from minillm.backends.cpu.isa.portable import Isa, plus
 from minillm.backends.cpu.kernels.layout import QUAD, SLICE, Block, Layout, layout_of, two_of_four
-from minillm.backends.cpu.vector import F32, I8, I16, I32, U8, U16, U32, Int, Pointer, Variable, Vector, constant, loop
+from minillm.backends.cpu.vector import (
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    U8,
+    U16,
+    U32,
+    Int,
+    Pointer,
+    Variable,
+    Vector,
+    constant,
+    loop,
+    select,
+)
 
-PREFETCH_BYTES = 2048
 Cells = dict[tuple[int, int], Vector]  # by (panel, token)
 
 
@@ -27,6 +43,7 @@ def tile(
     out_stride: Int,
     panel_stride: Int,
     input_stride: Int,
+    lookahead: Int,
     resume: Int,
 ) -> None:
     layout = layout_of(isa, type_name)
@@ -37,22 +54,32 @@ def tile(
         for cell, home in homes.items():
             totals[cell].set(home.load(F32, isa.lanes))
 
-    # Memory is quickest as one stream, so a tile of several panels prefetches the next tile from end to end.
-    ahead = weights + (PREFETCH_BYTES if panels == 1 else panels * panel_stride)
     panel_starts = [weights + p * panel_stride for p in range(panels)]
     token_starts = [inputs + t * input_stride for t in range(tokens)]
     for block in loop(blocks):
-        coming = ahead + block * (panels * layout.panel_block_bytes)
         w = [start + block * layout.panel_block_bytes for start in panel_starts]
         x = [start + block * layout.input_block_bytes for start in token_starts]
         if layout.block_size == 1:
-            coming.prefetch(panels * layout.panel_block_bytes)
+            _prefetch_floats(weights, block, panels, layout.panel_block_bytes, panel_stride, lookahead)
             _add_floats(isa, type_name, totals, w, x)
         else:
-            _add_block(layout, totals, [Block(layout, address, isa.lanes) for address in w], x, coming)
+            _add_block(layout, totals, [Block(layout, address, isa.lanes) for address in w], x, lookahead)
 
     for cell, home in homes.items():
         home.store(totals[cell].get())
+
+
+def _prefetch_floats(weights: Pointer, column: Int, panels: int, size: int, panel_stride: Int, lookahead: Int) -> None:
+    """A panel's column of `size` bytes is a cache line or less, so the panels take turns.
+
+    A `lookahead` of 0 says that they are short and adjacent, as in the KV cache: the next tile is fetched in order.
+    """
+    apart, lines = lookahead > 0, -(-panels * size // 64)
+    first = weights + select(apart, lookahead, panels * panel_stride)
+    first += column * select(apart, constant(size, I64), panels * size)
+    first += (column * lines & panels - 1) * select(apart, panel_stride, 0)
+    for line in range(lines):
+        (first + select(apart, panel_stride, 64) * line).prefetch()
 
 
 def load_floats(isa: Isa, type_name: str, address: Pointer, lanes: int) -> Vector:
@@ -75,11 +102,11 @@ def _add_floats(
 
 
 def _add_block(
-    layout: Layout, totals: dict[tuple[int, int], Variable], w: list[Block], x: list[Pointer], ahead: Pointer
+    layout: Layout, totals: dict[tuple[int, int], Variable], w: list[Block], x: list[Pointer], lookahead: Int
 ) -> None:
     """total += x's scale * (d * sum(scale * code * x) + min_sign * dmin * sum(min * x)), with exact integer sums."""
     isa, form = layout.isa, layout.form
-    dots = _code_dots(layout, w, x, ahead)
+    dots = _code_dots(layout, w, x, lookahead)
     for p, block in enumerate(w):
         d = block.half(form.d_at)
         dmin = block.half(form.dmin_at) * form.min_sign if form.dmin_at else None
@@ -96,16 +123,21 @@ def _add_block(
             totals[p, t].set(isa.pin(total))
 
 
-def _code_dots(layout: Layout, w: list[Block], x: list[Pointer], ahead: Pointer) -> Cells:
+def _code_dots(layout: Layout, w: list[Block], x: list[Pointer], lookahead: Int) -> Cells:
     """sum(scale * (code - zero) * x) over a block. It stays below 2**28."""
-    isa, share = layout.isa, len(w) * layout.panel_block_bytes // layout.slices
+    isa, share = layout.isa, layout.panel_block_bytes // layout.slices
+
+    def prefetch(index: Int | int) -> None:
+        for block in w:
+            (block.address + lookahead + index * share).prefetch(share)
+
     if not layout.form.scales:
-        ahead.prefetch(share)
+        prefetch(0)
         return _add_slice(layout, {}, w, x, [], 0)
     scales = [_unpacked_scales(layout, block) for block in w]
     dots = {cell: Variable(constant(0, I32, isa.lanes)) for cell in product(range(len(w)), range(len(x)))}
     for index in loop(layout.slices):
-        (ahead + index * share).prefetch(share)
+        prefetch(index)
         for cell, dot in _add_slice(
             layout, {cell: dot.get() for cell, dot in dots.items()}, w, x, scales, index
         ).items():
