@@ -3,6 +3,8 @@
 from minillm.backends.cpu import vector
 from minillm.backends.cpu.vector import F16, F32, I16, I32, U8, U16, U32, Operand, Vector, select
 
+Tiles = tuple[tuple[int, int], ...]
+
 
 class Isa:
     """The portable instruction set, and the base of the others.
@@ -19,8 +21,8 @@ class Isa:
     native_floats = False  # has fused multiply-add and f16 conversions
     unsigned_codes = False  # `dot` needs codes without a sign, so signed ones are moved up by 128
     # Register tiles, as (panels of `lanes` rows, tokens). Panels are 1, 2 or 4.
-    block_tiles: tuple[tuple[int, int], ...] = ((2, 1), (1, 2), (1, 4))
-    float_tiles: tuple[tuple[int, int], ...] = ((4, 1), (4, 2), (2, 4))
+    block_tiles: Tiles = ((2, 1), (1, 2), (1, 4))
+    float_tiles: Tiles = ((4, 1), (4, 2), (2, 4))
 
     @property
     def row_multiple(self) -> int:

@@ -1,6 +1,6 @@
 """AVX2, AVX-VNNI and AVX-512 VNNI."""
 
-from minillm.backends.cpu.isa.portable import Isa, plus
+from minillm.backends.cpu.isa.portable import Isa, Tiles, plus
 from minillm.backends.cpu.vector import I8, I16, I32, Vector, constant, instruction
 
 
@@ -10,7 +10,7 @@ class _X86(Isa):
     lanes = 8
     register_class = "x"
     native_floats = True
-    float_tiles = ((4, 1), (4, 2), (4, 3), (2, 4), (2, 6))
+    float_tiles: Tiles = ((4, 1), (4, 2), (4, 3), (2, 4), (2, 6))
     _multiply_halves = "llvm.x86.avx2.pmadd.wd"
     _shuffle_bytes = "llvm.x86.avx2.pshuf.b"
 
@@ -25,7 +25,7 @@ class Avx2(_X86):
     """`vpmaddubsw` adds products in pairs, so a lane's running sum is two I16s, widened as rarely as possible."""
 
     name = "avx2"
-    block_tiles = ((4, 1), (4, 2), (2, 2), (2, 3), (2, 4), (2, 5), (1, 6), (1, 8))
+    block_tiles: Tiles = ((4, 1), (4, 2), (2, 2), (2, 3), (2, 4), (2, 5), (1, 6), (1, 8))
 
     def dot_depth(self, largest_code: int) -> int:
         return min(8, 32767 // (2 * 127 * largest_code))
@@ -51,7 +51,7 @@ class AvxVnni(_X86):
     name = "avxvnni"
     features = "+avxvnni"
     unsigned_codes = True
-    block_tiles = ((4, 1), (2, 2), (1, 6), (2, 4), (2, 5))
+    block_tiles: Tiles = ((4, 1), (2, 2), (1, 6), (2, 4), (2, 5))
 
     def dot(self, running: Vector | None, codes: Vector, activations: Vector) -> Vector:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
@@ -64,7 +64,7 @@ class Avx512(AvxVnni):
     features = ""
     lanes = 16
     register_class = "v"
-    block_tiles = ((4, 1), (2, 1), (4, 2), (2, 4), (2, 6), (4, 4))
-    float_tiles = ((4, 1), (4, 2), (4, 3), (4, 4), (4, 6))
+    block_tiles: Tiles = ((4, 1), (2, 1), (4, 2), (2, 4), (2, 6), (4, 4))
+    float_tiles: Tiles = ((4, 1), (4, 2), (4, 3), (4, 4), (4, 6))
     _multiply_halves = "llvm.x86.avx512.pmaddw.d.512"
     _shuffle_bytes = "llvm.x86.avx512.pshuf.b.512"
