@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minillm.backends.base import Engine, KernelBackend, Limits, Span
+from minillm.backends.base import Backend, Engine, KernelBackend, Limits, Span
 from minillm.picker.cost import Shape
 from minillm.picker.profile import load_cost_model
 from minillm.program import Attention, Matmul, Program
@@ -26,9 +26,8 @@ class Test(NamedTuple):
         return self.n_prompt + self.n_gen
 
     def __str__(self) -> str:
-        return (f"pp{self.n_prompt}" if self.n_prompt else f"tg{self.n_gen}") + f" @ d{self.n_depth}" * bool(
-            self.n_depth
-        )
+        name = f"pp{self.n_prompt}" if self.n_prompt else f"tg{self.n_gen}"
+        return f"{name} @ d{self.n_depth}" if self.n_depth else name
 
 
 class Trial:
@@ -71,6 +70,15 @@ class Trial:
             }
             for work, taken in seconds.most_common()
         ]
+
+
+def time_test(backend: Backend, engine: Engine, test: Test, repetitions: int) -> tuple[list[float], Limits | None]:
+    """Each run's seconds, and the limits: the better of just before and just after, since a shared machine drifts."""
+    trial = Trial(engine, test)
+    before = backend.measure_limits()
+    seconds = [trial.seconds() for _ in track(range(repetitions), str(test))]
+    after = backend.measure_limits()
+    return seconds, Limits(*map(max, before, after)) if before and after else None
 
 
 def limit(program: Program, test: Test, limits: Limits) -> float:

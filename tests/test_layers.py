@@ -12,7 +12,8 @@ import minillm
 PACKAGE = Path(minillm.__file__).parent
 # A part may import only from earlier lines, so never from a part beside it. Other modules stand at "*".
 LAYERS = [
-    {"errors", "progress", "storage"},
+    {"errors", "progress", "rounding"},
+    {"storage"},
     {"quant"},
     {"program", "picker", "files"},
     {"arch", "backends", "text"},

@@ -92,6 +92,9 @@ class Backend(ABC):
     @abstractmethod
     def bind(self, program: Program, context: int) -> Engine: ...
 
+    def measure_limits(self) -> Limits | None:
+        return None
+
     def close(self) -> None:  # noqa: B027
         """End the backend's threads now. Dropping it and its engines does so too."""
 

@@ -88,28 +88,22 @@ def _numbers(flag: str, text: str, least: int) -> list[int]:
 
 
 def _speed_rows(model: "Model", tests: "list[Test]", repetitions: int) -> Iterator[Row]:
-    from minillm.backends.base import KernelBackend
-    from minillm.benchmark import Trial, limit
-    from minillm.progress import track
+    from minillm.benchmark import limit, time_test
 
     backend, engine, tensors = model._backend, model._engine, model._file.tensors.values()
-    limits = backend.measure_limits() if isinstance(backend, KernelBackend) else None
     note(backend.description)
-    if limits:
-        note(f"Limits: reads {limits[0] / 1e9:.1f} GB/s, {limits[1] / 1e9:.0f} G multiply-adds/s")
     types = [weights.type.name for weights in engine.program.matrices]
     for test in tests:
-        trial = Trial(engine, test)
-        seconds = [trial.seconds() for _ in track(range(repetitions), str(test))]
+        seconds, limits = time_test(backend, engine, test, repetitions)
+        if limits:
+            note(f"Limits beside {test}: reads {limits[0] / 1e9:.1f} GB/s, {limits[1] / 1e9:.0f} G multiply-adds/s")
         speeds = [test.tokens / taken for taken in seconds]
         ceiling = limit(engine.program, test, limits) if limits else None
         yield {
             "model_filename": str(model._file.path),
             "model_type": f"{model._file.metadata.text('general.architecture')} {statistics.mode(types)}",
             "model_size": sum(tensor.nbytes for tensor in tensors),
-            "model_n_params": sum(
-                tensor.nbytes // tensor.type.block_bytes * tensor.type.block_size for tensor in tensors
-            ),
+            "model_n_params": sum(tensor.size for tensor in tensors),
             "backends": backend.name,
             "hardware": backend.description,
             "n_batch": engine.batch,

@@ -8,14 +8,15 @@ from itertools import groupby
 import pytest
 
 from minillm import tuning
-from minillm.backends.cpu import CpuBackend, timing
+from minillm.backends.base import Limits
+from minillm.backends.cpu import CpuBackend, roofline
 from minillm.picker.profile import load_cost_model
 from tests.models import tiny_model
 
 
 @pytest.fixture(autouse=True)
 def small_measurements(monkeypatch):
-    monkeypatch.setattr(timing, "_COLD_BYTES", 4 << 20)
+    monkeypatch.setattr(roofline, "COLD_BYTES", 4 << 20)
     monkeypatch.setattr(tuning, "_SECONDS_A_SHAPE", 0)
 
 
@@ -36,6 +37,14 @@ def test_sweeps_give_one_entry_a_test_with_llama_benchs_names(bench):
     for row in rows:
         assert row["avg_ts"] == pytest.approx(sum(row["samples_ts"]) / 2) and row["stddev_ts"] >= 0
         assert row["share_of_limit"] == pytest.approx(row["avg_ts"] / row["limit_ts"])
+
+
+def test_a_slow_moment_does_not_lower_a_tests_limits(bench, monkeypatch):
+    measured = iter([Limits(1e9, 8e9), Limits(2e9, 7e9), Limits(4e9, 5e9), Limits(3e9, 6e9)])
+    monkeypatch.setattr(CpuBackend, "measure_limits", lambda _: next(measured))
+    rows = json.loads(bench("-p", 8, "-n", 4, "-o", "json").out)
+    limits = [(row["read_bytes_per_second"], row["peak_multiply_adds_per_second"]) for row in rows]
+    assert limits == [(2e9, 8e9), (4e9, 6e9)]
 
 
 def test_the_table_names_tests_as_llama_bench_does(bench):

@@ -9,13 +9,14 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from minillm.backends.base import KernelBackend, Limits
-from minillm.backends.cpu import timing
 from minillm.backends.cpu.cores import default_threads
 from minillm.backends.cpu.engine import CpuEngine
 from minillm.backends.cpu.isa import choose_isa
 from minillm.backends.cpu.kernels import Kernel, rows
 from minillm.backends.cpu.library import open_library
+from minillm.backends.cpu.roofline import Roofline
 from minillm.backends.cpu.team import Team
+from minillm.backends.cpu.timing import MatmulTimer
 from minillm.backends.cpu.variants import Variant, variants_of
 from minillm.errors import BackendError, InputError
 from minillm.picker.cost import Candidate, CostModel, Shape
@@ -51,8 +52,8 @@ class CpuBackend(KernelBackend):
         return Team(self.threads, self._library)
 
     @cached_property
-    def _timer(self) -> timing.MatmulTimer:
-        return timing.MatmulTimer(self._team)
+    def _timer(self) -> MatmulTimer:
+        return MatmulTimer(self._team)
 
     def close(self) -> None:
         vars(self).pop("_timer", None)
@@ -114,7 +115,7 @@ class CpuBackend(KernelBackend):
         return self._timer.time(shape, [self._own(candidate) for candidate in candidates], rounds)
 
     def measure_limits(self) -> Limits:
-        return timing.measure_limits(self._team)
+        return Roofline(self._team).limits()
 
     def activation_block(self, type_name: str) -> int:
         return TYPES[type_name].block_size if type_name in BLOCK_FORMATS else 0

@@ -4,6 +4,7 @@ from typing import Any
 
 from numba import njit
 
+from minillm import rounding
 from minillm.backends.cpu import records
 from minillm.backends.cpu.intrinsics import call, copy_bytes, fetch_add, records_of, word
 from minillm.backends.cpu.records import ATTENTION, FLOAT, HALF, MATMUL, PAGE, ROWS, RUN_TOKENS, STREAMS, SUMMARY_FLOATS
@@ -15,11 +16,7 @@ calls_at, call_at, span_at, run_at = map(records_of, (records.CALLS, records.CAL
 product_at, tile_at, heads_at = map(records_of, (records.PRODUCT, records.TILE, records.HEADS))
 extent_at = records_of(records.EXTENT)
 TASKS_A_THREAD = 4  # enough for a fast thread to relieve a slow one
-
-
-@native
-def ceil_div(a: int, b: int) -> int:
-    return (a + b - 1) // b
+ceil_div = native(rounding.ceil_div)
 
 
 @native

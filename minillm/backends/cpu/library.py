@@ -101,7 +101,7 @@ def _fingerprint(isa: Isa, patterns: tuple[str, ...]) -> str:
     assert numba and numba.origin
     digest = hashlib.sha256(f"{llvmlite.__version__} {compiler.target_machine(isa).triple} {isa.cpu}".encode())
     digest.update(Path(numba.origin).with_name("_version.py").read_bytes())
-    for pattern in (*patterns, "records.py", "compiler.py"):
+    for pattern in (*patterns, "records.py", "compiler.py", "../../rounding.py"):
         for source in sorted(Path(__file__).parent.glob(pattern)):
             digest.update(source.read_bytes())
     return f"{isa.name}-{digest.hexdigest()[:16]}"

@@ -15,6 +15,7 @@ from minillm.backends.cpu.records import SHARE_BYTES
 team_at, step_at, stage_at, job_at = map(records_of, (records.TEAM, records.STEP, records.STAGE, records.JOB))
 SPINS = 400  # before each yield: 5 to 20 microseconds
 IDLE_YIELDS = 200  # between steps, before a worker goes to sleep
+CLAIMED_SHARE = 5  # a claim waits for the thread's stores, so it takes a fifth of the range's remaining tasks at once
 # A cursor is one word: the end of a thread's range in the high half, and its next task in the low half.
 LOW_HALF = 2**32 - 1
 
@@ -78,12 +79,13 @@ def work(team: Any, thread: int) -> None:
         finished = 0
         cursor = load_acquire(address)
         while cursor & LOW_HALF < cursor >> 32:
-            cursor = fetch_add(address, 1)
-            if cursor & LOW_HALF < cursor >> 32:
+            claim = 1 + ((cursor >> 32) - (cursor & LOW_HALF)) // CLAIMED_SHARE
+            cursor = fetch_add(address, claim)
+            for task in range(cursor & LOW_HALF, min((cursor & LOW_HALF) + claim, cursor >> 32)):
                 # The stage cannot end while this task is held, so only now is it safe to look at.
-                run_stage_task(stage_at(team.stage, 0), step_at(team.step, 0), cursor & LOW_HALF, thread)
+                run_stage_task(stage_at(team.stage, 0), step_at(team.step, 0), task, thread)
                 finished += 1
-            cursor += 1
+            cursor += claim
         if finished:
             fetch_add(team.done, finished)
 

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minillm.backends.cpu.isa.portable import Isa
 from minillm.backends.cpu.kernels import Kernel, convert
 from minillm.backends.cpu.kernels.layout import Layout
-from minillm.backends.cpu.memory import address, allocate, round_up
+from minillm.backends.cpu.memory import address, allocate
 from minillm.backends.cpu.records import STREAMS
 from minillm.backends.cpu.schedule import Buffer, Operand
 from minillm.backends.cpu.team import Team
@@ -17,8 +18,10 @@ from minillm.picker.cost import CostModel
 from minillm.progress import track
 from minillm.quant.types import TYPES
 from minillm.quant.weights import Weights
+from minillm.rounding import round_up
 
 _PACKED_AT_ONCE = 16 << 20  # bytes; this much of the file is in memory beside its packed copy
+_STAGGER = 4096 // STREAMS  # bytes; an L1 cache's sets repeat every 4,096
 
 
 class Matrix(NamedTuple):
@@ -48,19 +51,23 @@ class Matrix(NamedTuple):
         }
 
 
+def packed_size(isa: Isa, type_name: str, m: int, k: int) -> int:
+    """Each part is padded, so that the streams do not run through the same cache sets side by side."""
+    part = round_up(m, isa.row_multiple) * TYPES[type_name].row_bytes(k) // STREAMS
+    return STREAMS * (part + (_STAGGER - part) % (2 * _STAGGER))
+
+
 def pack(team: Team, matrices: Sequence[Weights]) -> dict[Weights, Matrix]:
     """Pack matrices into one region, in the order given."""
-    multiple = team.library.isa.row_multiple
-    sizes = {w: round_up(w.rows, multiple) * w.fast_type.row_bytes(w.columns) for w in matrices}
+    isa = team.library.isa
+    sizes = {w: packed_size(isa, w.fast_type.name, w.rows, w.columns) for w in matrices}
     region = allocate(sum(sizes.values()), dense=True)
     packed = {}
     slow = any(weights.type != weights.fast_type for weights in matrices)
     for weights, size in track(list(sizes.items()), "Converting weights to Q8_0") if slow else sizes.items():
-        packed[weights], region = (
-            Matrix(weights.fast_type.name, weights.rows, weights.columns, region[:size]),
-            region[size:],
-        )
-        rows_at_once = round_up(1 + _PACKED_AT_ONCE // weights.fast_type.row_bytes(weights.columns), multiple)
+        packed[weights] = Matrix(weights.fast_type.name, weights.rows, weights.columns, region[:size])
+        region = region[size:]
+        rows_at_once = round_up(1 + _PACKED_AT_ONCE // weights.fast_type.row_bytes(weights.columns), isa.row_multiple)
         for first in range(0, weights.rows, rows_at_once):
             _pack_rows(team, weights.take(slice(first, first + rows_at_once)).in_fast_type(), packed[weights], first)
     return packed

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minillm.errors import BackendError
+from minillm.rounding import round_up
 
 _HUGE_PAGE = 2 << 20
 
@@ -36,7 +37,3 @@ def allocate(size: int, *, dense: bool = False) -> NDArray[np.uint8]:
 
 def address(array: np.ndarray) -> int:
     return array.ctypes.data
-
-
-def round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple

@@ -12,14 +12,12 @@ from minillm.backends.cpu.isa.portable import Isa
 from minillm.backends.cpu.kernels import Kernel, attention, convert, recurrent, rows
 from minillm.backends.cpu.kernels.layout import layout_of
 from minillm.backends.cpu.matmuls import Matmuls
-from minillm.backends.cpu.memory import round_up
-from minillm.backends.cpu.records import FLOAT, HALF, PAGE
+from minillm.backends.cpu.records import FLOAT, HALF, LINE, PAGE
 from minillm.backends.cpu.schedule import Buffer, Operand, Work
 from minillm.backends.cpu.step import Step
 from minillm.program import Op, Program, Rotation
 from minillm.quant.formats import FLOAT_TYPES
-
-_LINE = 64
+from minillm.rounding import ceil_div, round_up
 
 
 class Plan:
@@ -78,7 +76,7 @@ class Plan:
             case ops.Attention():
                 return self._attention(op, *inputs)
             case ops.ShortConv():
-                past, parts = len(op.taps) - 1, -(-op.width // recurrent.CONV_PART)
+                past, parts = len(op.taps) - 1, ceil_div(op.width, recurrent.CONV_PART)
                 arguments = {"x": x, "taps": _floats(op.taps), "history": self._memory(past * op.width), "past": past}
                 return self._rows(op, recurrent.short_conv, op.activation, parts=parts, **arguments)
             case ops.DeltaNet():
@@ -93,7 +91,7 @@ class Plan:
 
     def _buffer(self, op: Op) -> Buffer:
         # The extra line keeps rows of a power-of-two width out of one cache set.
-        return Buffer(round_up(op.width, self._isa.row_multiple) * FLOAT + _LINE)
+        return Buffer(round_up(op.width, self._isa.row_multiple) * FLOAT + LINE)
 
     def _extent(self, op: Op) -> np.ndarray:
         if op in self._program.narrowed:
@@ -118,7 +116,7 @@ class Plan:
         layout = layout_of(self._isa, matrix.type)
         if matrix.type not in FLOAT_TYPES:
             if (op.x, matrix.type) not in self._quantised:
-                out = Buffer(round_up(matrix.blocks * layout.input_block_bytes, _LINE))
+                out = Buffer(round_up(matrix.blocks * layout.input_block_bytes, LINE))
                 self._rows(op.x, convert.quantise, matrix.type, out=out, x=x)
                 self._quantised[op.x, matrix.type] = out
             x = self._quantised[op.x, matrix.type]
@@ -136,12 +134,12 @@ class Plan:
 
     def _in_page(self, size: int) -> int:
         offset = self.page_bytes
-        self.page_bytes += round_up(size, _LINE)
+        self.page_bytes += round_up(size, LINE)
         return offset
 
     def _memory(self, floats: int) -> Operand:
         offset = self.memory_bytes
-        self.memory_bytes += round_up(floats * FLOAT, _LINE)
+        self.memory_bytes += round_up(floats * FLOAT, LINE)
         return Operand(offset, 1, self._step.memories)
 
     def _rope(self, op: ops.Rope, x: Buffer) -> Buffer:

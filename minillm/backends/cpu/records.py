@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-FLOAT, HALF = 4, 2  # bytes
+FLOAT, HALF, LINE = 4, 2, 64  # bytes; the last is a cache line
 PAGE = 256  # positions in a page of the KV cache
 # A matrix's panels are dealt out to this many parts, far apart. A core reads several streams a third faster than one.
 STREAMS = 4

@@ -8,9 +8,10 @@ import numpy as np
 
 from minillm.backends.base import Span, State
 from minillm.backends.cpu import records
-from minillm.backends.cpu.memory import address, allocate, round_up
+from minillm.backends.cpu.memory import address, allocate
 from minillm.backends.cpu.records import FLOAT, PAGE, RUN_TOKENS, SHARE_BYTES, SUMMARY_FLOATS
 from minillm.program import Rotation
+from minillm.rounding import ceil_div, round_up
 
 
 class CpuState(State):
@@ -41,7 +42,7 @@ class CpuState(State):
 
     def copy_cache(self, source: "CpuState", length: int) -> None:
         self.grow(length)
-        for index in range(-(-length // PAGE)):
+        for index in range(ceil_div(length, PAGE)):
             self._pages[index][:] = source._pages[index]
 
 
@@ -84,21 +85,17 @@ class Step:
             rows += [(token, at % PAGE, pages[at // PAGE], memory) for at, token in enumerate(tokens, start)]
             wanted += range(len(rows) - wanted_count, len(rows))
             self._spans[index] = first_row, len(tokens)
-            edges = [
-                *range(start, stop - wanted_count, RUN_TOKENS),
-                *range(stop - wanted_count, stop, RUN_TOKENS),
-                stop,
-            ]
+            first_wanted = stop - wanted_count
+            edges = [*range(start, first_wanted, RUN_TOKENS), *range(first_wanted, stop, RUN_TOKENS), stop]
             runs += [(first_row + at - start, end - at, at, table_address) for at, end in pairwise(edges)]
-            page_count = max(page_count, -(-stop // PAGE))
+            page_count = max(page_count, ceil_div(stop, PAGE))
         self._table.T[: len(rows), :4] = rows
         self.wanted_rows[: len(wanted)] = wanted
         self._runs[: len(runs)] = runs
         late_row = wanted[0] if wanted else len(rows)
-        self._extents.T[:] = (
-            (0, late_row, 0, 0, bisect_left(runs, (late_row,)), 0),
-            (len(rows), len(rows), len(wanted), len(runs), len(runs), len(spans)),
-        )
+        row_extents = (0, len(rows)), (late_row, len(rows)), (0, len(wanted))
+        run_extents = (0, len(runs)), (bisect_left(runs, (late_row,)), len(runs))
+        self._extents[:] = *row_extents, *run_extents, (0, len(spans))
         self._page_count[0] = page_count
         if page_count > self._page_room:
             self._grow_working_memory(2 * page_count)

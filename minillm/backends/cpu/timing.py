@@ -1,23 +1,21 @@
-"""Measurements of this machine: matmul variants on cold weights, and the roofline."""
+"""Times matmul variants on cold weights."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from minillm.backends.base import Limits
-from minillm.backends.cpu import records
-from minillm.backends.cpu.kernels import Kernel, limits
+from minillm.backends.cpu import records, roofline
 from minillm.backends.cpu.kernels.layout import layout_of
-from minillm.backends.cpu.matmuls import Matrix, pack
-from minillm.backends.cpu.memory import address, allocate, round_up
-from minillm.backends.cpu.schedule import Buffer, Operand, Schedule, Work
+from minillm.backends.cpu.matmuls import Matrix, pack, packed_size
+from minillm.backends.cpu.memory import address, allocate
+from minillm.backends.cpu.records import FLOAT, LINE
+from minillm.backends.cpu.schedule import Buffer, Schedule, Work
 from minillm.backends.cpu.team import Team
 from minillm.backends.cpu.variants import MOST_TILE_TOKENS, Variant
 from minillm.picker.cost import Shape
 from minillm.quant.random import random_weights
-from minillm.quant.types import TYPES
+from minillm.rounding import round_up
 
-_COLD_BYTES = 512 << 20  # more than a last-level cache holds
 _LEAST_WORK = 3e7  # multiply-adds in one timing, counting a weight's arrival as eight: 0.2 ms or so on two cores
 _MOST_REPEATS = 32
 
@@ -32,18 +30,20 @@ class MatmulTimer:
     def _stock(self, type_name: str, size: int) -> None:
         if type_name != self._type_name or size > len(self.weights):
             sample = random_weights(type_name, self._team.library.isa.row_multiple, 4096, np.random.default_rng(0))
-            panels = pack(self._team, [sample])[sample].data
-            self.weights = allocate(round_up(max(_COLD_BYTES, size), len(panels)), dense=True)
+            parts = pack(self._team, [sample])[sample].data.reshape(records.STREAMS, -1)
+            panels = parts[:, : sample.data.nbytes // records.STREAMS].ravel()
+            self.weights = allocate(round_up(max(roofline.COLD_BYTES, size), len(panels)), dense=True)
             self.weights.reshape(-1, len(panels))[:] = panels
             self._type_name, self._next = type_name, 0
 
     def time(self, shape: Shape, variants: Sequence[Variant], rounds: int) -> list[float]:
         isa, (type_name, m, n, k) = self._team.library.isa, shape
         layout, padded_rows = layout_of(isa, type_name), round_up(m, isa.row_multiple)
-        size = padded_rows * TYPES[type_name].row_bytes(k)
+        size = packed_size(isa, type_name, m, k)
         self._stock(type_name, size)
         matrix = Matrix(type_name, m, k, self.weights[:size])
-        inputs, out = Buffer(round_up(matrix.blocks * layout.input_block_bytes, 64) + 64), Buffer(4 * padded_rows + 64)
+        inputs = Buffer(round_up(matrix.blocks * layout.input_block_bytes, LINE) + LINE)
+        out = Buffer(padded_rows * FLOAT + LINE)
         for buffer in (inputs, out):  # ones are valid as codes, scales and sums, and values do not affect the time
             buffer.data = allocate((n + MOST_TILE_TOKENS) * buffer.stride)
             buffer.data.view(np.float32)[:] = 1
@@ -72,17 +72,3 @@ class MatmulTimer:
         start = self._next if self._next + size <= len(self.weights) else 0
         self._next = start + size
         return address(self.weights) + start
-
-
-def measure_limits(team: Team, rounds: int = 7) -> Limits:
-    """The best of several tries, since a limit is what the machine can do when nothing interferes."""
-    pieces, piece_bytes, dots = 16 * team.threads, round_up(_COLD_BYTES // (16 * team.threads), 4096), 80_000
-    source = allocate(pieces * piece_bytes, dense=True)
-    source[:] = 1
-    out = Operand(allocate(pieces * 4096), 4096)
-    reading = {"out": out, "source": Operand(source, piece_bytes), "size": piece_bytes}
-    patterns = [Kernel(limits.read, (streams,)) for streams in (1, 4, 8)]
-    read = min(team.for_rows(pieces, kernel, **reading) for _ in range(rounds) for kernel in patterns)
-    multiplying = {"out": out, "source": source, "rounds": dots}
-    multiply = min(team.for_rows(pieces, Kernel(limits.multiply), **multiplying) for _ in range(rounds))
-    return Limits(len(source) / read, pieces * dots * limits.DOTS_A_ROUND * 4 * team.library.isa.lanes / multiply)

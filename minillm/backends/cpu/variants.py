@@ -1,6 +1,6 @@
 """The registry of matmul variants: each register tile of an instruction set, in each cache blocking."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,10 +11,11 @@ from minillm.backends.cpu.library import Library
 from minillm.picker.cost import Candidate
 from minillm.quant.formats import FLOAT_TYPES
 from minillm.quant.types import TYPES
+from minillm.rounding import round_up
 
 MOST_TILE_TOKENS = 8  # buffers have this many spare rows, which a last tile may run into
 _TASK_ROWS = 32
-_BYTES_IN_FLIGHT = 1280  # a mat-vec's prefetches, over all its panels. With more, they queue and it slows by a tenth.
+_BYTES_IN_FLIGHT = 1792  # a mat-vec's prefetches, over all its panels. With more, they queue and it slows by a tenth.
 _WHOLE_K = 2**30
 # (tokens, k): few tokens with all of k, or many tokens with a slice of k short enough that its weights stay in L1.
 _BLOCKINGS = ((32, _WHOLE_K), (128, 2048))
@@ -37,7 +38,7 @@ class Variant(Candidate):
             "tokens": self.nr,
             "task_rows": max(self.mr, _TASK_ROWS),
             "token_block": self.token_block,
-            "lookahead": _BYTES_IN_FLIGHT * min(self.nr, 4) // self.panels,
+            "lookahead": _BYTES_IN_FLIGHT * min(self.nr, 3) // self.panels,
             "k_blocks": self.k_block // TYPES[self.type].block_size,
         }
         return records.make(records.TILE, fields)
@@ -51,10 +52,10 @@ def variants_of(isa: Isa, type_name: str) -> list[Variant]:
     for panels, nr in shapes:
         mr = panels * isa.lanes
         for index, (tokens, k_block) in enumerate(_BLOCKINGS if nr > 2 else _BLOCKINGS[:1]):
-            token_block = -(-tokens // nr) * nr
             name = f"{mr}x{nr}" + (f"-k{k_block}" if index else "")
             traits = () if index else letters.get((panels, nr), ())
-            variants.append(Variant(type_name, name, mr, nr, 1, token_block, 1, traits, panels, k_block))
+            variant = Variant(type_name, name, mr, nr, traits=traits, panels=panels)
+            variants.append(replace(variant, token_block=round_up(tokens, nr), k_block=k_block))
     return variants
 
 

@@ -244,9 +244,9 @@ class Pointer:
     def store(self, x: Vector) -> None:
         emitter.get().store(x.value, emitter.get().bitcast(self.value, x.value.type.as_pointer()), align=1)
 
-    def prefetch(self, size: int = 1) -> None:
-        for line in range(0, size, 64):
-            _call("llvm.prefetch.p0", ir.VoidType(), [(self + line).value, I32.llvm(0), I32.llvm(3), I32.llvm(1)])
+    def prefetch(self) -> None:
+        to_read, into_every_cache, as_data = I32.llvm(0), I32.llvm(3), I32.llvm(1)
+        _call("llvm.prefetch.p0", ir.VoidType(), [self.value, to_read, into_every_cache, as_data])
 
 
 class Floats(Pointer):

@@ -33,6 +33,7 @@ class Layout:
         self.form = form = BLOCK_FORMATS[type_name]
         self.groups = self.block_size // form.group_size
         self.slices = self.block_size // SLICE
+        self.panel_slice_bytes = self.panel_block_bytes // self.slices  # scales included
         self.codes_at = min(plane[0].byte for plane in form.codes.planes)
         self.slice_bytes = SLICE * form.codes.bits // 8
         self._after_codes = self.block_bytes - self.codes_at - self.slices * self.slice_bytes

@@ -1,18 +1,22 @@
 """Kernels that only measure the machine: how fast it reads memory, and how fast it multiplies int8."""
 
 from minillm.backends.cpu.isa.portable import Isa
+from minillm.backends.cpu.records import LINE
 from minillm.backends.cpu.vector import I8, I32, U8, Int, Pointer, Variable, constant, loop
 
 DOTS_A_ROUND = 12  # independent sums, enough to hide the latency
+_BYTES_IN_FLIGHT = 2048
 
 
 def read(isa: Isa, streams: int, *, out: Pointer, source: Pointer, size: Int) -> None:
-    total = Variable(constant(0, I32, 32))
+    """A line from each stream in turn: the fastest order found."""
+    words = LINE // I32.size
+    total = Variable(constant(0, I32, words))
     starts = [source + size / streams * stream for stream in range(streams)]
-    for at in loop(size / streams, 128):
+    for at in loop(size / streams, LINE):
         for start in starts:
-            (start + at + 2048 // streams).prefetch(128)
-            total.set(total.get() + (start + at).load(I32, 32))
+            (start + at + _BYTES_IN_FLIGHT // streams).prefetch()
+            total.set(total.get() + (start + at).load(I32, words))
     out.store(total.get().fold())
 
 

@@ -9,6 +9,7 @@ from itertools import product
 
 from minillm.backends.cpu.isa.portable import Isa, plus
 from minillm.backends.cpu.kernels.layout import QUAD, SLICE, Block, Layout, layout_of, two_of_four
+from minillm.backends.cpu.records import LINE
 from minillm.backends.cpu.vector import (
     F32,
     I8,
@@ -26,6 +27,7 @@ from minillm.backends.cpu.vector import (
     loop,
     select,
 )
+from minillm.rounding import ceil_div
 
 Cells = dict[tuple[int, int], Vector]  # by (panel, token)
 
@@ -74,12 +76,12 @@ def _prefetch_floats(weights: Pointer, column: Int, panels: int, size: int, pane
 
     A `lookahead` of 0 says that they are short and adjacent, as in the KV cache: the next tile is fetched in order.
     """
-    apart, lines = lookahead > 0, -(-panels * size // 64)
+    apart, lines = lookahead > 0, ceil_div(panels * size, LINE)
     first = weights + select(apart, lookahead, panels * panel_stride)
     first += column * select(apart, constant(size, I64), panels * size)
     first += (column * lines & panels - 1) * select(apart, panel_stride, 0)
     for line in range(lines):
-        (first + select(apart, panel_stride, 64) * line).prefetch()
+        (first + select(apart, panel_stride, LINE) * line).prefetch()
 
 
 def load_floats(isa: Isa, type_name: str, address: Pointer, lanes: int) -> Vector:
@@ -125,28 +127,26 @@ def _add_block(
 
 def _code_dots(layout: Layout, w: list[Block], x: list[Pointer], lookahead: Int) -> Cells:
     """sum(scale * (code - zero) * x) over a block. It stays below 2**28."""
-    isa, share = layout.isa, layout.panel_block_bytes // layout.slices
-
-    def prefetch(index: Int | int) -> None:
-        for block in w:
-            (block.address + lookahead + index * share).prefetch(share)
-
+    isa = layout.isa
     if not layout.form.scales:
-        prefetch(0)
-        return _add_slice(layout, {}, w, x, [], 0)
+        return _add_slice(layout, {}, w, x, [], 0, lookahead)
     scales = [_unpacked_scales(layout, block) for block in w]
     dots = {cell: Variable(constant(0, I32, isa.lanes)) for cell in product(range(len(w)), range(len(x)))}
     for index in loop(layout.slices):
-        prefetch(index)
-        for cell, dot in _add_slice(
-            layout, {cell: dot.get() for cell, dot in dots.items()}, w, x, scales, index
-        ).items():
+        so_far = {cell: dot.get() for cell, dot in dots.items()}
+        for cell, dot in _add_slice(layout, so_far, w, x, scales, index, lookahead).items():
             dots[cell].set(dot)
     return {cell: dot.get() for cell, dot in dots.items()}
 
 
 def _add_slice(
-    layout: Layout, dots: Cells, w: list[Block], x: list[Pointer], scales: list[Pointer], index: Int | int
+    layout: Layout,
+    dots: Cells,
+    w: list[Block],
+    x: list[Pointer],
+    scales: list[Pointer],
+    index: Int | int,
+    lookahead: Int,
 ) -> Cells:
     """The innermost loop: unpack four codes of every row once, and multiply them by four activations of each token."""
     isa, groups, group_quads = layout.isa, SLICE // layout.form.group_size, layout.form.group_size // QUAD
@@ -154,6 +154,8 @@ def _add_slice(
     assert depth == group_quads or not layout.zero, "a group's start must be used exactly once"
     running: Cells = {}
     for quad in range(SLICE // QUAD):
+        for line, p in _lines_due(layout, len(w), len(x), quad):
+            (w[p].address + lookahead + index * layout.panel_slice_bytes + line).prefetch()
         group = index * groups + quad // group_quads
         codes = [_codes(layout, block.packed_quad(index, quad)) for block in w]
         for t, activations in enumerate(x):
@@ -167,6 +169,17 @@ def _add_slice(
                     scale = (scales[p] + group * isa.lanes * I32.size).load(I16, 2 * isa.lanes) if scales else None
                     dots[p, t] = isa.pin(plus(dots.get((p, t)), isa.finish_dot(running.pop((p, t)), scale)))
     return dots
+
+
+def _lines_due(layout: Layout, panels: int, tokens: int, quad: int) -> list[tuple[int, int]]:
+    """The cache lines to prefetch during one quad of a slice, as (offset, panel).
+
+    A tile of few tokens waits on memory, which is busiest if they are asked for evenly, the panels taking turns.
+    Wider tiles are a few percent faster with them out of the way at the start.
+    """
+    lines = list(product(range(0, layout.panel_slice_bytes, LINE), range(panels)))
+    quads = SLICE // QUAD if tokens <= 2 else 1
+    return lines[quad * len(lines) // quads : (quad + 1) * len(lines) // quads]
 
 
 def _unpacked_scales(layout: Layout, block: Block) -> Pointer:
