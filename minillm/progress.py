@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -16,3 +17,10 @@ def track(items: Sequence[T], description: str) -> Iterator[T]:
     from rich import console, progress
 
     yield from progress.track(items, description, console=console.Console(stderr=True), transient=True)
+
+
+@contextmanager
+def waiting(description: str) -> Iterator[None]:
+    """A bar for work that has no steps to count."""
+    for _ in track([description], description):
+        yield

@@ -16,13 +16,12 @@ from minillm.arch.spec import AttentionSpec
 from minillm.arch.tensors import tensor_shapes
 from minillm.errors import InputError
 from minillm.files.metadata import Metadata
-from minillm.files.space import require_space
 from minillm.progress import track
 from minillm.quant.formats import FAST_TYPES
 from minillm.quant.random import random_weights
 from minillm.quant.types import TYPES
 from minillm.quant.weights import Weights
-from minillm.storage import atomic, cache_folder
+from minillm.storage import atomic, cache_folder, require_space
 
 _REVISION = 1  # in the cached file's name; raise it when the contents change
 

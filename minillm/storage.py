@@ -1,12 +1,18 @@
 """Where minillm keeps its own files, and how any file is written."""
 
+import hashlib
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
+
+from minillm.errors import ModelError
+
+_CHECKSUM_BYTES = 32
 
 
 def cache_folder() -> Path:
@@ -33,3 +39,30 @@ def atomic(path: Path) -> Iterator[Path]:
         raise
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def require_space(folder: Path, needed: int) -> None:
+    """Find out that a disk is too full before minutes are spent filling it. `folder` need not exist yet."""
+    free = shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
+    if free < needed:
+        sizes = f"{needed / 2**20:,.1f} MiB are needed, and {free / 2**20:,.1f} MiB are free"
+        raise ModelError(f"the disk that holds {folder} is too full: {sizes}")
+
+
+def save_code(path: Path, code: bytes) -> None:
+    """Cache compiled code behind a checksum, since damaged code can crash. A failed write costs only a recompile."""
+    with suppress(OSError), atomic(path) as temporary:
+        temporary.write_bytes(_checksum(path, code) + code)
+
+
+def load_code(path: Path) -> bytes:
+    """What `save_code` kept, or nothing if it is absent or damaged."""
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:_CHECKSUM_BYTES] == _checksum(path, code := stored[_CHECKSUM_BYTES:]):
+            return code
+    return b""
+
+
+def _checksum(path: Path, code: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + code).digest()

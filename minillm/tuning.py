@@ -12,6 +12,7 @@ from minillm.picker.fit import fit, regret, single_kernel_regret
 from minillm.picker.measure import Measurement, measure, sample_shapes
 from minillm.picker.profile import shipped_cost_model
 from minillm.progress import track
+from minillm.rounding import ceil_div
 
 _TRAINING_SHAPES, _HELD_OUT_SHAPES = 100, 100  # in all, shared between the types
 _LEAST_TRAINING_SHAPES = 36  # for each type
@@ -27,7 +28,7 @@ def tune_backend(backend: KernelBackend, types: Sequence[str], rounds: int) -> t
     rng = np.random.default_rng(0)
     training: list[Measurement] = []
     held_out: list[Measurement] = []
-    counts = max(_LEAST_TRAINING_SHAPES, _TRAINING_SHAPES // len(types)), -(-_HELD_OUT_SHAPES // len(types))
+    counts = max(_LEAST_TRAINING_SHAPES, _TRAINING_SHAPES // len(types)), ceil_div(_HELD_OUT_SHAPES, len(types))
     jobs = [
         (shape, results)
         for name in types

@@ -14,12 +14,11 @@ from minillm.errors import ModelError
 from minillm.files.checkpoint import read_json, read_tensors
 from minillm.files.gguf import Tensor
 from minillm.files.metadata import Metadata
-from minillm.files.space import require_space
 from minillm.files.vocabulary import tokenizer_keys
 from minillm.progress import track
 from minillm.quant.types import TYPES, TensorType
 from minillm.quant.weights import Weights
-from minillm.storage import atomic
+from minillm.storage import atomic, require_space
 
 _MODEL_TYPES = ("llama", "mistral")
 _WEIGHTS_A_PASS = 1 << 20

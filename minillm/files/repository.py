@@ -6,8 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from minillm.errors import ModelError
-from minillm.files.space import require_space
-from minillm.storage import atomic, cache_folder
+from minillm.storage import atomic, cache_folder, require_space
 
 _LISTING_SECONDS = 15
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from minillm.quant.types import TYPES
+from minillm.rounding import ceil_div
 
 
 class Shape(NamedTuple):
@@ -45,7 +46,7 @@ TERMS = ("multiply_add", "tile", "call", "cold_byte", "restreamed_byte")
 def terms(candidate: Candidate, m: int, n: ArrayLike, k: int, workers: int) -> NDArray[np.float64]:
     """(..., TERMS): the arithmetic of the busiest worker, and its share of the weights to read."""
     n = np.asarray(n, np.float64)
-    row_tiles = -(-m // candidate.mr)
+    row_tiles = ceil_div(m, candidate.mr)
     tiles = np.ceil(row_tiles * np.ceil(n / candidate.nr) * candidate.split_k / workers)
     weight_bytes = row_tiles * candidate.mr * TYPES[candidate.type].row_bytes(k) / workers
     passes = np.ceil(n / (candidate.token_block or candidate.nr))

@@ -35,6 +35,11 @@ class Field:
     def bits(self) -> int:
         return sum(plane[0].width for plane in self.planes)
 
+    @property
+    def values(self) -> range:
+        lowest = -128 if self.signed else -self.zero
+        return range(lowest, lowest + 2**self.bits)
+
 
 @dataclass(frozen=True, eq=False)
 class BlockFormat:

@@ -5,6 +5,7 @@ import numpy as np
 from minillm.quant.formats import BLOCK_FORMATS, Field
 from minillm.quant.types import TYPES
 from minillm.quant.weights import Weights
+from minillm.rounding import ceil_div
 
 
 def random_weights(type_name: str, rows: int, columns: int, rng: "np.random.Generator") -> Weights:
@@ -20,7 +21,7 @@ def random_weights(type_name: str, rows: int, columns: int, rng: "np.random.Gene
 
     form = BLOCK_FORMATS[type_name]
     size = rows * kind.row_bytes(columns)
-    blocks = rng.bit_generator.random_raw(-(-size // 8)).view(np.uint8)[:size].reshape(-1, kind.block_bytes)
+    blocks = rng.bit_generator.random_raw(ceil_div(size, 8)).view(np.uint8)[:size].reshape(-1, kind.block_bytes)
     products = np.outer(_values(form.scales), form.table or _values(form.codes))
     d = (rng.random(len(blocks), np.float32) + 0.5) / (products.std() * np.sqrt(columns))
     d *= rng.integers(0, 2, len(blocks), np.int8) * 2 - 1
@@ -32,4 +33,4 @@ def random_weights(type_name: str, rows: int, columns: int, rng: "np.random.Gene
 
 
 def _values(field: Field | None) -> np.ndarray:
-    return np.ones(1) if field is None else np.arange(2**field.bits) - (128 if field.signed else field.zero)
+    return np.ones(1) if field is None else np.array(field.values)

@@ -20,8 +20,8 @@ def checks(backend: KernelBackend, full: bool = False) -> Iterator[Check]:
 
 def skipped(backend: KernelBackend) -> list[str]:
     """The kinds of kernel that this hardware cannot run, and so has no checks for."""
-    kinds = {size: f"{size} tile" for size in "SML"} | (
-        {"coopmat": "cooperative matrices"} if backend.name == "vulkan" else {}
-    )
+    kinds = {size: f"{size} tile" for size in "SML"}
+    if backend.name == "vulkan":
+        kinds["coopmat"] = "cooperative matrices"
     offered = {trait for variant in backend.variants("F16") for trait in variant.traits}
     return [f"{backend.name}: the device offers no {what}" for trait, what in kinds.items() if trait not in offered]

@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minillm.backends.base import KernelBackend
+from minillm.backends.harness import milliseconds, run, run_program
 from minillm.program import Embed, Program
 from minillm.quant.formats import BLOCK_FORMATS, FAST_TYPES, Field
 from minillm.quant.random import random_weights
 from minillm.quant.types import TYPES
 from minillm.quant.weights import Floats, Weights
 from minillm.selftest.check import Check, Result, compare
-from minillm.selftest.harness import milliseconds, run, run_program
 
 LOG_TYPES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")
 _EXTREME_HALVES = np.array([0, 2**-24, -(2**-15), 2**-14, 1, -1, 65504, -65504], np.float16)
@@ -85,18 +85,14 @@ def _quantise(values: Floats, type_name: str) -> Weights:
     return Weights("", kind, values.shape[1], blocks.reshape(len(values), -1))
 
 
-def _lowest(field: Field) -> int:
-    return -128 if field.signed else -field.zero
-
-
 def _furthest(field: Field) -> int:
     """The field's value that lies furthest from 0."""
-    return _lowest(field) or 2**field.bits - 1
+    return max(field.values, key=abs)
 
 
 def _store(blocks: NDArray[np.uint8], field: Field, values: NDArray[np.floating]) -> NDArray[np.integer]:
     """Scatter the nearest integers' bits over the blocks, and return those integers."""
-    nearest = np.rint(values).clip(_lowest(field), _lowest(field) + 2**field.bits - 1).astype(int)
+    nearest = np.rint(values).clip(field.values[0], field.values[-1]).astype(int)
     stored = (nearest + field.zero).astype(np.uint8)
     for plane in field.planes:
         for index, (byte, shift, width, to_bit) in enumerate(plane):

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from minillm.backends.base import KernelBackend
+from minillm.backends.base import Engine, KernelBackend
+from minillm.backends.harness import given, milliseconds, spans, uniform
 from minillm.backends.reference import Array
 from minillm.picker.cost import Candidate
 from minillm.program import Matmul, Program
@@ -20,7 +21,6 @@ from minillm.quant.types import TYPES
 from minillm.quant.weights import Floats, Weights
 from minillm.selftest.check import ULP, Check, Result, compare
 from minillm.selftest.dequant import label
-from minillm.selftest.harness import given, milliseconds, spans, uniform
 
 # (m, n, k), in the log's order
 LOG_SHAPES = (
@@ -150,7 +150,7 @@ def _check(backend: KernelBackend, candidate: Candidate, batch: Sequence[Product
     return result
 
 
-def _partials(engine: Any, candidate: Candidate) -> Floats:
+def _partials(engine: Engine, candidate: Candidate) -> Floats:
     """(slices, n, m), with no slices if the sum was not split."""
     slices = engine.partials() if candidate.split_k > 1 else None
     return np.zeros((0, 0, 0), np.float32) if slices is None else slices

@@ -10,13 +10,13 @@ from minillm.arch.parameters import Parameters
 from minillm.arch.spec import AttentionSpec, LayerSpec, ModelSpec, RopeSpec
 from minillm.arch.tensors import tensor_shapes
 from minillm.backends.base import KernelBackend, Span
+from minillm.backends.harness import evaluate, run_program
 from minillm.backends.reference import Array, ReferenceEngine
 from minillm.program import Matmul, Op, Program
 from minillm.quant.random import random_weights
 from minillm.quant.weights import Weights
 from minillm.selftest.check import Check, Result, compare
 from minillm.selftest.dequant import label
-from minillm.selftest.harness import evaluate, run_program
 
 _STEPS = (41, 1, 1, 4, 1)
 _TOKENS = sum(_STEPS)

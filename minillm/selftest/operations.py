@@ -13,9 +13,9 @@ from numpy.random import Generator
 
 from minillm import program as ops
 from minillm.backends.base import KernelBackend
+from minillm.backends.harness import evaluate, given, run_program, uniform
 from minillm.backends.reference import Array, ReferenceEngine
 from minillm.selftest.check import ULP, Check, Result, compare
-from minillm.selftest.harness import evaluate, given, run_program, uniform
 
 _STEPS = (37, 1, 1, 6, 19)  # a prompt, single tokens, and more of each
 _TOKENS = sum(_STEPS)

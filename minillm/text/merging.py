@@ -8,9 +8,7 @@ from functools import cached_property
 
 from minillm.errors import ModelError
 from minillm.files.metadata import Metadata
-from minillm.text.vocabulary import Vocabulary
-
-SPACE = "▁"  # How SentencePiece writes a space.
+from minillm.text.vocabulary import SPACE, Vocabulary
 
 # Byte-level vocabularies write a byte as its Latin-1 character, or, if that is invisible, as one from U+0100 up.
 _INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -84,12 +82,8 @@ class SentencePiece(Merger):
         self.space_prefix = metadata.flag("tokenizer.ggml.add_space_prefix", default=True)
         self._scores = vocabulary.column("scores", 0)
 
-    @cached_property
-    def _word_start(self) -> re.Pattern[str]:
-        return word_start(self.vocabulary.tokens)
-
     def words(self, text: str) -> list[str]:
-        return self._word_start.split(SPACE * self.space_prefix + text.replace(" ", SPACE))
+        return self.vocabulary.word_start.split(SPACE * self.space_prefix + text.replace(" ", SPACE))
 
     def rank(self, left: str, right: str) -> float | None:
         token = self.vocabulary.ids.get(left + right)
@@ -149,28 +143,14 @@ class Gemma4(RankedMerges):
 
     add_bos = True
 
-    @cached_property
-    def _word_start(self) -> re.Pattern[str]:
-        return word_start(self.vocabulary.tokens)
-
     def words(self, text: str) -> list[str]:
         lines = re.findall(r"\n+|[^\n]+", text.replace(" ", SPACE))
-        return [word for line in lines for word in self._word_start.split(line)]
+        return [word for line in lines for word in self.vocabulary.word_start.split(line)]
 
     def encode_word(self, word: str) -> list[int]:
         if word.startswith("\n") and word in self.vocabulary.ids:
             return [self.vocabulary.ids[word]]
         return super().encode_word(word)
-
-
-def word_start(tokens: list[str]) -> re.Pattern[str]:
-    """Matches before each space that no token joins to the character on its left.
-
-    Merging a whole text at once gives the same ids as merging between such cuts, but words repeat and texts do not.
-    """
-    between = "\ud800"  # In no token, since it is not valid Unicode.
-    joined = set(re.findall(f"{SPACE}(?<=([^{between}]){SPACE})", between.join(tokens))) | {SPACE}
-    return re.compile(f"(?={SPACE})(?<=[^{re.escape(''.join(joined))}])")
 
 
 MERGERS: dict[str, type[Merger]] = {"llama": SentencePiece, "gpt2": ByteLevel, "gemma4": Gemma4}

@@ -3,7 +3,6 @@
 import codecs
 from collections.abc import Sequence
 
-from minillm.errors import InputError
 from minillm.text.tokenizer import Tokenizer
 
 
@@ -12,9 +11,7 @@ class TextStream:
 
     def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = ()) -> None:
         self._tokenizer = tokenizer
-        self._stops = [stop] if isinstance(stop, str) else list(stop)
-        if not all(isinstance(text, str) and text for text in self._stops):
-            raise InputError("a stop string must be text of at least one character")
+        self._stops = list(stop)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         #: Whether a stop string has appeared. Nothing comes out from its start on.

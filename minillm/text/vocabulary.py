@@ -1,9 +1,14 @@
 """A file's token list, checked, with llama.cpp's corrections to what converters get wrong."""
 
+import re
+from functools import cached_property
+
 import numpy as np
 
 from minillm.errors import ModelError
 from minillm.files.metadata import Metadata
+
+SPACE = "▁"  # How SentencePiece writes a space.
 
 # The values of tokenizer.ggml.token_type.
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
@@ -59,6 +64,16 @@ class Vocabulary:
         if len(values) < count:
             raise ModelError(f"the vocabulary is damaged: {key} has {len(values):,} entries for {count:,} tokens")
         return values[:count]
+
+    @cached_property
+    def word_start(self) -> re.Pattern[str]:
+        """Matches before each SPACE that no token joins to the character on its left.
+
+        Merging between such cuts gives the same ids as merging a whole text at once, but words repeat and texts do not.
+        """
+        between = "\ud800"  # In no token, since it is not valid Unicode.
+        joined = set(re.findall(f"{SPACE}(?<=([^{between}]){SPACE})", between.join(self.tokens))) | {SPACE}
+        return re.compile(f"(?={SPACE})(?<=[^{re.escape(''.join(joined))}])")
 
     def _of_kind(self, kind: int) -> list[int]:
         return np.flatnonzero(self.kinds == kind).tolist()

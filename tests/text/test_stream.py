@@ -2,7 +2,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minillm import InputError
 from minillm.text.stream import TextStream
 from tests.text.vocabularies import make_tokenizer
 
@@ -32,14 +31,9 @@ def test_nothing_of_a_stop_string_leaks():
 
 
 def test_held_text_comes_out_when_it_cannot_be_a_stop_string():
-    stream = TextStream(SPM, "\nUser:")
+    stream = TextStream(SPM, ["\nUser:"])
     assert streamed(stream, "a\nUs", "ually", "\nUser") == ["a", "\nUsually", "", "\nUser"]
     assert not stream.stopped
-
-
-def test_an_empty_stop_string_is_refused():
-    with pytest.raises(InputError, match="stop string"):
-        TextStream(SPM, [""])
 
 
 @pytest.mark.parametrize("name", TOKENIZERS)

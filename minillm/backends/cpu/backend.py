@@ -47,8 +47,6 @@ class CpuBackend(KernelBackend):
 
     @cached_property
     def _team(self) -> Team:
-        for _ in track([] if self._library.is_loaded(None) else [None], "Compiling the thread team (first run only)"):
-            self._library.address(None)
         return Team(self.threads, self._library)
 
     @cached_property

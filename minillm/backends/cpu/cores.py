@@ -22,10 +22,8 @@ def cpu_quotas(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/pr
         groups += [Path(line.split(":", 2)[2].lstrip("/")) for line in membership.read_text().splitlines()]
     quotas = []
     for folder in {above for group in groups for above in (group, *group.parents)}:
-        for files in (
-            [root / folder / "cpu.max"],
-            [root / "cpu" / folder / f"cpu.cfs_{x}_us" for x in ("quota", "period")],
-        ):
+        version_1 = [root / "cpu" / folder / f"cpu.cfs_{x}_us" for x in ("quota", "period")]
+        for files in ([root / folder / "cpu.max"], version_1):
             with suppress(OSError, ValueError):  # "max" means no quota
                 quota, period = map(int, " ".join(file.read_text() for file in files).split())
                 if quota > 0:

@@ -5,11 +5,11 @@ Loading object code takes only llvmlite, so a warm start never imports Numba.
 
 import hashlib
 import threading
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -17,9 +17,9 @@ import llvmlite.binding as llvm
 from minillm.backends.cpu import compiler
 from minillm.backends.cpu.isa.portable import Isa
 from minillm.backends.cpu.kernels import Kernel
-from minillm.storage import atomic, cache_folder
+from minillm.progress import waiting
+from minillm.storage import cache_folder, load_code, save_code
 
-_DIGEST_BYTES = 32
 _KERNEL_SOURCES = ("kernels/*.py", "isa/*.py", "vector.py", "../../quant/formats.py", "../../quant/types.py")
 _LOOPS_SOURCES = ("loops.py", "jobs.py", "intrinsics.py")
 
@@ -35,41 +35,42 @@ class Library:
         self._addresses: dict[str, int] = {}
         self._unproven: dict[str, bytes] = {}
 
-    def address(self, kernel: Kernel | None) -> int:
-        """A kernel's address, or for None that of the team's loops."""
-        name = _name(kernel)
-        with self._lock:
-            if not self._load_cached(name):
-                module = compiler.kernel_module(self.isa, kernel) if kernel else compiler.loops_module(self.isa)
-                self._unproven[name] = compiler.target_machine(self.isa).emit_object(module)
-                self._load(name, self._unproven[name])
-        return self._addresses[name]
+    def address(self, kernel: Kernel) -> int:
+        return self._address(kernel.name, lambda: compiler.kernel_module(self.isa, kernel))
 
-    def is_loaded(self, kernel: Kernel | None) -> bool:
-        with self._lock:
-            return self._load_cached(_name(kernel))
+    def loops_address(self) -> int:
+        """The entry point of the team's threads."""
+
+        def build() -> Any:
+            with waiting("Compiling the thread team (first run only)"):
+                return compiler.loops_module(self.isa)
+
+        return self._address(compiler.LOOPS, build)
 
     def is_proven(self, kernel: Kernel) -> bool:
-        return self.is_loaded(kernel) and kernel.name not in self._unproven
+        with self._lock:
+            return self._load_cached(kernel.name) and kernel.name not in self._unproven
 
     def keep(self, kernels: Iterable[Kernel]) -> None:
         """These kernels, and the loops that ran them, gave right answers."""
         with self._lock:
-            for name in map(_name, [None, *kernels]):
+            for name in (compiler.LOOPS, *(kernel.name for kernel in kernels)):
                 if code := self._unproven.pop(name, None):
-                    # An unwritable cache costs only a recompile.
-                    with suppress(OSError), atomic(self._path(name)) as temporary:
-                        temporary.write_bytes(_digest(name, code) + code)
+                    save_code(self._path(name), code)
+
+    def _address(self, name: str, build_module: Callable[[], Any]) -> int:
+        with self._lock:
+            if not self._load_cached(name):
+                self._unproven[name] = compiler.target_machine(self.isa).emit_object(build_module())
+                self._load(name, self._unproven[name])
+            return self._addresses[name]
 
     def _path(self, name: str) -> Path:
         return (self._loops_folder if name == compiler.LOOPS else self._kernel_folder) / name
 
     def _load_cached(self, name: str) -> bool:
-        if name not in self._addresses:
-            with suppress(OSError):
-                stored = self._path(name).read_bytes()
-                if stored[:_DIGEST_BYTES] == _digest(name, stored[_DIGEST_BYTES:]):
-                    self._load(name, stored[_DIGEST_BYTES:])
+        if name not in self._addresses and (code := load_code(self._path(name))):
+            self._load(name, code)
         return name in self._addresses
 
     def _load(self, name: str, code: bytes) -> None:
@@ -85,14 +86,6 @@ _opening = threading.Lock()
 def open_library(isa: Isa) -> Library:
     with _opening:
         return _library(isa, cache_folder() / "cpu")
-
-
-def _name(kernel: Kernel | None) -> str:
-    return kernel.name if kernel else compiler.LOOPS
-
-
-def _digest(name: str, code: bytes) -> bytes:
-    return hashlib.sha256(name.encode() + code).digest()
 
 
 def _fingerprint(isa: Isa, patterns: tuple[str, ...]) -> str:

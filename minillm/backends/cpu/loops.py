@@ -13,6 +13,7 @@ from minillm.backends.cpu.jobs import count_tasks, native, run_task, share_start
 from minillm.backends.cpu.records import SHARE_BYTES
 
 team_at, step_at, stage_at, job_at = map(records_of, (records.TEAM, records.STEP, records.STAGE, records.JOB))
+STAGE_BYTES = records.STAGE.itemsize
 SPINS = 400  # before each yield: 5 to 20 microseconds
 IDLE_YIELDS = 200  # between steps, before a worker goes to sleep
 CLAIMED_SHARE = 5  # a claim waits for the thread's stores, so it takes a fifth of the range's remaining tasks at once
@@ -39,9 +40,6 @@ def enter(team_address: int, thread: int, stages: int, stage_count: int) -> None
         else:
             call(team.yield_cpu, (0,))
             idle += 1 - team.working
-
-
-STAGE_BYTES = records.STAGE.itemsize
 
 
 @native

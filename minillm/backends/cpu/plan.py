@@ -77,16 +77,15 @@ class Plan:
                 return self._attention(op, *inputs)
             case ops.ShortConv():
                 past, parts = len(op.taps) - 1, ceil_div(op.width, recurrent.CONV_PART)
-                arguments = {"x": x, "taps": _floats(op.taps), "history": self._memory(past * op.width), "past": past}
+                arguments: dict[str, Any] = {"x": x, "taps": _floats(op.taps), "past": past}
+                arguments["history"] = self._memory(past * op.width)
                 return self._rows(op, recurrent.short_conv, op.activation, parts=parts, **arguments)
             case ops.DeltaNet():
                 heads, key_size, value_size = op.memory_shape
-                named: dict[str, Any] = dict(
-                    zip(("queries", "keys", "values", "decays", "strengths"), inputs, strict=True)
-                )
-                named |= {"key_heads": op.key_heads, "key_size": key_size, "value_size": value_size}
-                named |= {"decay_rates": _floats(op.decay_rate), "memories": self._memory(op.width * key_size)}
-                return self._rows(op, recurrent.delta_net, parts=heads, **named)
+                arguments = dict(zip(("queries", "keys", "values", "decays", "strengths"), inputs, strict=True))
+                arguments |= {"key_heads": op.key_heads, "key_size": key_size, "value_size": value_size}
+                arguments |= {"decay_rates": _floats(op.decay_rate), "memories": self._memory(op.width * key_size)}
+                return self._rows(op, recurrent.delta_net, parts=heads, **arguments)
         raise NotImplementedError(type(op))
 
     def _buffer(self, op: Op) -> Buffer:
@@ -98,17 +97,13 @@ class Plan:
             return self._step.narrowed_rows
         return self._step.all_rows if op in self._remembered else self._step.late_rows
 
-    def _rows(self, op: Op, function: Callable[..., None], *settings: Any, **arguments: Any) -> Buffer:
+    def _rows(self, op: Op, function: Callable[..., None], *settings: Any, parts: int = 0, **arguments: Any) -> Buffer:
         """Call a kernel for each row; with `parts`, for each part of each sequence's rows in order."""
-        kind, extent = (
-            (records.SEQUENCES, self._step.spans) if "parts" in arguments else (records.ROWS, self._extent(op))
-        )
-        parts = arguments.pop("parts", 1)
+        kind, extent = (records.SEQUENCES, self._step.spans) if parts else (records.ROWS, self._extent(op))
         out = arguments.setdefault("out", self._buffer(op))
         arguments["width"] = op.width
         label = "embed" if function is convert.dequantise else function.__name__
-        kernel = Kernel(function, settings)
-        self.work.append(Work(kind, label, extent, out, arguments, kernel, parts))
+        self.work.append(Work(kind, label, extent, out, arguments, Kernel(function, settings), parts or 1))
         return out
 
     def _matmul(self, op: ops.Matmul, x: Buffer) -> Buffer:
@@ -160,9 +155,8 @@ class Plan:
         self._caches[op] = shape | {"keys_at": keys_at, "values_at": keys_at + key_bytes, "padded_size": padded_size}
         key_page, value_page = (Operand(at, 1, self._step.pages) for at in (keys_at, keys_at + key_bytes))
         places = {"key_page": key_page, "value_page": value_page, "slot": Operand(0, 1, self._step.slots)}
-        return self._rows(
-            op, attention.remember, out=Buffer(0), keys=keys, values=values, heads=op.heads, **places, **shape
-        )
+        arguments: dict[str, Any] = {"keys": keys, "values": values, "heads": op.heads, **places, **shape}
+        return self._rows(op, attention.remember, out=Buffer(0), **arguments)
 
     def _attention(self, op: ops.Attention, queries: Buffer, remembered: Buffer) -> Buffer:
         out = self._buffer(op)

@@ -5,13 +5,12 @@ from typing import Any
 import numpy as np
 
 from minillm import program as ops
-from minillm.backends.base import Engine, Span
+from minillm.backends.base import Engine
 from minillm.backends.cpu.kernels import Kernel
 from minillm.backends.cpu.records import PAGE
-from minillm.backends.reference import ReferenceEngine
+from minillm.backends.harness import beside_reference, given
 from minillm.program import Op, Program, Rotation
 from minillm.quant.random import random_weights
-from minillm.quant.weights import Weights
 
 TOKENS = 19  # with 150 rows and a k of 2304, several tiles and blocks in every direction, and a part of one more
 _TOLERANCE = 1e-4  # of the largest result. f32 rounding over these sizes stays a hundred times below it.
@@ -26,7 +25,7 @@ def probe(kernel: Kernel) -> Program:
         return rng.standard_normal(shape, np.float32)
 
     def source(width: int = 140) -> Op:
-        return ops.Embed(Weights.from_floats(floats(TOKENS, width)))
+        return given(floats(TOKENS, width))
 
     match kernel.function.__name__:
         case "tile" | "pack" | "quantise":
@@ -34,7 +33,7 @@ def probe(kernel: Kernel) -> Program:
             codes = rng.integers(-127, 128, (TOKENS, 9, 256))
             codes[..., ::32] = 127
             x = (codes * rng.uniform(0.5, 2, (TOKENS, 9, 1))).reshape(TOKENS, -1)
-            op: Op = ops.Matmul(ops.Embed(Weights.from_floats(x)), random_weights(setting, 150, 2304, rng))
+            op: Op = ops.Matmul(given(x), random_weights(setting, 150, 2304, rng))
         case "dequantise":
             op = ops.Embed(random_weights(setting, TOKENS, 512, rng))
         case "scale":
@@ -65,9 +64,5 @@ def probe(kernel: Kernel) -> Program:
 def agrees_with_reference(engine: Engine) -> bool:
     # Attention must cross a page.
     length = PAGE + TOKENS if any(isinstance(op, ops.Attention) for op in engine.program.ops) else TOKENS
-    tokens = [position % TOKENS for position in range(length)]
-    actual, expected = (
-        runner.step([Span(runner.new_state(), 0, tokens, length)])
-        for runner in (engine, ReferenceEngine(engine.program, length))
-    )
+    actual, expected = beside_reference(engine, [length])
     return bool(np.abs(actual - expected).max() <= _TOLERANCE * np.abs(expected).max())

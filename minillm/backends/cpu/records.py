@@ -33,19 +33,18 @@ def make(kind: np.dtype, fields: dict[str, Any]) -> np.ndarray:
 # A stage's jobs are independent of each other, and each splits into tasks that any thread may take.
 STAGE = _record("jobs job_count")
 JOB = _record("kind details extent tasks")  # the leader sets tasks at each step
-EXTENT = _record(
-    "first stop"
-)  # the rows that a job covers in this step; for attention the RUNs, for SEQUENCES the SPANs
+EXTENT = _record("first stop")  # what a job covers in this step: rows, attention's RUNs, or SEQUENCES' SPANs
 
 # ROWS makes its calls in order for each row. SEQUENCES goes through a span's rows in order for each part.
 CALLS = _record("calls call_count parts")
 CALL = _record("kernel operands")
 OPERAND = _record("base stride index")  # the argument for a row is base + stride * index[row]
 
+# choices[n] is the address of the TILE that the picker chose for n tokens.
 PRODUCT = _record(
     "out weights inputs out_stride panel_stride panel_bytes input_stride rows blocks "
     "panel_block_bytes input_block_bytes choices"
-)  # choices[n] is the address of the TILE that the picker chose for n tokens
+)
 TILE = _record("kernel panels rows tokens task_rows token_block k_blocks lookahead")
 
 # tiles[q] is the address of the TILE for q queries, up to most_queries. scale and cap are the bits of floats.

@@ -28,7 +28,7 @@ class Team:
 
     def __init__(self, threads: int, library: Library) -> None:
         self.threads, self.library = threads, library
-        self._enter = partial(_ENTRY(library.address(None)), _UNREAD, _UNREAD)
+        self._enter = partial(_ENTRY(library.loops_address()), _UNREAD, _UNREAD)
         self._lock = threading.Lock()
         self._counters = counters = allocate((threads + 1) * records.SHARE_BYTES)
         if sys.platform == "win32":

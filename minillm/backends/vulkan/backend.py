@@ -13,8 +13,7 @@ from minillm.backends.vulkan.constants import packed_bytes
 from minillm.backends.vulkan.device import open_device
 from minillm.backends.vulkan.engine import BATCH, VulkanEngine
 from minillm.backends.vulkan.hardware import DeviceInfo, find_devices, free_memory
-from minillm.backends.vulkan.layout import Matrix
-from minillm.backends.vulkan.lowering import padded
+from minillm.backends.vulkan.layout import Matrix, padded
 from minillm.backends.vulkan.state import StatePlan
 from minillm.backends.vulkan.trust import Verdicts
 from minillm.backends.vulkan.variants import Variant, Vector, variants_for

@@ -8,7 +8,6 @@ import time
 import weakref
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ from numpy.typing import NDArray
 from minillm import storage
 from minillm.backends.vulkan.hardware import COOPERATIVE_MATRIX, DeviceInfo, translated_errors
 from minillm.errors import BackendError
+from minillm.rounding import round_up
 
 SPIRV = Path(__file__).parent / "shaders" / "spirv"
 PUSH_BYTES = 128  # the least that any device offers
@@ -117,7 +117,7 @@ class Arena:
 
 
 def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+    return round_up(size, _ALIGNMENT)
 
 
 class Device:
@@ -237,26 +237,20 @@ class Device:
             vk.vkDestroyShaderModule(self.handle, module, None)
 
     def _load_pipeline_cache(self) -> Any:
-        stored = b""
-        with suppress(OSError):
-            stored = self._cache_file.read_bytes()
-        # Drivers can crash on a damaged cache, so it starts with a checksum.
-        data = stored[32:] if hashlib.sha256(stored[32:]).digest() == stored[:32] else b""
+        data = storage.load_code(self._cache_file)
         self._saved_bytes = len(data)
         request = vk.VkPipelineCacheCreateInfo(initialDataSize=len(data), pInitialData=vk.ffi.from_buffer(data))
         return vk.vkCreatePipelineCache(self.handle, request, None)
 
     def save_pipeline_cache(self) -> None:
         size = vk.ffi.new("size_t*")
-        with self.lock, suppress(OSError):
+        with self.lock:
             vk.lib.vkGetPipelineCacheData(self.handle, self._pipeline_cache, size, vk.ffi.NULL)
             if size[0] != self._saved_bytes:
                 data = bytearray(size[0])
                 vk.lib.vkGetPipelineCacheData(self.handle, self._pipeline_cache, size, vk.ffi.from_buffer(data))
-                del data[size[0] :]
-                self._saved_bytes = len(data)
-                with storage.atomic(self._cache_file) as temporary:
-                    temporary.write_bytes(hashlib.sha256(data).digest() + data)
+                self._saved_bytes = size[0]
+                storage.save_code(self._cache_file, bytes(data[: size[0]]))
 
 
 @cache

@@ -11,13 +11,14 @@ from minillm.backends.vulkan.constants import Constants
 from minillm.backends.vulkan.device import Buffer, Device
 from minillm.backends.vulkan.dispatch import Copy, Poison, Recording, Stage, download
 from minillm.backends.vulkan.fusion import Product, fuse
-from minillm.backends.vulkan.layout import Matrix, ceil_div
-from minillm.backends.vulkan.lowering import SHALLOW, TOKEN_BYTES, Lowering, Setup, StepShape, padded
+from minillm.backends.vulkan.layout import Matrix, padded
+from minillm.backends.vulkan.lowering import SHALLOW, TOKEN_BYTES, Lowering, Setup, StepShape
 from minillm.backends.vulkan.products import split_products
 from minillm.backends.vulkan.state import StatePlan, VulkanState
 from minillm.backends.vulkan.variants import Variant
 from minillm.program import Program
 from minillm.quant.weights import Floats
+from minillm.rounding import ceil_div
 
 BATCH = 512
 _KEPT_STEPS = 32

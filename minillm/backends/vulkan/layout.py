@@ -18,6 +18,7 @@ from minillm.backends.vulkan.dispatch import Copy, Dispatch, run_once
 from minillm.quant.formats import BLOCK_FORMATS, BlockFormat, Piece, Plane
 from minillm.quant.types import TYPES
 from minillm.quant.weights import Weights
+from minillm.rounding import ceil_div, round_up
 
 _CODINGS = ("integers", "looked up", "F16", "BF16", "F32")
 _REPACK = Kernel("repack", (128,))
@@ -44,8 +45,9 @@ class Layout(NamedTuple):
         return ceil_div(rows, 4) * 16 * sum(self.words(columns))
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+def padded(width: int) -> int:
+    """Rows of activations are whole octets, as rows of weights are."""
+    return round_up(width, 8)
 
 
 def _half(at: int) -> Integer:

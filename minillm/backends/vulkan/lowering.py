@@ -10,12 +10,13 @@ from minillm.backends.vulkan.constants import Constants
 from minillm.backends.vulkan.device import Buffer, Device, Kernel, Region
 from minillm.backends.vulkan.dispatch import Dispatch, Stage
 from minillm.backends.vulkan.fusion import Heads, Product, Single, Task
-from minillm.backends.vulkan.layout import Matrix, ceil_div
+from minillm.backends.vulkan.layout import Matrix, padded
 from minillm.backends.vulkan.products import ACTIVATIONS, THREADS, Operands, Rows, product_stages
 from minillm.backends.vulkan.state import StatePlan
 from minillm.backends.vulkan.variants import Variant
 from minillm.errors import BackendError
 from minillm.program import Op, Program
+from minillm.rounding import ceil_div
 
 TOKEN_BYTES = 16  # a Token of common.glsl
 SHALLOW = 512  # the least depth that steps are recorded for; attention cuts only a longer past into parts
@@ -45,10 +46,6 @@ class Setup(NamedTuple):
     inputs: Region  # each token's Token; then, for each of a state's buffers, its address for each token
     pool: list[Buffer]  # for results; recordings run one at a time, so all can use it
     reuse: bool  # whether a buffer may hold several results in turn
-
-
-def padded(width: int) -> int:
-    return ceil_div(width, 8) * 8
 
 
 class Lowering:

@@ -5,9 +5,10 @@ from typing import NamedTuple, get_args
 
 from minillm.backends.vulkan.device import Kernel, Region
 from minillm.backends.vulkan.dispatch import Dispatch, Stage
-from minillm.backends.vulkan.layout import Matrix, ceil_div
+from minillm.backends.vulkan.layout import Matrix
 from minillm.backends.vulkan.variants import Variant, Vector
 from minillm.program import Activation
+from minillm.rounding import ceil_div
 
 ACTIVATIONS = (*get_args(Activation), None)  # numbered as in common.glsl
 THREADS = 128  # every device allows this many

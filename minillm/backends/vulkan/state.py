@@ -8,7 +8,7 @@ from minillm import program as ops
 from minillm.backends.base import State
 from minillm.backends.vulkan.device import Arena, Device, Region
 from minillm.backends.vulkan.dispatch import Copy, run_once
-from minillm.backends.vulkan.layout import ceil_div
+from minillm.backends.vulkan.layout import padded
 from minillm.program import Op, Program
 
 _FIRST_CAPACITY = 1024
@@ -24,7 +24,7 @@ class StatePlan:
         for op in program.ops:
             if isinstance(op, ops.Remember):
                 self.slots[op] = len(self.position_bytes)
-                self.position_bytes += [op.heads * ceil_div(op.head_size, 8) * 16] * 2
+                self.position_bytes += [op.heads * padded(op.head_size) * 2] * 2
         for op in program.ops:
             if isinstance(op, ops.ShortConv | ops.DeltaNet):
                 self.slots[op] = len(self)

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from minillm.backends.vulkan.device import Arena, Buffer, Device
 from minillm.backends.vulkan.dispatch import Copy, Recording, Stage, download, run_once, upload
-from minillm.backends.vulkan.layout import Matrix, ceil_div
-from minillm.backends.vulkan.lowering import padded
+from minillm.backends.vulkan.layout import Matrix, padded
 from minillm.backends.vulkan.products import Operands, Rows, product_stages
 from minillm.backends.vulkan.variants import Variant
 from minillm.picker.cost import Shape
 from minillm.quant.random import random_weights
+from minillm.rounding import ceil_div
 
 _TIMED_REPEATS = 4
 _DISTINCT_ROWS = 64  # random weights are slow to make, and speed does not depend on them

@@ -8,8 +8,8 @@ import numpy as np
 
 from minillm import program as ops
 from minillm import storage
-from minillm.backends.base import Engine, Span
-from minillm.backends.reference import ReferenceEngine
+from minillm.backends.base import Engine
+from minillm.backends.harness import beside_reference
 from minillm.backends.vulkan.device import Device
 from minillm.backends.vulkan.engine import VulkanEngine
 from minillm.backends.vulkan.variants import Variant, Vector
@@ -99,14 +99,5 @@ def _other_operations() -> Op:
 
 
 def _agrees(engine: Engine, steps: list[int]) -> bool:
-    results = []
-    for runner in (engine, ReferenceEngine(engine.program, engine.context)):
-        state, start, rows = runner.new_state(), 0, []
-        for count in steps:
-            for first in range(start, start + count, runner.batch):
-                tokens = range(first, min(first + runner.batch, start + count))
-                rows.append(runner.step([Span(state, first, tokens, len(tokens))]))
-            start += count
-        results.append(np.concatenate(rows))
-    actual, expected = results
+    actual, expected = beside_reference(engine, steps)
     return bool(np.all(np.abs(actual - expected) <= _TOLERANCE * np.sqrt(np.mean(expected**2))))  # NaN fails

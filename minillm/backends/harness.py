@@ -1,4 +1,7 @@
-"""Feeds chosen numbers to the kernels that inference runs, by way of small programs."""
+"""Feeds chosen numbers to the kernels that inference runs, by way of small programs.
+
+`selftest` uses it, and so does each backend's check of a kernel before its first use.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -23,16 +26,21 @@ def uniform(rng: np.random.Generator, *shape: int, limit: float = 1.0) -> Floats
 
 
 def spans(engine: Engine, steps: Sequence[int], start: int = 0) -> Iterator[Span]:
-    """Tokens 0, 1, 2, ... as one sequence, in steps of these sizes, or smaller where the engine needs it."""
+    """One sequence that cycles through the token ids, in steps of these sizes or the most that the engine takes."""
     state = engine.new_state()
     for first, stop in pairwise(accumulate(steps, initial=0)):
         for at in range(first, stop, engine.batch):
-            tokens = range(at, min(at + engine.batch, stop))
-            yield Span(state, start + at, list(tokens), len(tokens))
+            tokens = [index % engine.program.vocabulary for index in range(at, min(at + engine.batch, stop))]
+            yield Span(state, start + at, tokens, len(tokens))
 
 
 def run(engine: Engine, steps: Sequence[int], start: int = 0) -> Floats:
     return np.concatenate([engine.step([span]) for span in spans(engine, steps, start)])
+
+
+def beside_reference(engine: Engine, steps: Sequence[int]) -> tuple[Floats, Floats]:
+    """The engine's results, and what they should be."""
+    return run(engine, steps), run(ReferenceEngine(engine.program, engine.context), steps)
 
 
 def run_program(backend: KernelBackend, program: Program, steps: Sequence[int], start: int = 0) -> Floats:

@@ -1,6 +1,6 @@
 import unicodedata
 
-from minillm.text.terminal import printable
+from minillm.commands.terminal import printable
 
 
 def test_escape_codes_are_written_out():
