@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from minillm.arch import FAMILIES, ModelSpec
-from minillm.arch.settings import Settings
+from minillm.arch.keys import Keys
 from minillm.arch.spec import AttentionSpec
 from minillm.arch.tensors import tensor_shapes
 from minillm.errors import InputError
@@ -100,7 +100,7 @@ def standin(name: str = "tinyllama", quant: str = "Q4_0") -> Path:
         file_type = LlamaFileType["ALL_F32" if quant == "F32" else f"MOSTLY_{quant}"]
         metadata = model_metadata(architecture, vocabulary, keys)
         metadata |= {"general.name": f"{name} stand-in", "general.file_type": file_type.value}
-        spec = replace(FAMILIES[architecture](Settings(Metadata(metadata))), vocabulary=vocabulary)
+        spec = replace(FAMILIES[architecture](Keys(Metadata(metadata))), vocabulary=vocabulary)
         shapes = tensor_shapes(spec, ["output.weight"] if own_head else [])
         types = {tensor: mixed_type(quant, spec, tensor, shapes) for tensor in shapes}
         rng = np.random.default_rng(0)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from minillm.arch import FAMILIES
-from minillm.arch.settings import Settings
+from minillm.arch.keys import Keys
 from minillm.arch.tensors import tensor_shapes
 from minillm.files.metadata import Metadata
 from minillm.quant.random import random_weights
@@ -102,7 +102,7 @@ def tiny_model(
         dimensions(layers or depth, width, hidden or 2 * width, heads, kv_heads, context) | own_keys,
     )
     metadata = _with_keys(metadata, keys)
-    spec = replace(FAMILIES[architecture](Settings(Metadata(metadata))), vocabulary=vocabulary)
+    spec = replace(FAMILIES[architecture](Keys(Metadata(metadata))), vocabulary=vocabulary)
     optional = own_optional if optional is None else optional
     shapes = tensor_shapes(
         spec, {*optional, *(f"blk.{i}.{name}" for i in range(len(spec.layers)) for name in optional)}

@@ -8,7 +8,7 @@ import pytest
 
 from minillm import standin as module
 from minillm.arch import FAMILIES
-from minillm.arch.settings import Settings
+from minillm.arch.keys import Keys
 from minillm.arch.tensors import tensor_shapes
 from minillm.backends import bind
 from minillm.errors import InputError
@@ -39,7 +39,7 @@ def small(tmp_path, monkeypatch):
 def test_types_are_mixed_as_llama_quantize_mixes_them(name, quant, mebibytes, counts):
     architecture, vocabulary, own_head, keys = STANDINS[name]
     metadata = Metadata(module.model_metadata(architecture, 300, keys))
-    spec = replace(FAMILIES[architecture](Settings(metadata)), vocabulary=vocabulary)
+    spec = replace(FAMILIES[architecture](Keys(metadata)), vocabulary=vocabulary)
     shapes = tensor_shapes(spec, ["output.weight"] if own_head else [])
     types = {tensor: mixed_type(quant, spec, tensor, shapes) for tensor in shapes}
     assert Counter(types.values()) == counts

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from minillm.arch.decoder import Decoder
 from minillm.arch.families import FAMILIES
+from minillm.arch.keys import Keys
 from minillm.arch.parameters import Parameters
-from minillm.arch.settings import Settings
 from minillm.arch.spec import ModelSpec
 from minillm.arch.tensors import check_tensors, tensor_shapes, unused_tensors
 from minillm.errors import ModelError
@@ -21,8 +21,8 @@ _SHOWN_NAMES = 3
 def read_spec(file: GgufFile) -> ModelSpec:
     """Describe the model, or say why it cannot be run. Every tensor's shape and type is checked."""
     _refuse_other_kinds(file)
-    settings = Settings(file.metadata)
-    spec = FAMILIES[settings.architecture](settings)
+    keys = Keys(file.metadata)
+    spec = FAMILIES[keys.architecture](keys)
     embedding = file.tensors.get("token_embd.weight")
     spec = replace(spec, vocabulary=embedding.shape[1] if embedding and len(embedding.shape) > 1 else 1)
     check_tensors(spec, file)

@@ -16,10 +16,10 @@ from minillm.arch.families import (
     qwen35,
     smollm3,
 )
-from minillm.arch.settings import Settings
+from minillm.arch.keys import Keys
 from minillm.arch.spec import ModelSpec
 
-FAMILIES: dict[str, Callable[[Settings], ModelSpec]] = {
+FAMILIES: dict[str, Callable[[Keys], ModelSpec]] = {
     "gemma2": gemma2.read,
     "gemma3": gemma3.read,
     "gemma4": gemma4.read,

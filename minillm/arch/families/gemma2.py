@@ -2,38 +2,34 @@
 
 from dataclasses import replace
 
-from minillm.arch.settings import Settings
+from minillm.arch.keys import Keys
 from minillm.arch.spec import AttentionSpec, ModelSpec
 
 _LAYERS_OF_27B = 46
 
 
-def read(settings: Settings) -> ModelSpec:
-    softcap = settings.number("attn_logit_softcapping", 50.0)
+def read(keys: Keys) -> ModelSpec:
+    softcap = keys.number("attn_logit_softcapping", 50.0)
     mixers = []
-    for layer in settings.layers:
-        attention = settings.attention(layer, neox=True, softcap=softcap)
-        if settings.slides(layer, period=2):
-            attention = replace(attention, window=settings.count("attention.sliding_window", 4096))
-        mixers.append(scale_27b(settings, attention, _LAYERS_OF_27B))
-    return model(settings, mixers, softcap=30.0)
+    for layer in keys.layers:
+        attention = keys.attention(layer, neox=True, softcap=softcap)
+        if keys.slides(layer, period=2):
+            attention = replace(attention, window=keys.count("attention.sliding_window", 4096))
+        mixers.append(scale_27b(keys, attention, _LAYERS_OF_27B))
+    return model(keys, mixers, softcap=30.0)
 
 
-def scale_27b(settings: Settings, attention: AttentionSpec, layers: int) -> AttentionSpec:
+def scale_27b(keys: Keys, attention: AttentionSpec, layers: int) -> AttentionSpec:
     """The 27B models scale scores by width / heads and not by head size. Only their depth gives them away."""
-    return (
-        replace(attention, scale=(attention.heads / settings.width) ** 0.5)
-        if len(settings.layers) == layers
-        else attention
-    )
+    return replace(attention, scale=(attention.heads / keys.width) ** 0.5) if len(keys.layers) == layers else attention
 
 
-def model(settings: Settings, mixers: list[AttentionSpec], softcap: float) -> ModelSpec:
+def model(keys: Keys, mixers: list[AttentionSpec], softcap: float) -> ModelSpec:
     """What all Gemmas share. `softcap` is the cap on logits where the file gives none."""
-    return settings.model(
+    return keys.model(
         mixers,
         activation="gelu",
         post_norms=True,
-        embedding_scale=settings.width**0.5,
-        logit_softcap=settings.number("final_logit_softcapping", softcap),
+        embedding_scale=keys.width**0.5,
+        logit_softcap=keys.number("final_logit_softcapping", softcap),
     )

@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
-from minillm.arch.settings import TINY, Settings
+from minillm.arch.keys import TINY, Keys
 from minillm.arch.spec import ModelSpec
 
 
-def read(settings: Settings) -> ModelSpec:
-    mixers = [settings.attention(layer, neox=False) for layer in settings.layers]
-    if not settings.flag("rope.scaling.finetuned", True):  # this family's switch for RoPE
+def read(keys: Keys) -> ModelSpec:
+    mixers = [keys.attention(layer, neox=False) for layer in keys.layers]
+    if not keys.flag("rope.scaling.finetuned", True):  # this family's switch for RoPE
         mixers = [replace(attention, rope=None) for attention in mixers]
-    return settings.model(
+    return keys.model(
         mixers,
-        embedding_scale=settings.number("embedding_scale", 0.0) or 1.0,
-        residual_scale=settings.number("residual_scale", 0.0) or 1.0,
-        logit_scale=1 / settings.number("logit_scale", least=TINY),
+        embedding_scale=keys.number("embedding_scale", 0.0) or 1.0,
+        residual_scale=keys.number("residual_scale", 0.0) or 1.0,
+        logit_scale=1 / keys.number("logit_scale", least=TINY),
     )

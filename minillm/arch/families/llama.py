@@ -1,8 +1,8 @@
 """Llama 1 to 3, TinyLlama, Mistral 7B and SmolLM2: the plain decoder."""
 
-from minillm.arch.settings import Settings
+from minillm.arch.keys import Keys
 from minillm.arch.spec import ModelSpec
 
 
-def read(settings: Settings) -> ModelSpec:
-    return settings.model([settings.attention(layer, neox=False) for layer in settings.layers])
+def read(keys: Keys) -> ModelSpec:
+    return keys.model([keys.attention(layer, neox=False) for layer in keys.layers])

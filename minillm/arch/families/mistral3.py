@@ -1,10 +1,10 @@
 """Ministral 3: Llama with YaRN, and queries that grow with position."""
 
-from minillm.arch.settings import Settings
+from minillm.arch.keys import Keys
 from minillm.arch.spec import ModelSpec
 
 
-def read(settings: Settings) -> ModelSpec:
-    growth = settings.number("attention.temperature_scale", 0.0)
-    mixers = [settings.attention(layer, neox=False) for layer in settings.layers]
-    return settings.model([attention.with_rope(query_growth=growth) for attention in mixers])
+def read(keys: Keys) -> ModelSpec:
+    growth = keys.number("attention.temperature_scale", 0.0)
+    mixers = [keys.attention(layer, neox=False) for layer in keys.layers]
+    return keys.model([attention.with_rope(query_growth=growth) for attention in mixers])

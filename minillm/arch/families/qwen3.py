@@ -1,8 +1,8 @@
 """Qwen3: a norm on each query and key head."""
 
-from minillm.arch.settings import Settings
+from minillm.arch.keys import Keys
 from minillm.arch.spec import ModelSpec
 
 
-def read(settings: Settings) -> ModelSpec:
-    return settings.model([settings.attention(layer, neox=True, head_norms=True) for layer in settings.layers])
+def read(keys: Keys) -> ModelSpec:
+    return keys.model([keys.attention(layer, neox=True, head_norms=True) for layer in keys.layers])

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from minillm.arch.settings import Settings
+from minillm.arch.keys import Keys
 from minillm.arch.spec import ModelSpec
 
 
-def read(settings: Settings) -> ModelSpec:
-    mixers = [settings.attention(layer, neox=False) for layer in settings.layers]
+def read(keys: Keys) -> ModelSpec:
+    mixers = [keys.attention(layer, neox=False) for layer in keys.layers]
     mixers[3::4] = [replace(attention, rope=None) for attention in mixers[3::4]]
-    return settings.model(mixers)
+    return keys.model(mixers)

@@ -20,8 +20,8 @@ MAX_NUMBER = 1e15
 TINY = 1e-15  # the least value for a number that must be positive
 
 
-class Settings:
-    """Keys are given without the architecture's prefix. One with no default is required."""
+class Keys:
+    """Names are given without the architecture's prefix. One with no default is required."""
 
     def __init__(self, metadata: Metadata) -> None:
         self._metadata = metadata
