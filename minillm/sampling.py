@@ -113,9 +113,8 @@ class Sampler:
             if settings.top_p < 1:
                 total = weights.sum()
                 # Tokens below an even share of the tail cannot be in the nucleus, so they need no sorting.
-                ranked = np.sort(weights[weights >= max(floor, 0.99 * (1 - settings.top_p) * total / len(weights))])[
-                    ::-1
-                ]
+                even_share = 0.99 * (1 - settings.top_p) * total / len(weights)
+                ranked = np.sort(weights[weights >= max(floor, even_share)])[::-1]
                 floor = ranked[min(ranked.cumsum().searchsorted(settings.top_p * total), len(ranked) - 1)]
             ids = (weights >= floor).nonzero()[0]
             shifted = shifted[ids]

@@ -1,27 +1,23 @@
 """Seeded models with a published model's shapes and tensor types. Speed does not depend on the weights' values."""
 
-import math
 import string
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import count, islice, product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from minillm.arch import FAMILIES, ModelSpec
+from minillm.arch import FAMILIES
 from minillm.arch.keys import Keys
-from minillm.arch.spec import AttentionSpec
+from minillm.arch.mixes import QUANTS, mixed_type
 from minillm.arch.tensors import tensor_shapes
 from minillm.errors import InputError
 from minillm.files.metadata import Metadata
-from minillm.progress import track
-from minillm.quant.formats import FAST_TYPES
 from minillm.quant.random import random_weights
-from minillm.quant.types import TYPES
 from minillm.quant.weights import Weights
-from minillm.storage import atomic, cache_folder, require_space
+from minillm.storage import cache_folder
 
 _REVISION = 1  # in the cached file's name; raise it when the contents change
 
@@ -57,28 +53,24 @@ def delta_net(key_heads: int, value_heads: int, size: int, turned: int) -> dict[
     }
 
 
+class Standin(NamedTuple):
+    architecture: str
+    vocabulary: int
+    own_head: bool  # or else it reuses the embedding
+    keys: dict[str, Any]
+
+
 _WIDE_ROPE = {"rope.freq_base": 1e6}
-# Name: architecture, vocabulary, whether the head has a tensor of its own, keys.
-STANDINS: dict[str, tuple[str, int, bool, dict[str, Any]]] = {
-    "tinyllama": ("llama", 32000, True, dimensions(22, 2048, 5632, 32, 4, 2048)),
-    "llama-7b": ("llama", 32000, True, dimensions(32, 4096, 14336, 32, 8, 32768) | _WIDE_ROPE),
-    "qwen3-0.6b": ("qwen3", 151936, False, dimensions(28, 1024, 3072, 16, 8, 40960) | head_size(128) | _WIDE_ROPE),
-    "gemma3-1b": (
-        "gemma3",
-        262144,
-        False,
-        dimensions(26, 1152, 6912, 4, 1, 32768) | head_size(256) | _WIDE_ROPE | {"attention.sliding_window": 512},
-    ),
-    "qwen3.5-0.8b": (
-        "qwen35",
-        248320,
-        False,
-        dimensions(24, 1024, 3584, 8, 2, 262144) | head_size(256) | _WIDE_ROPE | delta_net(16, 16, 128, turned=64),
-    ),
+_QWEN3 = dimensions(28, 1024, 3072, 16, 8, 40960) | head_size(128) | _WIDE_ROPE
+_GEMMA3 = dimensions(26, 1152, 6912, 4, 1, 32768) | head_size(256) | _WIDE_ROPE | {"attention.sliding_window": 512}
+_QWEN35 = dimensions(24, 1024, 3584, 8, 2, 262144) | head_size(256) | _WIDE_ROPE | delta_net(16, 16, 128, turned=64)
+STANDINS = {
+    "tinyllama": Standin("llama", 32000, True, dimensions(22, 2048, 5632, 32, 4, 2048)),
+    "llama-7b": Standin("llama", 32000, True, dimensions(32, 4096, 14336, 32, 8, 32768) | _WIDE_ROPE),
+    "qwen3-0.6b": Standin("qwen3", 151936, False, _QWEN3),
+    "gemma3-1b": Standin("gemma3", 262144, False, _GEMMA3),
+    "qwen3.5-0.8b": Standin("qwen35", 248320, False, _QWEN35),
 }
-# llama-quantize's names. Each mix is mostly the type that its name begins with.
-QUANTS = [f"{name}_M" if name in ("Q3_K", "Q4_K", "Q5_K") else name for name in FAST_TYPES]
-_FOR_SHORT_ROWS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
 _CHATML = (
     "{% for message in messages %}{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
@@ -96,6 +88,8 @@ def standin(name: str = "tinyllama", quant: str = "Q4_0") -> Path:
     if not path.exists():
         from gguf import LlamaFileType
 
+        from minillm.files.writer import write_gguf
+
         architecture, vocabulary, own_head, keys = STANDINS[name]
         file_type = LlamaFileType["ALL_F32" if quant == "F32" else f"MOSTLY_{quant}"]
         metadata = model_metadata(architecture, vocabulary, keys)
@@ -104,7 +98,7 @@ def standin(name: str = "tinyllama", quant: str = "Q4_0") -> Path:
         shapes = tensor_shapes(spec, ["output.weight"] if own_head else [])
         types = {tensor: mixed_type(quant, spec, tensor, shapes) for tensor in shapes}
         rng = np.random.default_rng(0)
-        write_model(path, metadata, shapes, types, lambda tensor: _random(tensor, types[tensor], shapes[tensor], rng))
+        write_gguf(path, metadata, shapes, types, lambda tensor: [_random(tensor, types[tensor], shapes[tensor], rng)])
     return path
 
 
@@ -130,82 +124,8 @@ def model_metadata(architecture: str, vocabulary: int, keys: Mapping[str, Any]) 
     }
 
 
-def is_matrix(name: str, shape: tuple[int, ...]) -> bool:
-    """Only these are ever quantised."""
-    return len(shape) == 2 and not name.endswith(("conv1d.weight", "conv.weight"))
-
-
-def mixed_type(quant: str, spec: ModelSpec, name: str, shapes: Mapping[str, tuple[int, ...]]) -> str:
-    """The type that llama-quantize gives a tensor when it has no importance matrix."""
-    if not is_matrix(name, shapes[name]):
-        return "F32"
-    kind = quant.removesuffix("_M")
-    if name.startswith("blk."):
-        _, layer, role, _ = name.split(".")
-        kind = _layer_types(quant, spec, int(layer)).get("attn_v" if role == "attn_qkv" else role, kind)
-    elif _is_head(name, shapes) and kind not in ("F32", "F16", "BF16", "Q8_0"):
-        kind = "Q6_K"
-    return _FOR_SHORT_ROWS[kind] if shapes[name][0] % TYPES[kind].block_size else kind
-
-
-def _is_head(name: str, names: Container[str]) -> bool:
-    return name == ("output.weight" if "output.weight" in names else "token_embd.weight")
-
-
-def _layer_types(quant: str, spec: ModelSpec, layer: int) -> dict[str, str]:
-    """The tensors of one layer that get more bits than the mix's own type."""
-    depth = len(spec.layers)
-    attention = next(entry.mixer for entry in spec.layers if isinstance(entry.mixer, AttentionSpec))
-    few_values = attention.heads >= 4 * attention.kv_heads
-    match quant:
-        case "Q4_K_M" | "Q5_K_M" if layer < depth // 8 or layer >= 7 * depth // 8 or (layer - depth // 8) % 3 == 2:
-            return {"attn_v": "Q6_K", "ffn_down": "Q6_K"}
-        case "Q3_K_M":
-            down = "Q5_K" if layer < depth // 16 else "Q4_K"
-            return {"attn_v": "Q5_K" if layer < 2 else "Q4_K", "attn_output": "Q4_K", "ffn_down": down}
-        case "Q2_K":
-            return {"attn_v": "Q4_K" if few_values else "Q3_K", "attn_output": "Q3_K", "ffn_down": "Q3_K"}
-        case "IQ4_NL" | "IQ4_XS":
-            return {"attn_v": "Q5_K" if few_values else quant, "ffn_down": "Q5_K" if layer < depth // 8 else quant}
-    return {}
-
-
 def _random(name: str, type_name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Weights:
     if len(shape) == 2:
         return random_weights(type_name, shape[1], shape[0], rng)
     gains = rng.uniform(0.5, 1.5, shape)
     return Weights.from_floats(-0.1 * gains if name.endswith("ssm_a") else gains)  # a decay rate must be negative
-
-
-def write_model(
-    path: Path,
-    metadata: Mapping[str, Any],
-    shapes: Mapping[str, tuple[int, ...]],
-    types: Mapping[str, str],
-    make: Callable[[str], Weights],
-) -> None:
-    """Write a GGUF file atomically, holding one tensor in memory at a time."""
-    import gguf
-
-    scalars = {int: "UINT32", float: "FLOAT32", bool: "BOOL", str: "STRING"}
-    sizes = {name: TYPES[types[name]].row_bytes(math.prod(shape)) for name, shape in shapes.items()}
-    require_space(path.parent, sum(sizes.values()))
-    with atomic(path) as temporary:
-        writer = gguf.GGUFWriter(temporary, metadata["general.architecture"])
-        for key, value in metadata.items():
-            if isinstance(value, list | np.ndarray):
-                writer.add_array(key, value if isinstance(value, list) else value.tolist())
-            elif key != "general.architecture":
-                writer.add_key_value(key, value, gguf.GGUFValueType[scalars[type(value)]])
-        for name, shape in shapes.items():
-            writer.add_tensor_info(
-                name, shape[::-1], np.dtype("f4"), sizes[name], gguf.GGMLQuantizationType[types[name]]
-            )
-        try:
-            writer.write_header_to_file()
-            writer.write_kv_data_to_file()
-            writer.write_ti_data_to_file()
-            for name in track(list(shapes), f"Writing {path.name}"):
-                writer.write_tensor_data(make(name).data)
-        finally:
-            writer.close()

@@ -8,12 +8,14 @@ import numpy as np
 
 from minillm.arch import FAMILIES
 from minillm.arch.keys import Keys
+from minillm.arch.mixes import is_matrix
 from minillm.arch.tensors import tensor_shapes
 from minillm.files.metadata import Metadata
+from minillm.files.writer import write_gguf
 from minillm.quant.random import random_weights
 from minillm.quant.types import TYPES
 from minillm.quant.weights import Weights
-from minillm.standin import delta_net, dimensions, head_size, is_matrix, model_metadata, write_model
+from minillm.standin import delta_net, dimensions, head_size, model_metadata
 
 WINDOW = {"attention.sliding_window": 8}
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 64}
@@ -126,7 +128,7 @@ def tiny_model(
         return Weights.from_floats(_floats(architecture, name, rng.random(shapes[name][::-1])))
 
     path = Path(folder) / f"{architecture}-{type_name}.gguf"
-    write_model(path, _with_keys(metadata, after or {}), shapes, types, make)
+    write_gguf(path, _with_keys(metadata, after or {}), shapes, types, lambda name: [make(name)])
     return path
 
 

@@ -9,12 +9,13 @@ import pytest
 from minillm import standin as module
 from minillm.arch import FAMILIES
 from minillm.arch.keys import Keys
+from minillm.arch.mixes import QUANTS, mixed_type
 from minillm.arch.tensors import tensor_shapes
 from minillm.backends import bind
 from minillm.errors import InputError
 from minillm.files.metadata import Metadata
 from minillm.quant.types import TYPES
-from minillm.standin import QUANTS, STANDINS, dimensions, mixed_type, standin
+from minillm.standin import STANDINS, dimensions, standin
 from minillm.text.tokenizer import Tokenizer
 from tests.arch.cases import CONTEXT, TOKENS, program_of, run
 

@@ -18,11 +18,15 @@ from minillm.errors import MinillmError
 COMMANDS = ("run", "serve", "inspect", "tokenize", "convert", "perplexity", "bench", "tune", "selftest")
 
 
+def version() -> str:
+    from importlib.metadata import distributions
+
+    return next((found.version for found in distributions(name="minillm")), "(not installed)")
+
+
 def _show_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import distributions
-
-        print("minillm", next((found.version for found in distributions(name="minillm")), "(not installed)"))
+        print("minillm", version())
         raise typer.Exit
 
 
@@ -80,9 +84,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         except MinillmError as error:
             note(f"error: {error}")
         except OSError as error:
-            note(
-                f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error.strerror or error}"
-            )
+            cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error
+            note(f"error: {cause}")
         except MemoryError:
             note("error: out of memory; try a smaller model, a smaller quant or a shorter context (-c)")
     sys.exit(1)

@@ -1,4 +1,4 @@
-"""`minillm bench`"""
+"""`minillm bench`: speed, beside the machine's limits."""
 
 import statistics
 from collections.abc import Iterator
@@ -57,10 +57,12 @@ def bench(
     sizes = [(p, 0) for p in _numbers("-p", n_prompt, 0) if p] + [(0, n) for n in _numbers("-n", n_gen, 0) if n]
     tests = [Test(*size, depth) for depth in _numbers("-d", n_depth, 0) for size in sizes]
     thread_counts = _numbers("-t", threads, 1) if threads is not None else [None]
-    if not tests or (kernels and profile) or (model is not None and quant):
-        raise typer.BadParameter(
-            "-p and -n are both 0" if not tests else "--quant cannot go with a MODEL, nor --kernels with --profile"
-        )
+    if not tests:
+        raise typer.BadParameter("-p and -n are both 0")
+    if kernels and profile:
+        raise typer.BadParameter("give --kernels or --profile, not both")
+    if model is not None and quant:
+        raise typer.BadParameter("--quant chooses the stand-in's type, so it cannot go with a MODEL")
     needed = max(map(sum, tests))
     if context and context < needed:
         raise ContextError(f"the tests need {needed} tokens, but the context is {context}; raise -c")
@@ -68,10 +70,11 @@ def bench(
         note("No model given: using a stand-in with TinyLlama-1.1B's shape and seeded random weights.")
     source = standin(quant=quant or "Q4_0") if model is None else model
 
+    measure = _kernel_rows if kernels else _profile_rows if profile else _speed_rows
     rows: list[Row] = []
     for count in thread_counts:
         with load(source, backend=backend, threads=count, context=context or needed, device=device) as loaded:
-            rows += (_kernel_rows if kernels else _profile_rows if profile else _speed_rows)(loaded, tests, repetitions)
+            rows += measure(loaded, tests, repetitions)
     if output == "md":
         show(markdown([(_readable if kernels or profile else _speed_columns)(row) for row in rows]))
     else:

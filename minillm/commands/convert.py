@@ -1,4 +1,4 @@
-"""minillm convert"""
+"""`minillm convert`: safetensors to GGUF."""
 
 from pathlib import Path
 from typing import Annotated, Literal

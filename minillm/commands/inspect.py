@@ -1,4 +1,4 @@
-"""minillm inspect"""
+"""`minillm inspect`: what a GGUF file holds."""
 
 import json
 from typing import Annotated, Literal
@@ -25,13 +25,14 @@ def inspect(
     \b
     minillm inspect model.gguf -c 8192
     """
-    from minillm import summary
+    from minillm.commands.summary_text import metadata_lines, overview_lines, tensor_lines
     from minillm.files.gguf import read_gguf
     from minillm.files.hub import resolve
+    from minillm.summary import summarise
 
-    facts = summary.summarise(read_gguf(resolve(model)), context)
+    facts = summarise(read_gguf(resolve(model)), context)
     if output == "json":
         print(json.dumps(facts, indent=2))
         return
-    sections = [summary.metadata_lines(facts), summary.tensor_lines(facts) if tensors else [], summary.lines(facts)]
+    sections = [metadata_lines(facts), tensor_lines(facts) if tensors else [], overview_lines(facts)]
     show("\n\n".join("\n".join(section) for section in sections if section) + "\n")

@@ -1,15 +1,18 @@
-"""minillm selftest"""
+"""`minillm selftest`: check the kernels on this machine."""
 
 import json
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from minillm.commands import version
 from minillm.commands.options import Device, ListDevices, Threads
 from minillm.commands.terminal import show
 
 if TYPE_CHECKING:
     from minillm.backends.base import KernelBackend
+
+_NO_GPU = "vulkan: no GPU was found; --backend vulkan says why, or takes a software driver"
 
 
 def selftest(
@@ -29,22 +32,22 @@ def selftest(
     minillm selftest --backend vulkan -o json > report.json
     """
     import platform
-    from importlib.metadata import distributions
 
-    from minillm import selftest, summary
+    from minillm import selftest
+    from minillm.commands.summary_text import overview_lines
     from minillm.files.gguf import read_gguf
     from minillm.files.hub import resolve
+    from minillm.summary import summarise
 
-    facts = summary.summarise(read_gguf(resolve(model))) if model else None
+    facts = summarise(read_gguf(resolve(model))) if model else None
     backends, skipped = _open_backends(backend, threads, device)
     skipped += [reason for each in backends for reason in selftest.skipped(each)]
-    heading = summary.lines(facts) if facts else []
+    heading = overview_lines(facts) if facts else []
     reports = [_run(each, full, output == "text", [] if index else heading) for index, each in enumerate(backends)]
     verdicts = [test["passed"] for report in reports for test in report["tests"]]
     passed, failed = verdicts.count(True), verdicts.count(False)
     if output == "json":
-        version = next((installed.version for installed in distributions(name="minillm")), "not installed")
-        machine = {"minillm": version, "python": platform.python_version(), "platform": platform.platform()}
+        machine = {"minillm": version(), "python": platform.python_version(), "platform": platform.platform()}
         totals = {"passed": passed, "failed": failed, "skipped": skipped}
         print(json.dumps(machine | totals | {"model": facts, "backends": reports}, indent=2))
     else:
@@ -62,9 +65,7 @@ def _open_backends(name: str, threads: int | None, device: int | None) -> tuple[
         return [open_backend(name, threads=threads, device=device)], []
     devices = [gpu.index for gpu in real_gpus()] if device is None else [device]
     backends = [open_backend("cpu", threads=threads), *(open_backend("vulkan", device=index) for index in devices)]
-    return backends, [] if devices else [
-        "vulkan: no GPU was found; --backend vulkan says why, or takes a software driver"
-    ]
+    return backends, [] if devices else [_NO_GPU]
 
 
 def _run(backend: "KernelBackend", full: bool, as_text: bool, heading: list[str]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""`minillm tune`"""
+"""`minillm tune`: fit the picker to this machine."""
 
 import json
 from datetime import date

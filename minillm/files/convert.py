@@ -1,6 +1,5 @@
 """Converts a llama-family Hugging Face folder to GGUF, a few rows at a time."""
 
-import os
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,14 +14,14 @@ from minillm.files.checkpoint import read_json, read_tensors
 from minillm.files.gguf import Tensor
 from minillm.files.metadata import Metadata
 from minillm.files.vocabulary import tokenizer_keys
-from minillm.progress import track
+from minillm.files.writer import write_gguf
 from minillm.quant.types import TYPES, TensorType
 from minillm.quant.weights import Weights
-from minillm.storage import atomic, require_space
 
 _MODEL_TYPES = ("llama", "mistral")
 _WEIGHTS_A_PASS = 1 << 20
-_ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
+# llama.cpp derives these from YaRN's factor, and would silently run another model if they were set.
+_YARN_TUNING = {"attention_factor", "beta_fast", "beta_slow", "mscale", "truncate"}
 
 
 class _Output(NamedTuple):
@@ -32,10 +31,6 @@ class _Output(NamedTuple):
     type: TensorType
     rotary_heads: int = 0  # if not 0, the heads whose rows RoPE pairs up
 
-    @property
-    def nbytes(self) -> int:
-        return self.source.rows * self.type.row_bytes(self.source.columns)
-
 
 def convert(folder: Path, output: Path, type_name: str, name: str) -> None:
     """Write the model whole or not at all. `type_name` is F16, Q8_0, Q4_0 or Q4_1."""
@@ -44,18 +39,18 @@ def convert(folder: Path, output: Path, type_name: str, name: str) -> None:
     tensors = read_tensors(folder)
     try:
         settings = Metadata(config)
-        outputs = list(_outputs(settings, tensors, TYPES[type_name]))
-        writer = gguf.GGUFWriter(None, "llama")
-        writer.add_name(name)
-        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{type_name}"])
-        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        keys = _model_keys(settings) | tokenizer_keys(folder, settings.integer("vocab_size"), config)
-        for key, value in keys.items():
-            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-            writer.add_key_value(key, value, kind)
-        require_space(output.parent, sum(tensor.nbytes for tensor in outputs))
-        with atomic(output) as temporary:
-            _write(writer, outputs, temporary)
+        outputs = {tensor.name: tensor for tensor in _outputs(settings, tensors, TYPES[type_name])}
+        metadata = {
+            "general.architecture": "llama",
+            "general.name": name,
+            "general.file_type": gguf.LlamaFileType[f"MOSTLY_{type_name}"].value,
+            "general.quantization_version": gguf.GGML_QUANT_VERSION,
+            **_model_keys(settings),
+            **tokenizer_keys(folder, settings.integer("vocab_size"), config),
+        }
+        shapes = {tensor.name: tensor.shape[::-1] for tensor in outputs.values()}
+        types = {tensor.name: tensor.type.name for tensor in outputs.values()}
+        write_gguf(output, metadata, shapes, types, lambda tensor: _stored_rows(outputs[tensor]))
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, struct.error) as error:
         raise ModelError(f"{folder} has malformed config or tokenizer files: {error!r:.200}") from error
 
@@ -110,15 +105,7 @@ def _model_keys(config: Metadata) -> dict[str, Any]:
         "rope.freq_base": rope.number("rope_theta"),
     }
     scaling = rope.text("rope_type")
-    # llama.cpp derives these from the factor, and would silently run another model if they were set.
-    tuned_yarn = scaling == "yarn" and rope.keys() & {
-        "attention_factor",
-        "beta_fast",
-        "beta_slow",
-        "mscale",
-        "truncate",
-    }
-    if tuned_yarn or scaling not in ("default", "llama3", "linear", "yarn"):
+    if (scaling == "yarn" and rope.keys() & _YARN_TUNING) or scaling not in ("default", "llama3", "linear", "yarn"):
         raise ModelError(f"minillm cannot convert this model's {scaling!r} RoPE scaling; download a GGUF of it")
     if scaling in ("linear", "yarn"):
         keys["rope.scaling.type"] = scaling
@@ -188,27 +175,7 @@ def _outputs(config: Metadata, tensors: dict[str, Tensor], kind: TensorType) -> 
         yield _Output("rope_freqs.weight", Weights.from_floats(divisors), divisors.shape, TYPES["F32"])
 
 
-def _write(writer: gguf.GGUFWriter, outputs: list[_Output], path: Path) -> None:
-    for tensor in outputs:
-        kind = gguf.GGMLQuantizationType(tensor.type.id)
-        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes, kind)
-    try:
-        writer.write_header_to_file(path)
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-    finally:
-        writer.close()
-    # The writer would want each tensor whole in memory.
-    with path.open("ab") as stream:
-        for tensor in track(outputs, "Converting"):
-            stream.write(bytes(-stream.tell() % _ALIGNMENT))
-            stream.writelines(rows.tobytes() for rows in _stored_rows(tensor))
-        stream.write(bytes(-stream.tell() % _ALIGNMENT))
-        stream.flush()
-        os.fsync(stream.fileno())
-
-
-def _stored_rows(tensor: _Output) -> Iterator[NDArray[np.uint8]]:
+def _stored_rows(tensor: _Output) -> Iterator[Weights]:
     source = tensor.source
     step = source.rows if tensor.rotary_heads else max(1, _WEIGHTS_A_PASS // source.columns)
     for first in range(0, source.rows, step):
@@ -219,5 +186,5 @@ def _stored_rows(tensor: _Output) -> Iterator[NDArray[np.uint8]]:
             # transformers pairs a head's two halves, and GGUF's llama pairs neighbours.
             halves = values.reshape(tensor.rotary_heads, 2, -1, *tensor.shape[1:])
             values = halves.swapaxes(1, 2).reshape(values.shape)
-        yield Weights.from_floats(values, tensor.type.name).data
+        yield Weights.from_floats(values, tensor.type.name)
     source.release()

@@ -188,9 +188,8 @@ class _Parser:
         kind, count = self._scalar(_U32), self._scalar(_U64)
         if kind not in (_STRING, _ARRAY):
             layout = self._layout(kind)
-            stored = np.frombuffer(
-                self.mapping, np.uint8, offset=self._take(count * layout.size), count=count * layout.size
-            )
+            size = count * layout.size
+            stored = np.frombuffer(self.mapping, np.uint8, size, offset=self._take(size))
             return stored != 0 if layout.format == "<?" else stored.copy().view(layout.format)
         self.strings_read += count if kind == _STRING else count * _INNER_ARRAY_COST
         self._limit(self.strings_read, MAX_STRINGS, "strings")

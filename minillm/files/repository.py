@@ -9,6 +9,7 @@ from minillm.errors import ModelError
 from minillm.storage import atomic, cache_folder, require_space
 
 _LISTING_SECONDS = 15
+_CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 
 
 class UnreachableError(ModelError):
@@ -77,13 +78,7 @@ class Repository:
         except errors.OfflineModeIsEnabled:
             raise UnreachableError(f"{self.name} is not cached, and HF_HUB_OFFLINE forbids downloading it") from None
         except Exception as error:  # the classes depend on which HTTP library this version of the client uses
-            if isinstance(error, OSError) and error.errno in (
-                errno.ENOSPC,
-                errno.EDQUOT,
-                errno.EACCES,
-                errno.EROFS,
-                errno.ENOTDIR,
-            ):
+            if isinstance(error, OSError) and error.errno in _CANNOT_WRITE:
                 raise ModelError(f"cannot write to {self._folder}: {error.strerror}; HF_HOME moves the cache") from None
             status = getattr(getattr(error, "response", None), "status_code", None)
             reason = f"HTTP status {status}" if status else _root_cause(error)

@@ -50,9 +50,8 @@ def tokenizer_keys(folder: Path, size: int, config: dict[str, Any]) -> dict[str,
             keys["add_space_prefix"] = bool(settings["add_prefix_space"])
     keys |= _special_ids(folder, {token.text: index for index, token in enumerate(rows)}, settings, config)
     default_bos = _starts_with_token(description.get("post_processor")) if description else True
-    keys["add_bos_token"] = "bos_token_id" in keys and bool(settings.get("add_bos_token") or default_bos)
-    if settings.get("add_bos_token") is False:
-        keys["add_bos_token"] = False
+    stated_bos = settings.get("add_bos_token")
+    keys["add_bos_token"] = "bos_token_id" in keys and bool(default_bos if stated_bos is None else stated_bos)
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _chat_template(folder, settings)
 
 

@@ -46,10 +46,9 @@ def _read(path: Path) -> Costs:
         if profile["version"] != VERSION:
             raise ValueError("it has another version")
         costs = {key: [float(cost) for cost in value] for key, value in profile["costs"].items()}
-        if not all(
-            len(value) == len(TERMS) and all(0 <= cost < math.inf for cost in value) for value in costs.values()
-        ):
-            raise ValueError("its costs are not valid")
+        for value in costs.values():
+            if len(value) != len(TERMS) or not all(0 <= cost < math.inf for cost in value):
+                raise ValueError("its costs are not valid")
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:

@@ -91,9 +91,8 @@ class ChatChoice(Choice):
 
     def _body(self, text: str, streaming: bool) -> Json:
         message, self._opening = self._opening | self._reply.push(text, self.finished), {}
-        ending = (
-            {"finish_reason": "tool_calls"} if self._reply.called and self.generation.finish_reason == "stop" else {}
-        )
+        ends_with_call = self._reply.called and self.generation.finish_reason == "stop"
+        ending = {"finish_reason": "tool_calls"} if ends_with_call else {}
         if not streaming:
             return {"message": {"content": None if self._reply.called else ""} | message} | ending
         for index, call in enumerate(message.get("tool_calls", [])):

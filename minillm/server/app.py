@@ -68,9 +68,8 @@ class App:
             raise ApiError(403, "requests from web pages are refused unless the server has --allow-origin for them")
         if self._policy.api_key and request.scope["path"] != "/health":
             scheme, _, key = request.headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(
-                key.encode("latin-1"), self._policy.api_key.encode()
-            ):
+            right = hmac.compare_digest(key.encode("latin-1"), self._policy.api_key.encode())
+            if scheme.lower() != "bearer" or not right:
                 raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
     async def _route(self, request: Request, send: Send) -> Json | None:

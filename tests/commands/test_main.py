@@ -1,5 +1,6 @@
 import errno
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -36,6 +37,12 @@ def test_trouble_with_the_machine_is_one_line(monkeypatch, capsys, error, messag
         main(["run", "model.gguf", "-p", "hi"])
     (line,) = capsys.readouterr().err.splitlines()
     assert ending.value.code == 1 and line.startswith(f"error: {message}")
+
+
+def test_ctrl_c_while_starting_prints_no_traceback(tmp_path):
+    (tmp_path / "typer.py").write_text("raise KeyboardInterrupt")
+    ended = subprocess.run([sys.executable, "-m", "minillm", "--help"], cwd=tmp_path, capture_output=True)
+    assert (ended.returncode, ended.stderr) == (130, b"")
 
 
 def test_serving_without_the_extra_says_what_to_install(command, monkeypatch):

@@ -250,7 +250,7 @@ def test_a_full_disk_leaves_the_old_file(tmp_path, monkeypatch):
     def fill(_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(conversion.os, "fsync", fill)
+    monkeypatch.setattr("os.fsync", fill)
     with pytest.raises(OSError, match="No space"):
         conversion.convert(folder, output, "F16", "tiny")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))

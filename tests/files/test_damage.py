@@ -12,9 +12,10 @@ from minillm import Tokenizer
 from minillm.arch import build_program, read_spec
 from minillm.backends import bind
 from minillm.backends.base import Span
+from minillm.commands.summary_text import metadata_lines, overview_lines
 from minillm.errors import MinillmError, ModelError
 from minillm.files.gguf import read_gguf
-from minillm.summary import lines, metadata_lines, summarise
+from minillm.summary import summarise
 from tests.files.samples import string
 from tests.models import TINY, tiny_model
 
@@ -50,7 +51,7 @@ def load(path):
     try:
         file = read_gguf(path)
         facts = summarise(file)
-        assert lines(facts) + metadata_lines(facts)
+        assert overview_lines(facts) + metadata_lines(facts)
         tokenizer = Tokenizer.from_metadata(file.metadata)
         tokenizer.decode(tokenizer.encode("Hello, wörld<|im_end|>\n", bos=True, special=True))
         spec = read_spec(file)

@@ -127,4 +127,4 @@ class VulkanEngine(Engine):
 
     def close(self) -> None:
         for holder in ("_steps", "_setup", "_inputs", "_outputs"):
-            self.__dict__.pop(holder, None)
+            vars(self).pop(holder, None)

@@ -179,18 +179,15 @@ class Lowering:
         op, x, runs = task.outputs[0], self.results[task.x], task.x.width // task.size
         caches = None if task.cache_side is None else self._addresses(op, task.cache_side)
         y, y_stride = (None, 0) if caches else self._allocate(op)
-        bias, scale = (
-            (self._constants.vector(task.affine.bias), float(task.affine.scale)) if task.affine else (None, 1.0)
-        )
+        bias, scale = None, 1.0
+        if task.affine:
+            bias, scale = self._constants.vector(task.affine.bias), float(task.affine.scale)
         (gain, epsilon), (added, added_stride) = self._norm(task.norm), self._optional(task.residual)
         turns, pairs, neox = None, 0, False
         if task.rope:
             rotation = task.rope.rotation
-            turns, pairs, neox = (
-                self._constants.turns(rotation, self._shape.depth),
-                len(rotation.frequencies),
-                rotation.neox,
-            )
+            turns = self._constants.turns(rotation, self._shape.depth)
+            pairs, neox = len(rotation.frequencies), rotation.neox
         threads = 32 if task.size <= 64 else 128 if task.size <= 256 else min(512, self._info.most_threads)
         return Dispatch(
             Kernel("heads", (threads,)),

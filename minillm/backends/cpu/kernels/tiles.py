@@ -52,7 +52,7 @@ def tile(
     cells = product(range(panels), range(tokens))
     homes = {(p, t): out + t * out_stride + p * isa.lanes * F32.size for p, t in cells}
     totals = {cell: Variable(constant(0, F32, isa.lanes)) for cell in homes}
-    for _ in loop(resume):
+    for _ in loop(resume):  # runs once or not at all
         for cell, home in homes.items():
             totals[cell].set(home.load(F32, isa.lanes))
 
