@@ -139,7 +139,8 @@ def attend_page(heads: Any, run: Any, lanes: int, slot: int, matrices: int, quer
     scores = queries + (RUN_TOKENS * heads.group + heads.most_queries) * query_bytes
     first, count = 0, run.rows * heads.group
     while first < count:
-        tile = tile_at(word(heads.tiles, min(count - first, heads.most_queries)), 0)
+        passes = ceil_div(count - first, heads.most_queries)  # of equal size, since a narrow tile is a slow one
+        tile = tile_at(word(heads.tiles, ceil_div(count - first, passes)), 0)
         stop = min(first + tile.tokens, count)
         seen = max(0, min(PAGE, slot + (stop - 1) // heads.group + 1))
         inputs, out = queries + first * query_bytes, results + first * result_bytes

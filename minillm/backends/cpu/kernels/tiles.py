@@ -26,8 +26,8 @@ from minillm.backends.cpu.vector import (
     constant,
     loop,
     select,
+    strips,
 )
-from minillm.rounding import ceil_div
 
 Cells = dict[tuple[int, int], Vector]  # by (panel, token)
 
@@ -58,30 +58,41 @@ def tile(
 
     panel_starts = [weights + p * panel_stride for p in range(panels)]
     token_starts = [inputs + t * input_stride for t in range(tokens)]
-    for block in loop(blocks):
-        w = [start + block * layout.panel_block_bytes for start in panel_starts]
-        x = [start + block * layout.input_block_bytes for start in token_starts]
-        if layout.block_size == 1:
-            _prefetch_floats(weights, block, panels, layout.panel_block_bytes, panel_stride, lookahead)
-            _add_floats(isa, type_name, totals, w, x)
-        else:
+    if layout.block_size == 1:
+        ahead, advance, apart = _float_prefetches(layout, panels, panel_stride, lookahead)
+        for first, columns in strips(blocks, LINE // layout.panel_block_bytes):  # a cache line of each panel a turn
+            w, x = _at_block(layout, panel_starts, token_starts, first)
+            for column in range(columns):
+                for p in range(column, panels, columns):
+                    (weights + ahead + first * advance + p * apart).prefetch()
+                _add_floats(isa, type_name, totals, *_at_block(layout, w, x, column))
+    else:
+        for block in loop(blocks):
+            w, x = _at_block(layout, panel_starts, token_starts, block)
             _add_block(layout, totals, [Block(layout, address, isa.lanes) for address in w], x, lookahead)
 
     for cell, home in homes.items():
         home.store(totals[cell].get())
 
 
-def _prefetch_floats(weights: Pointer, column: Int, panels: int, size: int, panel_stride: Int, lookahead: Int) -> None:
-    """A panel's column of `size` bytes is a cache line or less, so the panels take turns.
+def _at_block(
+    layout: Layout, w: list[Pointer], x: list[Pointer], block: Int | int
+) -> tuple[list[Pointer], list[Pointer]]:
+    """The panels' and the tokens' addresses, moved on along k. A block of floats is one column."""
+    return [at + block * layout.panel_block_bytes for at in w], [at + block * layout.input_block_bytes for at in x]
 
-    A `lookahead` of 0 says that they are short and adjacent, as in the KV cache: the next tile is fetched in order.
+
+def _float_prefetches(layout: Layout, panels: int, panel_stride: Int, lookahead: Int) -> tuple[Int, Int, Int]:
+    """In bytes: how far ahead they start, how they advance with each column, and how far apart a turn's lines are.
+
+    A `lookahead` of 0 says that panels are short and adjacent, as in the KV cache: the next tile is fetched in order.
     """
-    apart, lines = lookahead > 0, ceil_div(panels * size, LINE)
-    first = weights + select(apart, lookahead, panels * panel_stride)
-    first += column * select(apart, constant(size, I64), panels * size)
-    first += (column * lines & panels - 1) * select(apart, panel_stride, 0)
-    for line in range(lines):
-        (first + select(apart, panel_stride, LINE) * line).prefetch()
+    streams, size = lookahead > 0, layout.panel_block_bytes
+    return (
+        select(streams, lookahead, panels * panel_stride),
+        select(streams, constant(size, I64), panels * size),
+        select(streams, panel_stride, LINE),
+    )
 
 
 def load_floats(isa: Isa, type_name: str, address: Pointer, lanes: int) -> Vector:
