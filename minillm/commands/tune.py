@@ -23,7 +23,7 @@ def tune(
     backend: BackendName = "auto",
     device: Device = None,
     list_devices: ListDevices = False,
-    repetitions: Annotated[int, typer.Option("-r", "--repetitions", min=1, help="Timings of each close rival.")] = 9,
+    repetitions: Annotated[int, typer.Option("-r", "--repetitions", min=1, help="Timings of each close rival.")] = 7,
     output: Annotated[Literal["text", "json"], typer.Option("-o", "--output", help="The report's format.")] = "text",
     save_to: Annotated[
         Path | None, typer.Option(dir_okay=False, help="Write the profile here, and not where minillm reads it.")

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from minillm.picker.cost import Candidate, Shape
 
 Timer = Callable[[Shape, Sequence[Candidate], int], list[float]]  # seconds for each candidate, over some rounds
-# After one look, candidates within _POSSIBLE of the best are timed a few times, and those within _CLOSE many times.
-_POSSIBLE, _CLOSE = 2.0, 1.3
+# After one look, candidates within _POSSIBLE of the second best are timed a few times, and within _CLOSE many times.
+_POSSIBLE, _CLOSE = 2.0, 1.2
 _STEADY_SECONDS = 2e-3
 _LEAST_WEIGHTS, _MOST_WEIGHTS = 1e5, 5e7
 
@@ -41,12 +41,16 @@ def sample_shapes(type_name: str, count: int, most_work: float, rng: np.random.G
 def measure(timer: Timer, shape: Shape, candidates: Sequence[Candidate], rounds: int) -> Measurement:
     fitting = [candidate for candidate in candidates if candidate.fits(shape.k)]
     seconds = np.array(timer(shape, fitting, 1))
-    slow = np.flatnonzero(seconds > _POSSIBLE * seconds.min())  # or else interrupted, which a second look will show
-    if len(slow):
-        seconds[slow] = np.minimum(seconds[slow], timer(shape, [fitting[index] for index in slow], 1))
-    rounds *= int(np.clip(_STEADY_SECONDS / seconds.min(), 1, 4))  # short timings are the noisiest, and the cheapest
-    for margin, count in ((_POSSIBLE, 3), (_CLOSE, rounds)):
-        rivals = np.flatnonzero(seconds <= margin * seconds.min())
+    effort = int(np.clip(_STEADY_SECONDS / seconds.min(), 1, 4))  # short timings are the noisiest, and the cheapest
+    for _ in range(1 + effort):
+        slow = np.flatnonzero(seconds > _POSSIBLE * seconds.min())  # or else interrupted, which another look will show
+        if len(slow):
+            seconds[slow] = np.minimum(seconds[slow], timer(shape, [fitting[index] for index in slow], 1))
+    best_seen = np.full(len(fitting), np.inf)
+    for margin, count in ((_POSSIBLE, 3), (_CLOSE, effort * rounds)):
+        # One lucky timing must not narrow the field, nor one unlucky timing drop a candidate from it.
+        best_seen = np.minimum(best_seen, seconds / np.sort(seconds)[:2].max())
+        rivals = np.flatnonzero(best_seen <= margin)
         again = np.array(timer(shape, [fitting[index] for index in rivals], count))
         seconds *= np.median(again / seconds[rivals])  # the machine's speed may have drifted in between
         seconds[rivals] = again

@@ -24,16 +24,16 @@ class MatmulTimer:
     """Times variants, each on weights that have not been read for a long while."""
 
     def __init__(self, team: Team) -> None:
-        self._team = team
-        self.weights, self._type_name, self._next = allocate(0), "", 0
+        self._team, self._rng = team, np.random.default_rng(0)
+        self._weights, self._type_name, self._next = allocate(0), "", 0
 
     def _stock(self, type_name: str, size: int) -> None:
-        if type_name != self._type_name or size > len(self.weights):
+        if type_name != self._type_name or size > len(self._weights):
             sample = random_weights(type_name, self._team.library.isa.row_multiple, 4096, np.random.default_rng(0))
             parts = pack(self._team, [sample])[sample].data.reshape(records.STREAMS, -1)
             panels = parts[:, : sample.data.nbytes // records.STREAMS].ravel()
-            self.weights = allocate(round_up(max(roofline.COLD_BYTES, size), len(panels)), dense=True)
-            self.weights.reshape(-1, len(panels))[:] = panels
+            self._weights = allocate(round_up(max(roofline.COLD_BYTES, size), len(panels)), dense=True)
+            self._weights.reshape(-1, len(panels))[:] = panels
             self._type_name, self._next = type_name, 0
 
     def time(self, shape: Shape, variants: Sequence[Variant], rounds: int) -> list[float]:
@@ -41,7 +41,7 @@ class MatmulTimer:
         layout, padded_rows = layout_of(isa, type_name), round_up(m, isa.row_multiple)
         size = packed_size(isa, type_name, m, k)
         self._stock(type_name, size)
-        matrix = Matrix(type_name, m, k, self.weights[:size])
+        matrix = Matrix(type_name, m, k, self._weights[:size])
         inputs = Buffer(round_up(matrix.blocks * layout.input_block_bytes, LINE) + LINE)
         out = Buffer(padded_rows * FLOAT + LINE)
         for buffer in (inputs, out):  # ones are valid as codes, scales and sums, and values do not affect the time
@@ -59,7 +59,9 @@ class MatmulTimer:
 
         tiles = [variant.record(self._team.library) for variant in variants]
         seconds = np.zeros((rounds, len(variants)))
-        for round_, index in [(0, 0), *np.ndindex(rounds, len(variants))]:  # the first only wakes the threads
+        # In a fixed order, a disturbance with the period of a round would hit the same variants every time.
+        turns = [(round_, index) for round_ in range(rounds) for index in self._rng.permutation(len(variants))]
+        for round_, index in [turns[0], *turns]:  # the first only wakes the threads
             choices[n] = address(tiles[index])
             for product in products:
                 product["weights"] = self._cold_copy(size)
@@ -69,6 +71,6 @@ class MatmulTimer:
         return np.quantile(seconds / pace, 0.25, axis=0).tolist()
 
     def _cold_copy(self, size: int) -> int:
-        start = self._next if self._next + size <= len(self.weights) else 0
+        start = self._next if self._next + size <= len(self._weights) else 0
         self._next = start + size
-        return address(self.weights) + start
+        return address(self._weights) + start
