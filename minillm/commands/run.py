@@ -97,8 +97,10 @@ def run(
     wish = shared.REASONING[reasoning]
     thinking = Settings().updated(options).allow_reasoning(wish)  # refuses before the load
     messages = [] if system is None else [{"role": "system", "content": system}]
-    # An editor ends a file with a newline, which would change what a raw prompt asks for.
-    text = (prompt or "") if interactive or prompt is not None else read_text(file or "-").removesuffix("\n")
+    text = prompt or ""
+    if prompt is None and not interactive:
+        # An editor ends a file with a newline, which would change what a raw prompt asks for.
+        text = read_text(file or "-").removesuffix("\n")
     if not (text or raw or interactive):
         raise InputError("the prompt is empty; give one with -p, -f or stdin")
     template = read_text(template_file) if template_file else None

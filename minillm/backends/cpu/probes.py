@@ -10,6 +10,7 @@ from minillm.backends.cpu.kernels import Kernel
 from minillm.backends.cpu.records import PAGE
 from minillm.backends.harness import beside_reference, given
 from minillm.program import Op, Program, Rotation
+from minillm.quant.formats import FLOAT_TYPES
 from minillm.quant.random import random_weights
 
 TOKENS = 19  # with 150 rows and a k of 2304, several tiles and blocks in every direction, and a part of one more
@@ -33,7 +34,8 @@ def probe(kernel: Kernel) -> Program:
             codes = rng.integers(-127, 128, (TOKENS, 9, 256))
             codes[..., ::32] = 127
             x = (codes * rng.uniform(0.5, 2, (TOKENS, 9, 1))).reshape(TOKENS, -1)
-            op: Op = ops.Matmul(given(x), random_weights(setting, 150, 2304, rng))
+            k = 2303 if setting in FLOAT_TYPES else 2304  # floats that fill no cache line take a loop of their own
+            op: Op = ops.Matmul(given(x[:, :k]), random_weights(setting, 150, k, rng))
         case "dequantise":
             op = ops.Embed(random_weights(setting, TOKENS, 512, rng))
         case "scale":

@@ -30,8 +30,7 @@ class MatmulTimer:
     def _stock(self, type_name: str, size: int) -> None:
         if type_name != self._type_name or size > len(self._weights):
             sample = random_weights(type_name, self._team.library.isa.row_multiple, 4096, np.random.default_rng(0))
-            parts = pack(self._team, [sample])[sample].data.reshape(records.STREAMS, -1)
-            panels = parts[:, : sample.data.nbytes // records.STREAMS].ravel()
+            panels = pack(self._team, [sample])[sample].data  # copies need not start on a block, as no result is read
             self._weights = allocate(round_up(max(roofline.COLD_BYTES, size), len(panels)), dense=True)
             self._weights.reshape(-1, len(panels))[:] = panels
             self._type_name, self._next = type_name, 0
