@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 
 import minillm
-from minillm.backends.base import Limits, Span
+from minillm.backends.base import Span
 from minillm.backends.cpu.roofline import READ_PATTERNS, Roofline
-from minillm.benchmark import Test, limit
+from minillm.benchmark import Test, bytes_a_token
 from minillm.commands.tables import markdown
 from minillm.standin import standin
 
@@ -26,7 +26,7 @@ def one_round(path: Path, threads: int) -> np.ndarray:
     """Bytes a second: a row for each token, which holds its rate and then each pattern's."""
     with minillm.load(path, backend="cpu", threads=threads, context=TEST.tokens) as model:
         engine, roofline = model._engine, Roofline(model._backend._team)
-        token_bytes = 1 / limit(engine.program, TEST, Limits(1, 1))
+        token_bytes = bytes_a_token(engine.program, TEST)
         state, rates = engine.new_state(), []
         for position in [0, *range(TEST.tokens)]:  # the first only warms up
             start = time.perf_counter()

@@ -86,11 +86,16 @@ def limit(program: Program, test: Test, limits: Limits) -> float:
     if test.n_prompt:
         layers = [op.weights for op in program.ops if isinstance(op, Matmul) and op not in program.narrowed]
         return limits.multiply_adds_per_second / sum(weights.rows * weights.columns for weights in layers)
+    return limits.bytes_per_second / bytes_a_token(program, test)
+
+
+def bytes_a_token(program: Program, test: Test) -> float:
+    """What generating one token reads, on average: the weights and the KV cache."""
     length = test.n_depth + test.n_gen / 2
     caches = sum(
         4 * op.cache.width * min(length, op.window or length) for op in program.ops if isinstance(op, Attention)
     )
-    return limits.bytes_per_second / (caches + sum(w.rows * w.fast_type.row_bytes(w.columns) for w in program.matrices))
+    return caches + sum(w.rows * w.fast_type.row_bytes(w.columns) for w in program.matrices)
 
 
 def compare_kernels(backend: KernelBackend, program: Program, counts: list[int], rounds: int) -> list[dict[str, Any]]:

@@ -27,10 +27,10 @@ def uniform(rng: np.random.Generator, *shape: int, limit: float = 1.0) -> Floats
 
 def spans(engine: Engine, steps: Sequence[int], start: int = 0) -> Iterator[Span]:
     """One sequence that cycles through the token ids, in steps of these sizes or the most that the engine takes."""
-    state = engine.new_state()
+    state, vocabulary = engine.new_state(), engine.program.vocabulary
     for first, stop in pairwise(accumulate(steps, initial=0)):
         for at in range(first, stop, engine.batch):
-            tokens = [index % engine.program.vocabulary for index in range(at, min(at + engine.batch, stop))]
+            tokens = [index % vocabulary for index in range(at, min(at + engine.batch, stop))]
             yield Span(state, start + at, tokens, len(tokens))
 
 

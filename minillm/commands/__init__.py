@@ -18,15 +18,15 @@ from minillm.errors import MinillmError
 COMMANDS = ("run", "serve", "inspect", "tokenize", "convert", "perplexity", "bench", "tune", "selftest")
 
 
-def version() -> str:
+def installed_version() -> str | None:
     from importlib.metadata import distributions
 
-    return next((found.version for found in distributions(name="minillm")), "(not installed)")
+    return next((found.version for found in distributions(name="minillm")), None)
 
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print("minillm", version())
+        print("minillm", installed_version() or "(not installed)")
         raise typer.Exit
 
 

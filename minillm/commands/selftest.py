@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from minillm.commands import version
+from minillm.commands import installed_version
 from minillm.commands.options import Device, ListDevices, Threads
 from minillm.commands.terminal import show
 
@@ -47,7 +47,8 @@ def selftest(
     verdicts = [test["passed"] for report in reports for test in report["tests"]]
     passed, failed = verdicts.count(True), verdicts.count(False)
     if output == "json":
-        machine = {"minillm": version(), "python": platform.python_version(), "platform": platform.platform()}
+        version = installed_version() or "not installed"
+        machine = {"minillm": version, "python": platform.python_version(), "platform": platform.platform()}
         totals = {"passed": passed, "failed": failed, "skipped": skipped}
         print(json.dumps(machine | totals | {"model": facts, "backends": reports}, indent=2))
     else:
