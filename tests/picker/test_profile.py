@@ -24,8 +24,10 @@ def test_each_instruction_set_has_usable_costs(name):
         variants = variants_of(ISAS[name], type_name)
         assert np.isfinite(model.predict(variants, 2048, 7, 2048, 4)).all()
         one, many = model.predict(variants, 2048, [1, 480], 2048, 4).T
-        # Where memory is the limit, wider tiles can tie with the mat-vec. For a prompt it is never near.
+        # Where memory is the limit, a tile of two tokens can tie with the mat-vec. For a prompt it is never near.
         assert variants[0].nr == 1 and one[0] < 1.15 * one.min() and many[0] > many.min()
+        narrow, wide = variants[one.argmin()].nr, variants[many.argmin()].nr
+        assert narrow <= 2 <= wide and narrow < wide
 
 
 def test_shipped_profiles_say_where_they_came_from():
