@@ -8,15 +8,16 @@ Memory is judged as a peer is, at its best access pattern. Run nothing else mean
 
 import argparse
 import time
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 
-import minillm
 from minillm.backends.base import Span
-from minillm.backends.cpu.roofline import READ_PATTERNS, Roofline
-from minillm.benchmark import Test, bytes_a_token
+from minillm.backends.cpu.timing import READ_PATTERNS, Roofline
 from minillm.commands.tables import markdown
+from minillm.measure.benchmark import Test, bytes_a_token
+from minillm.runtime.runtime import Runtime
 from minillm.standin import standin
 
 TEST = Test(n_prompt=0, n_gen=128, n_depth=0)
@@ -24,8 +25,8 @@ TEST = Test(n_prompt=0, n_gen=128, n_depth=0)
 
 def one_round(path: Path, threads: int) -> np.ndarray:
     """Bytes a second: a row for each token, which holds its rate and then each pattern's."""
-    with minillm.load(path, backend="cpu", threads=threads, context=TEST.tokens) as model:
-        engine, roofline = model._engine, Roofline(model._backend._team)
+    with closing(Runtime(path, "cpu", threads, TEST.tokens, None)) as runtime:
+        engine, roofline = runtime.runner.engine, Roofline(runtime.backend.team)
         token_bytes = bytes_a_token(engine.program, TEST)
         state, rates = engine.new_state(), []
         for position in [0, *range(TEST.tokens)]:  # the first only warms up

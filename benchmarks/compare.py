@@ -18,15 +18,16 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 import llama_cpp
 import numpy as np
 
-import minillm
-from minillm.benchmark import Test, Trial
 from minillm.commands.tables import markdown
+from minillm.measure.benchmark import Test, Trial
+from minillm.runtime.runtime import Runtime
 from minillm.standin import standin
 
 Contender = Callable[[], float]  # runs the test once, and returns tokens a second
@@ -79,8 +80,8 @@ def llama_bench(command: str, path: Path, threads: int, test: Test) -> float:
 
 
 def compare(path: Path, test: Test, options: argparse.Namespace) -> dict:
-    with minillm.load(path, backend="cpu", threads=options.threads, context=sum(test)) as model:
-        trial = Trial(model._engine, test)
+    with closing(Runtime(path, "cpu", options.threads, sum(test), None)) as runtime:
+        trial = Trial(runtime.runner.engine, test)
         contenders: dict[tuple[str, str], Contender] = {}
         for flash in (True, False):
             contenders["llama.cpp", f"flash_attn={flash}"] = llama_cpp_python(path, options.threads, test, flash)

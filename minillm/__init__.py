@@ -9,45 +9,21 @@ from typing import TYPE_CHECKING
 
 from minillm.errors import BackendError, ContextError, InputError, MinillmError, ModelError
 
-__all__ = [
-    "BackendError",
-    "ContextError",
-    "Generation",
-    "InputError",
-    "Logprob",
-    "MinillmError",
-    "Model",
-    "ModelError",
-    "Options",
-    "Session",
-    "Tokenizer",
-    "load",
-]
-
-# Imported on first use, so that `minillm --help` does not wait for NumPy.
-_HOMES = {
-    "Generation": "generation",
-    "Logprob": "sampling",
-    "Model": "model",
-    "Options": "settings",
-    "Session": "session",
-    "Tokenizer": "text.tokenizer",
-    "load": "model",
-}
+__all__ = ["Generation", "Logprob", "Model", "Options", "Session", "Tokenizer", "load"]
+__all__ += ["BackendError", "ContextError", "InputError", "MinillmError", "ModelError"]
 
 if TYPE_CHECKING:
-    from minillm.generation import Generation
-    from minillm.model import Model, load
-    from minillm.sampling import Logprob
-    from minillm.session import Session
-    from minillm.settings import Options
+    from minillm.model import Generation, Model, Session, load
+    from minillm.runtime.sampling import Logprob
+    from minillm.runtime.settings import Options
     from minillm.text.tokenizer import Tokenizer
 else:
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        """Imports on first use, so that `minillm --help` does not wait for NumPy."""
+        if name not in __all__:
             raise AttributeError(f"module 'minillm' has no attribute {name!r}")
-        return getattr(import_module(f"minillm.{_HOMES[name]}"), name)
+        return getattr(import_module("minillm.model"), name)
 
     def __dir__() -> list[str]:
         return __all__

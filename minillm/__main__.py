@@ -1,9 +1,11 @@
 """The `minillm` program."""
 
+import gc
 import sys
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # a start makes many objects and little garbage
     try:
         from minillm import commands  # here, so that Ctrl-C during the import prints no traceback
 

@@ -5,12 +5,13 @@ An operation is also its result: a float32 matrix with one row a token and `widt
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import dataclass_transform
 
 from minillm.errors import ModelError
 from minillm.quant.weights import Floats, Weights
@@ -18,14 +19,18 @@ from minillm.quant.weights import Floats, Weights
 Activation = Literal["identity", "silu", "gelu", "sigmoid"]  # gelu is the tanh form
 
 
-@dataclass(eq=False, repr=False)
+@dataclass_transform(eq_default=False)
 class Op:
-    width: int = field(init=False)
+    """Each subclass is a dataclass, whose `__post_init__` checks its shapes and sets `width`."""
+
+    width: int
+
+    def __init_subclass__(cls) -> None:
+        dataclass(eq=False, repr=False)(cls)
 
     @property
     def inputs(self) -> list["Op"]:
-        values = (getattr(self, entry.name) for entry in fields(self))
-        return [value for value in values if isinstance(value, Op)]
+        return [value for value in vars(self).values() if isinstance(value, Op)]
 
     def _shape(self, width: int, fits: bool = True, what: str = "") -> None:
         if not fits or width <= 0:
@@ -33,7 +38,6 @@ class Op:
         self.width = width
 
 
-@dataclass(eq=False, repr=False)
 class Embed(Op):
     """Each token's row of the table."""
 
@@ -43,7 +47,6 @@ class Embed(Op):
         self._shape(self.table.columns)
 
 
-@dataclass(eq=False, repr=False)
 class Matmul(Op):
     """x @ weights.T"""
 
@@ -54,7 +57,6 @@ class Matmul(Op):
         self._shape(self.weights.rows, self.x.width == self.weights.columns, repr(self.weights.name))
 
 
-@dataclass(eq=False, repr=False)
 class Norm(Op):
     """RMS norm over each run of len(gain) columns (a whole row, or a head), times the gain."""
 
@@ -66,7 +68,6 @@ class Norm(Op):
         self._shape(self.x.width, self.gain.ndim == 1 and self.gain.size > 0 and self.x.width % self.gain.size == 0)
 
 
-@dataclass(eq=False, repr=False)
 class Affine(Op):
     """x * scale + bias"""
 
@@ -78,7 +79,6 @@ class Affine(Op):
         self._shape(self.x.width, self.bias is None or self.bias.shape == (self.x.width,))
 
 
-@dataclass(eq=False, repr=False)
 class Add(Op):
     x: Op
     y: Op
@@ -87,7 +87,6 @@ class Add(Op):
         self._shape(self.x.width, self.x.width == self.y.width)
 
 
-@dataclass(eq=False, repr=False)
 class Gate(Op):
     """activation(gate) * x"""
 
@@ -99,7 +98,6 @@ class Gate(Op):
         self._shape(self.x.width, self.x.width == self.gate.width)
 
 
-@dataclass(eq=False, repr=False)
 class Softcap(Op):
     """cap * tanh(x / cap)"""
 
@@ -110,7 +108,6 @@ class Softcap(Op):
         self._shape(self.x.width, self.cap > 0)
 
 
-@dataclass(eq=False, repr=False)
 class Slice(Op):
     """x[:, start:stop]"""
 
@@ -139,7 +136,6 @@ class Rotation:
         return np.stack([np.cos(angles), np.sin(angles)], axis=1) * magnitude[:, None, None]
 
 
-@dataclass(eq=False, repr=False)
 class Rope(Op):
     x: Op
     head_size: int
@@ -150,8 +146,7 @@ class Rope(Op):
         self._shape(self.x.width, fits)
 
 
-@dataclass(eq=False, repr=False)
-class Remember(Op):
+class KVCache(Op):
     """Append keys and values to a sequence's cache, as f16 that saturates. Only Attention can read the result."""
 
     keys: Op
@@ -167,12 +162,11 @@ class Remember(Op):
         return self.width // self.head_size
 
 
-@dataclass(eq=False, repr=False)
 class Attention(Op):
     """Causal attention. Query head h reads cache head h // group. Several layers may read one cache."""
 
     queries: Op
-    cache: Remember
+    cache: KVCache
     scale: float
     window: int = 0  # a token sees this many positions, its own included; 0 for all
     softcap: float = 0.0  # applied to the scaled scores; 0 for none
@@ -186,7 +180,6 @@ class Attention(Op):
         return self.width // self.cache.width
 
 
-@dataclass(eq=False, repr=False)
 class ShortConv(Op):
     """A causal convolution of each column over time. The last tap meets the current token. Recurrent."""
 
@@ -198,7 +191,6 @@ class ShortConv(Op):
         self._shape(self.x.width, self.taps.shape[1:] == (self.x.width,) and len(self.taps) >= 2)
 
 
-@dataclass(eq=False, repr=False)
 class DeltaNet(Op):
     """The gated delta rule, with a (key size, value size) memory for each value head. Recurrent.
 
@@ -229,9 +221,8 @@ class DeltaNet(Op):
         return self.decay.width, self.keys.width // self.key_heads, self.width // self.decay.width
 
 
-@dataclass(eq=False, repr=False)
-class Wanted(Op):
-    """Only the rows whose output was asked for. What follows may not depend on positions or on other rows."""
+class OutputRows(Op):
+    """Only the rows whose logits were asked for. What follows may not depend on positions or on other rows."""
 
     x: Op
 
@@ -243,15 +234,17 @@ class Program:
     """Everything that `output` depends on, in an order that can be run."""
 
     def __init__(self, output: Op) -> None:
-        self.output = output if any(isinstance(op, Wanted) for op in _inputs_first(output)) else Wanted(output)
+        self.output = output if any(isinstance(op, OutputRows) for op in _inputs_first(output)) else OutputRows(output)
         self.ops = list(_inputs_first(self.output))
-        self.narrowed: set[Op] = set()  # results that have only the wanted rows
+        self.output_only: set[Op] = set()  # results that have only the output rows
         for op in self.ops:
-            narrow = [source in self.narrowed for source in op.inputs]
-            if any(narrow):
-                assert all(narrow) and not isinstance(op, Rope | Remember | Attention | ShortConv | DeltaNet | Wanted)
-            if any(narrow) or isinstance(op, Wanted):
-                self.narrowed.add(op)
+            selected = [source in self.output_only for source in op.inputs]
+            if any(selected):
+                assert all(selected) and not isinstance(
+                    op, Rope | KVCache | Attention | ShortConv | DeltaNet | OutputRows
+                )
+            if any(selected) or isinstance(op, OutputRows):
+                self.output_only.add(op)
 
     @cached_property
     def readers(self) -> dict[Op, list[Op]]:

@@ -1,9 +1,12 @@
 """Whole numbers of tiles, blocks and pages."""
 
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
+from typing import Any
 
 
-def round_up(count: int, multiple: int) -> int:
+def ceil_div(count: Any, size: Any) -> Any:
+    """For Python's integers and a kernel's alike."""
+    return (count + size - 1) // size
+
+
+def round_up(count: Any, multiple: Any) -> Any:
     return ceil_div(count, multiple) * multiple

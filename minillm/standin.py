@@ -9,17 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minillm.arch import FAMILIES
+from minillm.arch import FAMILIES, tensor_shapes
 from minillm.arch.keys import Keys
 from minillm.arch.mixes import QUANTS, mixed_type
-from minillm.arch.tensors import tensor_shapes
 from minillm.errors import InputError
 from minillm.files.metadata import Metadata
 from minillm.quant.random import random_weights
 from minillm.quant.weights import Weights
 from minillm.storage import cache_folder
 
-_REVISION = 1  # in the cached file's name; raise it when the contents change
+_REVISION = 2  # in the cached file's name; raise it when the contents change
 
 
 def dimensions(layers: int, width: int, hidden: int, heads: int, kv_heads: int, context: int) -> dict[str, Any]:

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from minillm.arch import FAMILIES
+from minillm.arch import FAMILIES, tensor_shapes
 from minillm.arch.keys import Keys
 from minillm.arch.mixes import is_matrix
-from minillm.arch.tensors import tensor_shapes
 from minillm.files.metadata import Metadata
 from minillm.files.writer import write_gguf
 from minillm.quant.random import random_weights

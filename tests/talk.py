@@ -23,13 +23,22 @@ def user(text):
     return [{"role": "user", "content": text}]
 
 
+def runtime_of(wrapper):
+    """What a public class wraps: a Model's Runtime, or a Generation's Request."""
+    return wrapper._inner  # noqa: SLF001
+
+
+def engine_of(model):
+    return runtime_of(model).runner.engine
+
+
 def record_steps(model):
     """A list that gets the spans of each step from now on."""
-    steps, step = [], model._engine.step
+    steps, step = [], engine_of(model).step
 
     def recording(spans):
         steps.append(spans)
         return step(spans)
 
-    model._engine.step = recording
+    engine_of(model).step = recording
     return steps

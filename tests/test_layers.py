@@ -3,6 +3,8 @@
 import ast
 import subprocess
 import sys
+from collections import defaultdict
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -10,27 +12,47 @@ import pytest
 import minillm
 
 PACKAGE = Path(minillm.__file__).parent
-# A part may import only from earlier lines, so never from a part beside it. Other modules stand at "*".
-LAYERS = [
-    {"errors", "progress", "rounding"},
-    {"storage"},
-    {"quant"},
-    {"program", "picker", "files"},
-    {"arch", "backends", "text"},
-    {"*"},
-    {"server", "selftest"},
-    {"commands"},
-    {"__main__"},
-]
-BACKENDS = ("minillm.backends.cpu", "minillm.backends.vulkan")
+# In each folder, a part may import only from earlier lines, and so never from a part beside it.
+LAYERS = {
+    "": [
+        "errors progress rounding",
+        "storage",
+        "quant",
+        "program picker files",
+        "arch backends text",
+        "hub standin",
+        "runtime",
+        "model measure server selftest",
+        "__init__ commands",
+        "__main__",
+    ],
+    "backends": ["base", "reference", "harness", "cpu vulkan", "__init__"],
+    "backends.cpu": [
+        "__init__ memory codegen",
+        "native work",
+        "schedule step",
+        "matrices",
+        "plan",
+        "ops",
+        "engine timing",
+        "backend",
+    ],
+    "server": ["service", "protocol", "worker openai", "app __init__"],
+}
 
 
-def layer(part):
-    names = [part in parts for parts in LAYERS]
-    return names.index(True) if any(names) else LAYERS.index({"*"})
+def module_named(name):
+    """`minillm.a.b` or a name in it, as the parts of the module's path."""
+    parts = name.split(".")[1:]
+    while not (PACKAGE.joinpath(*parts).is_dir() or PACKAGE.joinpath(*parts).with_suffix(".py").exists()):
+        parts.pop()
+    # `minillm.Model` is not the module model.py, though some file systems would say so.
+    parts = parts[:-1] if parts and parts[-1] != parts[-1].lower() else parts
+    return (*parts, "__init__") if PACKAGE.joinpath(*parts).is_dir() else tuple(parts)
 
 
 def imports(path):
+    """Those inside functions and for type checkers too."""
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -39,17 +61,49 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("part", sorted(path.stem for path in PACKAGE.iterdir() if path.name != "__pycache__"))
-def test_imports_point_down(part):
-    for path in [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]:
-        module = ".".join(path.relative_to(PACKAGE.parent).parts)
-        for name in (name for name in imports(path) if name.startswith("minillm.")):
-            other = name.split(".")[1]
-            assert other == part or layer(other) < layer(part) or layer(other) == layer(part) == layer("*"), (
-                path,
-                name,
-            )
-            assert not (module.startswith(BACKENDS) and name.startswith(BACKENDS) and name[:20] != module[:20]), path
+EDGES = {
+    (path.relative_to(PACKAGE).with_suffix("").parts, module_named(name))
+    for path in PACKAGE.rglob("*.py")
+    for name in imports(path)
+    if name.split(".")[0] == "minillm"
+}
+
+
+def graphs(edges):
+    """For each folder, which of its modules and subfolders import which."""
+    found = defaultdict(lambda: defaultdict(set))
+    for source, target in edges:
+        depth = next((at for at, (a, b) in enumerate(zip(source, target, strict=False)) if a != b), None)
+        if depth is not None:
+            found[".".join(source[:depth])][source[depth]].add(target[depth])
+    return found
+
+
+def check_for_cycles(edges):
+    for graph in graphs(edges).values():
+        TopologicalSorter(graph).prepare()
+
+
+def test_no_modules_or_folders_form_a_cycle():
+    check_for_cycles(EDGES)
+    for wrong in [(("commands", "chat"), ("commands", "run")), (("files", "shards"), ("hub", "other"))]:
+        with pytest.raises(CycleError):
+            check_for_cycles(EDGES | {wrong})
+
+
+@pytest.mark.parametrize("folder", LAYERS)
+def test_imports_point_down(folder):
+    height = {part: number for number, line in enumerate(LAYERS[folder]) for part in line.split()}
+    upward = [(a, b) for a, targets in graphs(EDGES)[folder].items() for b in targets if height[b] >= height[a]]
+    assert upward == []
+
+
+def test_the_top_has_few_loose_modules():
+    assert len(list(PACKAGE.glob("*.py"))) <= 9
+
+
+def test_the_thread_team_knows_no_operation():
+    assert not [edge for edge in EDGES if "native" in edge[0] and {"program", "ops", "matrices"} & set(edge[1])]
 
 
 def test_help_imports_nothing_heavy():

@@ -13,7 +13,7 @@ import pytest
 
 import minillm
 from tests.models import tiny_model
-from tests.talk import LETTERS, PERSON, record_steps, user
+from tests.talk import LETTERS, PERSON, engine_of, record_steps, user
 
 
 @pytest.fixture(scope="module")
@@ -192,7 +192,7 @@ def test_a_model_pickles_as_its_source(path, tmp_path, monkeypatch):
 
 def test_closing_frees_the_engine_and_refuses_more_work(path):
     with minillm.load(path, backend="cpu") as model:
-        engine, generation = weakref.ref(model._engine), model.generate("a", logit_bias=LETTERS)
+        engine, generation = weakref.ref(engine_of(model)), model.generate("a", logit_bias=LETTERS)
         next(generation)
     model.close()
     gc.collect()

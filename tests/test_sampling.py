@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minillm import InputError
-from minillm.sampling import Sampler, _draw, largest, logprob
-from minillm.settings import Settings
+from minillm.runtime.sampling import Sampler, _draw, largest, logprob
+from minillm.runtime.settings import Settings
 
 OPEN = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
 
@@ -48,7 +48,7 @@ def test_draws_follow_the_textbook_distribution(changes):
     logits = (2.5 * np.random.default_rng(1).standard_normal(3000)).astype(np.float32)
     sampler, draws = Sampler(Settings(**OPEN | changes), len(logits)), 1000
     # With evenly spaced uniforms, each token's count is within one of its share.
-    sampler._random.random = iter((np.arange(draws) + 0.5) / draws).__next__
+    sampler.random.random = iter((np.arange(draws) + 0.5) / draws).__next__
     counts = np.bincount([sampler.sample(logits, []) for _ in range(draws)], minlength=len(logits))
     expected = draws * textbook(logits, **OPEN | changes)
     assert np.abs(counts - expected).max() < 1.01
@@ -68,7 +68,7 @@ def test_penalties_look_back_as_far_as_asked():
         repeat_penalty=2, presence_penalty=0.5, frequency_penalty=0.25, repeat_last_n=3, logit_bias={3: 1}
     )
     logits = np.array([4, -4, 4, 4], np.float32)
-    assert Sampler(settings, 4)._adjust(logits, [2, 0, 1, 0]).tolist() == [1, -8.75, 4, 5]
+    assert Sampler(settings, 4).adjust(logits, [2, 0, 1, 0]).tolist() == [1, -8.75, 4, 5]
     assert logits.tolist() == [4, -4, 4, 4]
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import minillm
-from minillm.speculation import PromptLookup
+from minillm.runtime.speculation import PromptLookup
 from tests.models import tiny_model
-from tests.talk import LETTERS, record_steps, user
+from tests.talk import LETTERS, record_steps, runtime_of, user
 
 OPTIONS = {"max_tokens": 8, "seed": 3, "logit_bias": LETTERS, "logprobs": 0}
 
@@ -29,7 +29,7 @@ def finish(generation):
 
 def afresh(model, prompt):
     """The log-probabilities, which show any bit of the logits that moved, with nothing to reuse."""
-    model._scheduler.clear()
+    runtime_of(model).scheduler.clear()
     return finish(model.generate(prompt, **OPTIONS, speculate=False)).logprobs
 
 
@@ -52,7 +52,7 @@ def test_earlier_turns_are_not_recomputed_when_the_template_rewrites_the_answer(
             steps.clear()
             generation = finish(model.chat(messages, **OPTIONS))
             assert steps[0][0].start == generation.cached_tokens >= known
-            prompt = model._template.encode(messages)
+            prompt = runtime_of(model).template.encode(messages)
             known = max(at + 1 for at, token in enumerate(prompt) if token in model.tokenizer.end_ids)
             messages.append({"role": "assistant", "content": "answer"})
         assert generation.logprobs == afresh(model, prompt)
@@ -61,8 +61,8 @@ def test_earlier_turns_are_not_recomputed_when_the_template_rewrites_the_answer(
 def test_any_mix_of_shared_prefixes_gives_the_fresh_result(path):
     rng, prompts, running, results = random.Random(0), [[1, 300]], [], []
     with minillm.load(path, backend="cpu") as model:
-        scheduler = model._scheduler
-        scheduler.capacity, scheduler._batch = 3, 9
+        scheduler = runtime_of(model).scheduler
+        scheduler.capacity, scheduler.batch = 3, 9
         for _ in range(200):
             if len(running) < 3 and rng.random() < 0.4:
                 stem = rng.choice(prompts[-6:])
@@ -70,12 +70,12 @@ def test_any_mix_of_shared_prefixes_gives_the_fresh_result(path):
                 prompt += rng.choices([260, 300, 301], k=rng.randint(0, 12))  # 260 ends a message
                 running.append(model.generate(prompt, **OPTIONS))
                 results.append((prompt, running[-1]))
-            scheduler.step(running)
+            scheduler.step(list(map(runtime_of, running)))
             if running and rng.random() < 0.05:
                 rng.choice(running).close()
-            prompts += [list(generation._sequence) for generation in running]
+            prompts += [list(runtime_of(generation).history) for generation in running]
             running = [generation for generation in running if not generation.finish_reason]
-            assert len(scheduler._sessions) <= 3
+            assert len(scheduler.sequences) <= 3
         assert sum(generation.cached_tokens > 2 for _, generation in results) > 10
         for prompt, generation in results:
             assert generation.logprobs == afresh(model, prompt)[: len(generation.logprobs)]
@@ -83,7 +83,7 @@ def test_any_mix_of_shared_prefixes_gives_the_fresh_result(path):
 
 def test_conversations_with_one_system_prompt_keep_their_own_caches(path):
     with minillm.load(path, backend="cpu") as model:
-        model._scheduler.capacity = 2
+        runtime_of(model).scheduler.capacity = 2
         chats = [[{"role": "system", "content": "be kind " * 20}, *user(name)] for name in ("ada", "bob")]
         firsts = [finish(model.chat(chat, **OPTIONS)) for chat in chats]
         assert firsts[1].cached_tokens > 60
@@ -96,8 +96,8 @@ def test_a_generation_closed_during_a_step_spares_the_others(tmp_path, monkeypat
     with minillm.load(tiny_model(tmp_path), backend="cpu") as model:
         first, second = (model.generate([1, 300, 301], **OPTIONS) for _ in range(2))
         next(first)
-        monkeypatch.setattr("minillm.scheduler._snapshot_marks", lambda _: first.close() or [])
-        model._scheduler.step([first, second])
+        monkeypatch.setattr("minillm.runtime.scheduler._snapshot_marks", lambda _: first.close() or [])
+        runtime_of(model).scheduler.step([runtime_of(first), runtime_of(second)])
         assert finish(second).logprobs == afresh(model, [1, 300, 301])
 
 
@@ -105,7 +105,7 @@ def test_a_dropped_generation_frees_its_session(tmp_path):
     with minillm.load(tiny_model(tmp_path), backend="cpu") as model:
         for letter in "abcde":
             next(model.generate(letter * 30, logit_bias=LETTERS))
-        assert len(model._scheduler._sessions) == 1
+        assert len(runtime_of(model).scheduler.sequences) == 1
 
 
 @pytest.mark.parametrize("temperature", [0, 0.5])

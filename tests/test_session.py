@@ -3,6 +3,7 @@ import pytest
 
 import minillm
 from tests.models import tiny_model
+from tests.talk import engine_of
 
 IDS = np.random.default_rng(0).integers(0, 512, 40).tolist()
 
@@ -16,7 +17,7 @@ def model(request, tmp_path_factory):
 def test_calls_append_and_long_ones_are_split(model, monkeypatch):
     whole = model.session().eval(IDS, all_logits=True)
     assert whole.shape == (40, 512) and whole.dtype == np.float32
-    monkeypatch.setattr(model._engine, "batch", 7)
+    monkeypatch.setattr(engine_of(model), "batch", 7)
     session = model.session()
     assert np.array_equal(session.eval(np.array(IDS[:17])), whole[16])
     assert np.array_equal(session.eval(IDS[17:], all_logits=True), whole[17:])
@@ -31,7 +32,7 @@ def test_rewind_forgets_what_came_after(model):
 
 
 def test_an_interrupted_call_appends_nothing(model, monkeypatch):
-    session, step = model.session(), model._engine.step
+    session, step = model.session(), engine_of(model).step
     session.eval(IDS[:10])
 
     def interrupted(spans):
@@ -39,7 +40,7 @@ def test_an_interrupted_call_appends_nothing(model, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(model._engine, "step", interrupted)
+        patch.setattr(engine_of(model), "step", interrupted)
         session.eval(IDS[:5])
     assert np.array_equal(session.eval(IDS[10:]), model.session().eval(IDS))
 

@@ -4,7 +4,7 @@ import math
 import pytest
 
 from minillm import InputError, Options
-from minillm.settings import Settings, file_settings
+from minillm.runtime.settings import Settings, file_settings
 
 
 def test_every_option_is_a_setting():

@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 from minillm import standin as module
-from minillm.arch import FAMILIES
+from minillm.arch import FAMILIES, tensor_shapes
 from minillm.arch.keys import Keys
 from minillm.arch.mixes import QUANTS, mixed_type
-from minillm.arch.tensors import tensor_shapes
 from minillm.backends import bind
 from minillm.errors import InputError
 from minillm.files.metadata import Metadata

@@ -5,13 +5,14 @@ python tools/general_route.py HuggingFaceTB/SmolLM2-135M-Instruct:F16
 
 import ctypes
 import sys
+from pathlib import Path
 
 import llama_cpp
 import numpy as np
 
 from minillm.errors import ModelError
 from minillm.files.gguf import read_gguf
-from minillm.files.hub import resolve
+from minillm.hub.sources import resolve
 from minillm.quant.formats import FAST_TYPES
 from minillm.quant.types import TYPES
 from minillm.quant.weights import Weights
@@ -24,7 +25,7 @@ def quantise(values, kind):
     """By llama.cpp, with every column equally important."""
     rows, columns = values.shape
     data, importance = np.zeros((rows, kind.row_bytes(columns)), np.uint8), np.ones(columns, np.float32)
-    chunk = llama_cpp.llama_cpp._lib.ggml_quantize_chunk
+    chunk = ctypes.CDLL(next(Path(llama_cpp.__file__).parent.glob("lib/*ggml-base.*"))).ggml_quantize_chunk
     chunk.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3, ctypes.c_void_p]
     chunk(kind.id, values.ctypes.data, data.ctypes.data, 0, rows, columns, importance.ctypes.data)
     return Weights(TENSOR, kind, columns, data)

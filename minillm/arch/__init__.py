@@ -1,43 +1,52 @@
 """From a GGUF file to a Program: a family reads the metadata into a ModelSpec, and one decoder follows it."""
 
 import warnings
+from collections.abc import Container
 from dataclasses import replace
 
 from minillm.arch.decoder import Decoder
 from minillm.arch.families import FAMILIES
 from minillm.arch.keys import Keys
-from minillm.arch.parameters import Parameters
+from minillm.arch.parameters import FileTensors, Outlines, Parameters, TensorShape
 from minillm.arch.spec import ModelSpec
-from minillm.arch.tensors import check_tensors, tensor_shapes, unused_tensors
 from minillm.errors import ModelError
 from minillm.files.gguf import GgufFile
 from minillm.program import Program
 
-__all__ = ["FAMILIES", "ModelSpec", "build_program", "read_spec"]
+__all__ = ["FAMILIES", "ModelSpec", "build_program", "read_spec", "tensor_shapes"]
 
 _SHOWN_NAMES = 3
 
 
 def read_spec(file: GgufFile) -> ModelSpec:
-    """Describe the model, or say why it cannot be run. Every tensor's shape and type is checked."""
+    """Describe the model, or say why it cannot be run."""
     _refuse_other_kinds(file)
     keys = Keys(file.metadata)
     spec = FAMILIES[keys.architecture](keys)
     embedding = file.tensors.get("token_embd.weight")
-    spec = replace(spec, vocabulary=embedding.shape[1] if embedding and len(embedding.shape) > 1 else 1)
-    check_tensors(spec, file)
-    return spec
+    return replace(spec, vocabulary=embedding.shape[1] if embedding and len(embedding.shape) > 1 else 1)
 
 
 def build_program(spec: ModelSpec, file: GgufFile, context: int | None = None) -> Program:
-    """`context` is the longest sequence that will be run, which chooses between long and short RoPE factors."""
-    if unused := unused_tensors(spec, file):
+    """Checks each tensor as the decoder asks for it. `context` chooses between long and short RoPE factors."""
+    tensors = FileTensors(file)
+    program = Decoder(spec, Parameters(tensors, spec.epsilon), context or spec.context).forward()
+    # Draft layers cannot change the output, nor can scales for rounding activations.
+    drafts = tuple(f"blk.{len(spec.layers) + i}." for i in range(spec.draft_layers))
+    spare = (name for name in file.tensors if name not in tensors.taken)
+    if unused := [name for name in spare if not (name.startswith(drafts) or name.endswith(".input_scale"))]:
         shown = ", ".join(repr(name) for name in unused[:_SHOWN_NAMES]) + (", ..." if unused[_SHOWN_NAMES:] else "")
         warnings.warn(
             f"{len(unused)} of the file's tensors went unused ({shown}); the output may be wrong", stacklevel=2
         )
-    tensors = {name: file.tensors[name].weights() for name in tensor_shapes(spec, file.tensors)}
-    return Decoder(spec, Parameters(tensors, spec.epsilon), context or spec.context).forward()
+    return program
+
+
+def tensor_shapes(spec: ModelSpec, optional: Container[str]) -> dict[str, TensorShape]:
+    """What the decoder asks for, in a file that has these of the optional tensors."""
+    tensors = Outlines(optional)
+    Decoder(spec, Parameters(tensors, spec.epsilon), spec.context).forward()
+    return tensors.shapes
 
 
 def _refuse_other_kinds(file: GgufFile) -> None:

@@ -1,7 +1,7 @@
 """The forward pass of every family, from token ids to logits.
 
 Nothing is computed here: each line adds operations to a Program, which a backend then runs. Every value has one
-row a token. Tensor shapes were checked beforehand, against `tensors.py`.
+row a token. Each tensor is asked for with its shape, which is how a file is checked.
 """
 
 from dataclasses import replace
@@ -9,8 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from minillm import program as ops
-from minillm.arch.parameters import Parameters, scaled
-from minillm.arch.rope import divisor_names, rotation
+from minillm.arch.parameters import Linear, Parameters, scaled
+from minillm.arch.rope import DIVISOR_NAMES, rotation
 from minillm.arch.spec import AttentionSpec, ConvSpec, DeltaNetSpec, ModelSpec, RopeSpec
 from minillm.program import Op, Program
 
@@ -18,21 +18,22 @@ from minillm.program import Op, Program
 class Decoder:
     def __init__(self, spec: ModelSpec, model: Parameters, context: int) -> None:
         self.spec, self.model, self.context = spec, model, context
-        self._caches: dict[int, ops.Remember] = {}  # by layer
+        self._caches: dict[int, ops.KVCache] = {}  # by layer
         self._rotations: dict[RopeSpec, ops.Rotation] = {}
 
     def forward(self) -> Program:
         spec, model = self.spec, self.model
 
         # Look each token up. x is the residual stream, which every layer reads and adds to.
-        x = scaled(ops.Embed(model["token_embd.weight"]), spec.embedding_scale)
+        embedding = model.matrix("token_embd.weight", spec.width, spec.vocabulary)
+        x = scaled(ops.Embed(embedding), spec.embedding_scale)
         layer_embeddings = self.layer_embeddings(x) if spec.layer_embedding else None
 
         for index in range(len(spec.layers)):
             x = self.layer(index, x, layer_embeddings)
 
         # Score every token of the vocabulary. Small models reuse the embedding for this.
-        head = model.linear("output" if "output.weight" in model else "token_embd")
+        head = model.linear("output", spec.width, spec.vocabulary) if "output.weight" in model else Linear(embedding)
         logits = scaled(head(model.norm(spec.output_norm, x)), spec.logit_scale)
         return Program(ops.Softcap(logits, spec.logit_softcap) if spec.logit_softcap else logits)
 
@@ -47,31 +48,34 @@ class Decoder:
         normed = block.norm("attn_norm", x)
         match mixer := spec.layers[index].mixer:
             case AttentionSpec():
-                mixed, project = self.attention(index, mixer, block, normed), block.linear("attn_output")
+                mixed, projection = self.attention(index, mixer, block, normed), "attn_output"
             case DeltaNetSpec():
-                mixed, project = delta_net(mixer, block, normed), block.linear("ssm_out")
+                mixed, projection = delta_net(mixer, block, normed), "ssm_out"
             case ConvSpec():
-                mixed, project = short_conv(block, normed), block.linear("shortconv.out_proj")
+                mixed, projection = short_conv(mixer, block, normed), "shortconv.out_proj"
         if last:
             # Rows do not meet again, so those whose logits nobody wants can stop here.
-            x, mixed = ops.Wanted(x), ops.Wanted(mixed)
-        x = join(x, project(mixed), "post_attention_norm")
+            x, mixed = ops.OutputRows(x), ops.OutputRows(mixed)
+        x = join(x, block.project(projection, mixed, x.width), "post_attention_norm")
 
         # Transform each token by itself.
-        x = join(x, self.feed_forward(block, block.norm(spec.ffn_norm, x)), "post_ffw_norm")
+        x = join(x, self.feed_forward(block, block.norm(spec.ffn_norm, x), spec.layers[index].hidden), "post_ffw_norm")
 
         # Gemma 4 reminds each layer of which token this is.
         if layer_embeddings is not None:
             own = ops.Slice(layer_embeddings, index * spec.layer_embedding, (index + 1) * spec.layer_embedding)
-            reminder = ops.Gate(block.linear("inp_gate")(x), ops.Wanted(own) if last else own, spec.activation)
-            x = join(x, block.linear("proj")(reminder), "post_norm")
-        return scaled(x, block.scalar("layer_output_scale.weight"))
+            gate = block.project("inp_gate", x, own.width)
+            reminder = ops.Gate(gate, ops.OutputRows(own) if last else own, spec.activation)
+            x = join(x, block.project("proj", reminder, x.width), "post_norm")
+        return scaled(x, block.multiplier("layer_output_scale.weight"))
 
     def attention(self, index: int, spec: AttentionSpec, block: Parameters, x: Op) -> Op:
         """Each query head averages the values of earlier tokens, weighted by how well their keys match it."""
         size = spec.head_size
         query_rows, key_rows = spec.heads * size * (2 if spec.gated else 1), spec.kv_heads * size
-        linears = block.linears("attn_qkv", attn_q=query_rows, attn_k=key_rows, attn_v=key_rows)
+        # A layer that borrows its keys and values may still carry tensors for them.
+        optional = ["attn_k", "attn_v"] if spec.borrows is not None else ["attn_v"] * spec.keys_as_values
+        linears = block.linears("attn_qkv", x.width, optional, attn_q=query_rows, attn_k=key_rows, attn_v=key_rows)
         to_queries = linears["attn_q"]
         if spec.gated:
             rows = np.arange(query_rows).reshape(spec.heads, 2, size)
@@ -79,7 +83,7 @@ class Decoder:
 
         def place(heads: Op, norm: str, grows: bool) -> Op:
             """Turn heads by an angle that grows with position, so that a match depends on distance."""
-            heads = block.norm(norm, heads) if spec.head_norms else heads
+            heads = block.norm(norm, heads, size) if spec.head_norms else heads
             return ops.Rope(heads, size, self.rotation(spec.rope, grows)) if spec.rope else heads
 
         queries = place(to_queries(x), "attn_q_norm", grows=True)
@@ -88,29 +92,34 @@ class Decoder:
             values = linears["attn_v"](x) if "attn_v" in linears else keys
             if spec.value_norm:
                 values = ops.Norm(values, np.ones(size, np.float32), block.epsilon)
-            self._caches[index] = ops.Remember(place(keys, "attn_k_norm", grows=False), values, size)
+            self._caches[index] = ops.KVCache(place(keys, "attn_k_norm", grows=False), values, size)
+        elif spec.head_norms:
+            block.optional("attn_k_norm.weight", size)
         cache = self._caches[index if spec.borrows is None else spec.borrows]
 
         mixed = ops.Attention(queries, cache, spec.scale, spec.window, spec.softcap)
         return ops.Gate(to_gate(x), mixed, "sigmoid") if spec.gated else mixed
 
-    def feed_forward(self, block: Parameters, x: Op) -> Op:
+    def feed_forward(self, block: Parameters, x: Op, hidden: int) -> Op:
         """Widen twice, let one copy gate the other, and narrow again."""
-        up = block.linear("ffn_up")
-        half = up.weights.rows // 2
-        gate, up = up.split(half, half) if self.spec.fused_gate else (block.linear("ffn_gate"), up)
-        return block.linear("ffn_down")(ops.Gate(gate(x), up(x), self.spec.activation))
+        if self.spec.fused_gate:
+            gate, up = block.linear("ffn_up", x.width, 2 * hidden).split(hidden, hidden)
+        else:
+            gate, up = block.linear("ffn_gate", x.width, hidden), block.linear("ffn_up", x.width, hidden)
+        return block.project("ffn_down", ops.Gate(gate(x), up(x), self.spec.activation), x.width)
 
     def layer_embeddings(self, x: Op) -> Op:
         """A small embedding for every layer, side by side: one part looked up, one projected from the main one."""
-        looked_up = scaled(ops.Embed(self.model["per_layer_token_embd.weight"]), self.spec.layer_embedding**0.5)
-        projected = scaled(self.model.linear("per_layer_model_proj")(x), self.spec.width**-0.5)
-        return scaled(ops.Add(self.model.norm("per_layer_proj_norm", projected), looked_up), 0.5**0.5)
+        spec, model, size = self.spec, self.model, self.spec.layer_embedding
+        table = model.matrix("per_layer_token_embd.weight", size * len(spec.layers), spec.vocabulary)
+        looked_up = scaled(ops.Embed(table), size**0.5)
+        projected = scaled(model.project("per_layer_model_proj", x, table.columns), spec.width**-0.5)
+        return scaled(ops.Add(model.norm("per_layer_proj_norm", projected, size), looked_up), 0.5**0.5)
 
     def rotation(self, rope: RopeSpec, grows: bool) -> ops.Rotation:
         if rope not in self._rotations:
-            names = [name for name in divisor_names(rope, self.context) if rope.divisors and name in self.model]
-            self._rotations[rope] = rotation(rope, self.model.vector(names[0]) if names else None)
+            divisors = [self.model.optional(name, rope.size // 2) if rope.divisors else None for name in DIVISOR_NAMES]
+            self._rotations[rope] = rotation(rope, self.context, *divisors)
         if grows and rope.query_growth:
             return replace(self._rotations[rope], growth=rope.query_growth, growth_period=rope.original_context)
         return self._rotations[rope]
@@ -119,11 +128,11 @@ class Decoder:
 def delta_net(spec: DeltaNetSpec, block: Parameters, x: Op) -> Op:
     """In place of a growing cache, each head keeps a matrix from keys to values and corrects it with every token."""
     size, widths = spec.head_size, spec.widths
-    linears = block.linears("attn_qkv_gate", attn_qkv=sum(widths), attn_gate=widths[2])
-    linears |= block.linears("ssm_beta_alpha", ssm_beta=spec.value_heads, ssm_alpha=spec.value_heads)
+    linears = block.linears("attn_qkv_gate", x.width, attn_qkv=sum(widths), attn_gate=widths[2])
+    linears |= block.linears("ssm_beta_alpha", x.width, ssm_beta=spec.value_heads, ssm_alpha=spec.value_heads)
 
     # Blend each column with its last few values.
-    taps = np.split(block.taps("ssm_conv1d"), np.cumsum(widths[:2]), axis=1)
+    taps = np.split(block.taps("ssm_conv1d", spec.taps, sum(widths)), np.cumsum(widths[:2]), axis=1)
     queries, keys, values = (
         ops.ShortConv(linear(x), own_taps.copy(), "silu")
         for linear, own_taps in zip(linears["attn_qkv"].split(*widths), taps, strict=True)
@@ -132,16 +141,17 @@ def delta_net(spec: DeltaNetSpec, block: Parameters, x: Op) -> Op:
     def with_length(heads: Op, length: float) -> Op:
         return ops.Norm(heads, np.full(size, length * size**-0.5, np.float32), block.epsilon / size)
 
-    decay = ops.Affine(linears["ssm_alpha"](x), bias=block.vector("ssm_dt.bias"))
-    strength, decay_rate = linears["ssm_beta"](x), block.vector("ssm_a")
+    decay = ops.Affine(linears["ssm_alpha"](x), bias=block.vector("ssm_dt.bias", spec.value_heads))
+    strength, decay_rate = linears["ssm_beta"](x), block.vector("ssm_a", spec.value_heads)
     mixed = ops.DeltaNet(
         with_length(queries, size**-0.5), with_length(keys, 1), values, decay, strength, decay_rate, spec.key_heads
     )
-    return ops.Gate(linears["attn_gate"](x), block.norm("ssm_norm", mixed), "silu")
+    return ops.Gate(linears["attn_gate"](x), block.norm("ssm_norm", mixed, size), "silu")
 
 
-def short_conv(block: Parameters, x: Op) -> Op:
+def short_conv(spec: ConvSpec, block: Parameters, x: Op) -> Op:
     """Blend each column with its last few values, between two gates."""
-    before, after, values = (linear(x) for linear in block.linear("shortconv.in_proj").split(x.width, x.width, x.width))
-    blended = ops.ShortConv(ops.Gate(before, values, "identity"), block.taps("shortconv.conv"), "identity")
-    return ops.Gate(after, blended, "identity")
+    linears = block.linear("shortconv.in_proj", x.width, 3 * x.width).split(x.width, x.width, x.width)
+    before, after, values = (linear(x) for linear in linears)
+    taps = block.taps("shortconv.conv", spec.taps, x.width)
+    return ops.Gate(after, ops.ShortConv(ops.Gate(before, values, "identity"), taps, "identity"), "identity")

@@ -1,14 +1,59 @@
-"""A file's tensors as operations, by the names that GGUF gives them."""
+"""The tensors that the decoder asks for, by GGUF's names and with their shapes. No other list of them exists."""
 
-from collections.abc import Mapping
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
+from minillm.errors import ModelError
+from minillm.files.gguf import GgufFile
 from minillm.program import Affine, Matmul, Norm, Op
+from minillm.quant.formats import FAST_TYPES
+from minillm.quant.types import TensorType
 from minillm.quant.weights import Floats, Weights
+
+TensorShape = tuple[int, ...]  # in GGUF's order: columns, then rows
+
+
+class FileTensors:
+    """Refuses a tensor that is absent, or has a wrong shape or a type that cannot be run."""
+
+    def __init__(self, file: GgufFile) -> None:
+        self._file, self._runnable = file, set(FAST_TYPES)
+        self.present: Container[str] = file.tensors
+        self.taken: dict[str, Weights] = {}
+
+    def take(self, name: str, shape: TensorShape) -> Weights:
+        if not (tensor := self._file.tensors.get(name)):
+            architecture = self._file.metadata.text("general.architecture")
+            raise ModelError(f"this {architecture} model has no tensor {name!r}; the file is incomplete")
+        if tuple(tensor.shape) + (1,) * (4 - len(tensor.shape)) != shape + (1,) * (4 - len(shape)):
+            raise ModelError(
+                f"tensor {name!r} has shape {list(tensor.shape)}, but the model's metadata calls for {list(shape)}"
+            )
+        if tensor.type.name not in self._runnable:
+            tensor.weights().take(slice(1)).to_floats()  # refuses a type that the general route cannot read
+            self._runnable.add(tensor.type.name)
+        return self.taken.setdefault(name, tensor.weights())
+
+
+class Outlines:
+    """Notes the shapes that are asked for, and gives weights that take no memory."""
+
+    def __init__(self, present: Container[str]) -> None:
+        self.present = present
+        self.shapes: dict[str, TensorShape] = {}
+
+    def take(self, name: str, shape: TensorShape) -> Weights:
+        self.shapes[name] = shape
+        return _Ones(name, TensorType(-1, "outline", 1, 0), shape[0], np.empty(((*shape, 1)[1], 0), np.uint8))
+
+
+class _Ones(Weights):
+    def to_floats(self) -> Floats:
+        return np.ones((self.rows, self.columns), np.float32)
 
 
 def scaled(x: Op, scale: float, bias: Floats | None = None) -> Op:
@@ -35,44 +80,52 @@ class Linear:
 
 @dataclass(frozen=True)
 class Parameters:
-    """The checked tensors of a model, or of one layer."""
+    """The tensors of a model, or of one layer. Sizes are columns, then rows."""
 
-    tensors: Mapping[str, Weights]
+    tensors: FileTensors | Outlines
     epsilon: float
     prefix: str = ""
 
     def __contains__(self, name: str) -> bool:
-        return self.prefix + name in self.tensors
-
-    def __getitem__(self, name: str) -> Weights:
-        return self.tensors[self.prefix + name]
+        return self.prefix + name in self.tensors.present
 
     def layer(self, index: int) -> "Parameters":
         return replace(self, prefix=f"blk.{index}.")
 
-    def vector(self, name: str) -> Floats:
-        return self[name].to_floats().flatten()
+    def matrix(self, name: str, *shape: int) -> Weights:
+        return self.tensors.take(self.prefix + name, shape)
 
-    def scalar(self, name: str) -> float:
-        """An optional multiplier."""
-        return float(self.vector(name)[0]) if name in self else 1.0
+    def vector(self, name: str, size: int) -> Floats:
+        return self.matrix(name, size).to_floats().flatten()
 
-    def taps(self, name: str) -> Floats:
+    def optional(self, name: str, size: int) -> Floats | None:
+        return self.vector(name, size) if name in self else None
+
+    def multiplier(self, name: str) -> float:
+        return float(self.vector(name, 1)[0]) if name in self else 1.0
+
+    def taps(self, name: str, count: int, width: int) -> Floats:
         """A convolution's weights, one row a tap."""
-        return self[f"{name}.weight"].to_floats().T.copy()
+        return self.matrix(f"{name}.weight", count, width).to_floats().T.copy()
 
-    def norm(self, name: str, x: Op) -> Op:
-        return Norm(x, self.vector(f"{name}.weight"), self.epsilon)
+    def norm(self, name: str, x: Op, size: int = 0) -> Op:
+        """Over each head of this size, or by default the whole row."""
+        return Norm(x, self.vector(f"{name}.weight", size or x.width), self.epsilon)
 
-    def linear(self, name: str) -> Linear:
-        return self._biased(name, Linear(self[f"{name}.weight"], self.scalar(f"{name}.scale")))
+    def linear(self, name: str, columns: int, rows: int) -> Linear:
+        weights = self.matrix(f"{name}.weight", columns, rows)
+        return Linear(weights, self.multiplier(f"{name}.scale"), self.optional(f"{name}.bias", rows))
 
-    def linears(self, fused: str, **widths: int) -> dict[str, Linear]:
-        """Those of the named projections that the file holds, apart or stacked in the tensor `fused`."""
+    def project(self, name: str, x: Op, rows: int) -> Op:
+        return self.linear(name, x.width, rows)(x)
+
+    def linears(self, fused: str, columns: int, optional: Container[str] = (), **rows: int) -> dict[str, Linear]:
+        """Projections of one input, which a file holds apart or stacked in the tensor `fused`."""
         if f"{fused}.weight" not in self:
-            return {name: self.linear(name) for name in widths if f"{name}.weight" in self}
-        parts = self.linear(fused).split(*widths.values())
-        return {name: self._biased(name, part) for name, part in zip(widths, parts, strict=True)}
-
-    def _biased(self, name: str, linear: Linear) -> Linear:
-        return replace(linear, bias=self.vector(f"{name}.bias")) if f"{name}.bias" in self else linear
+            held = [name for name in rows if name not in optional or f"{name}.weight" in self]
+            return {name: self.linear(name, columns, rows[name]) for name in held}
+        parts = zip(rows, self.linear(fused, columns, sum(rows.values())).split(*rows.values()), strict=True)
+        return {
+            name: replace(part, bias=self.vector(f"{name}.bias", rows[name])) if f"{name}.bias" in self else part
+            for name, part in parts
+        }

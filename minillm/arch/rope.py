@@ -10,17 +10,19 @@ from minillm.program import Rotation
 from minillm.quant.weights import Floats
 
 _MAX_FREQUENCY = 1e6  # radians a position; real models stay near or below 1
+DIVISOR_NAMES = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 
 
-def divisor_names(rope: RopeSpec, context: int) -> tuple[str, str]:
-    """The tensors that may divide the frequencies; the first that exists does.
+def rotation(rope: RopeSpec, context: int, fixed: Floats | None, long: Floats | None, short: Floats | None) -> Rotation:
+    """The context decides between long and short divisors once, since cached keys cannot be turned again.
 
-    The context decides between long and short factors once, since cached keys cannot be turned again.
+    Both are checked, so that whether a file runs does not depend on the context.
     """
-    return "rope_freqs.weight", f"rope_factors_{'long' if context > rope.original_context else 'short'}.weight"
+    near, far = (_rotation(rope, divisors if fixed is None else fixed) for divisors in (short, long))
+    return far if context > rope.original_context else near
 
 
-def rotation(rope: RopeSpec, divisors: Floats | None) -> Rotation:
+def _rotation(rope: RopeSpec, divisors: Floats | None) -> Rotation:
     pairs = np.arange(rope.size // 2)
     stretched = np.ones(len(pairs))  # how far each pair takes part in the stretch
     if rope.yarn_turns:

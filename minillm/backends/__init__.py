@@ -16,19 +16,14 @@ if TYPE_CHECKING:
 _GPU_NODES = ("/dev/dri/renderD*", "/dev/nvidiactl", "/dev/dxg", "/dev/mali*", "/dev/kgsl*")
 
 
-def list_devices() -> "list[DeviceInfo]":
-    """Every Vulkan device, software ones included."""
-    from minillm.backends.vulkan import find_devices
-
-    return list(find_devices())
-
-
 def real_gpus() -> "list[DeviceInfo]":
     """The usable GPUs, best first. Loading Vulkan's drivers is slow, so a machine that can have none is spared it."""
     if sys.platform == "linux" and not any(map(glob, _GPU_NODES)):
         return []
     try:
-        devices = list_devices()
+        from minillm.backends.vulkan import find_devices
+
+        devices = find_devices()
     except BackendError:
         return []
     return sorted((info for info in devices if not info.software and not info.lacks), key=lambda info: info.rank)
@@ -50,7 +45,7 @@ def open_backend(name: str, *, threads: int | None = None, device: int | None = 
         from minillm.backends.vulkan import VulkanBackend
 
         return VulkanBackend(device)
-    from minillm.backends.cpu import CpuBackend
+    from minillm.backends.cpu.backend import CpuBackend
 
     return CpuBackend(threads)
 

@@ -35,11 +35,13 @@ class Span(NamedTuple):
     state: Any  # a State of the engine that runs the span
     start: int  # the first token's position
     tokens: Sequence[int]
-    wanted: int  # the last `wanted` tokens get a row of output
+    outputs: int  # the last `outputs` tokens get a row of output
 
 
 class Engine(ABC):
     """A program bound to buffers and kernels. One thread at a time may use it."""
+
+    reuses_buffers = True  # for several results in turn
 
     def __init__(self, program: Program, context: int, batch: int) -> None:
         self.program = program
@@ -48,11 +50,11 @@ class Engine(ABC):
         self._vocabulary = program.vocabulary
 
     def step(self, spans: Sequence[Span]) -> Floats:
-        """Run spans of different sequences together. Returns a new array of their wanted rows, in order."""
+        """Run spans of different sequences together. Returns a new array of their output rows, in order."""
         assert 0 < sum(len(span.tokens) for span in spans) <= self.batch
         assert len({id(span.state) for span in spans}) == len(spans)
-        for _, start, tokens, wanted in spans:
-            assert start >= 0 and 0 <= wanted <= len(tokens)
+        for _, start, tokens, outputs in spans:
+            assert start >= 0 and 0 <= outputs <= len(tokens)
             if start + len(tokens) > self.context:
                 raise ContextError(f"{start + len(tokens)} tokens do not fit in a context of {self.context}")
             if min(tokens) < 0 or max(tokens) >= self._vocabulary:
@@ -69,12 +71,18 @@ class Engine(ABC):
         """Run a step, and return the seconds spent in each kind of work."""
         raise InputError("this backend cannot be profiled; choose cpu or vulkan")
 
-    def partials(self) -> Floats | None:
-        """(slices, n, m): the last step's partial sums, where a `poison`ed program is one matmul with k split."""
-        return None
-
     def close(self) -> None:  # noqa: B027
         """Free device memory now. Dropping the engine does so too."""
+
+
+class TrialEngine(Engine):
+    """An engine under test. Each result has a buffer of its own, which is filled with NaN before each step."""
+
+    reuses_buffers = False
+
+    @abstractmethod
+    def partials(self) -> Floats | None:
+        """(slices, n, m): the last step's partial sums, where the program is one matmul with k split."""
 
 
 class Limits(NamedTuple):
@@ -107,8 +115,8 @@ class KernelBackend(Backend):
     workers: int  # tiles that can run at once: threads, or workgroups
 
     @abstractmethod
-    def bind(self, program: Program, context: int, *, force: Candidate | None = None, poison: bool = False) -> Engine:
-        """`force` replaces the picker for matmuls of its type. `poison` fills results with NaN before each step."""
+    def bind_trial(self, program: Program, context: int, force: Candidate | None = None) -> TrialEngine:
+        """It may use kernels that failed their checks. `force` replaces the picker for matmuls of its type."""
 
     @abstractmethod
     def variants(self, type_name: str) -> list[Candidate]:

@@ -21,6 +21,21 @@ def given(values: NDArray[np.floating]) -> Op:
     return Embed(Weights.from_floats(values))
 
 
+class Samples:
+    """Seeded inputs for a probe: the tiny program that a kernel must get right before its first use."""
+
+    TOKENS = 19
+
+    def __init__(self) -> None:
+        self.rng = np.random.default_rng(0)
+
+    def floats(self, *shape: int) -> Floats:
+        return self.rng.standard_normal(shape, np.float32)
+
+    def rows(self, width: int = 140) -> Op:
+        return given(self.floats(self.TOKENS, width))
+
+
 def uniform(rng: np.random.Generator, *shape: int, limit: float = 1.0) -> Floats:
     return (2 * rng.random(shape, np.float32) - 1) * np.float32(limit)
 
@@ -44,7 +59,7 @@ def beside_reference(engine: Engine, steps: Sequence[int]) -> tuple[Floats, Floa
 
 
 def run_program(backend: KernelBackend, program: Program, steps: Sequence[int], start: int = 0) -> Floats:
-    with closing(backend.bind(program, start + sum(steps), poison=True)) as engine:
+    with closing(backend.bind_trial(program, start + sum(steps))) as engine:
         return run(engine, steps, start)
 
 

@@ -60,10 +60,10 @@ class ReferenceEngine(Engine):
             span.state.memories = {}
         results: dict[Op, Array] = {}
         for op in self.program.ops:
-            results[op] = self._apply(op, span, *(results[source] for source in op.inputs))
+            results[op] = self.apply(op, span, *(results[source] for source in op.inputs))
         return results
 
-    def _apply(self, op: Op, span: Span, *inputs: Array) -> Array:
+    def apply(self, op: Op, span: Span, *inputs: Array) -> Array:
         positions = span.start + np.arange(len(span.tokens))
         if isinstance(op, ops.Embed):
             return op.table.take(np.array(span.tokens)).to_floats().astype(np.float64)
@@ -84,11 +84,11 @@ class ReferenceEngine(Engine):
                 return op.cap * np.tanh(x / op.cap)
             case ops.Slice():
                 return x[:, op.start : op.stop]
-            case ops.Wanted():
-                return x[len(x) - span.wanted :]
+            case ops.OutputRows():
+                return x[len(x) - span.outputs :]
             case ops.Rope():
                 return _rope(op, positions, x)
-            case ops.Remember():
+            case ops.KVCache():
                 return _remember(op, span, *inputs)
             case ops.Attention():
                 return _attention(op, positions, *inputs)
@@ -110,7 +110,7 @@ def _rope(op: ops.Rope, positions: NDArray[np.integer], x: Array) -> Array:
     return turned.reshape(x.shape)
 
 
-def _remember(op: ops.Remember, span: Span, keys: Array, values: Array) -> Array:
+def _remember(op: ops.KVCache, span: Span, keys: Array, values: Array) -> Array:
     new = np.stack([keys, values], axis=1).reshape(len(keys), 2, op.heads, op.head_size)
     new = new.clip(-F16_MAX, F16_MAX).astype(np.float16).astype(np.float64)
     span.state.caches[op] = np.concatenate([span.state.caches.get(op, new)[: span.start], new])

@@ -12,16 +12,10 @@ from typing import Annotated
 
 import typer
 
-from minillm.commands.terminal import note
+from minillm.commands.terminal import installed_version, note
 from minillm.errors import MinillmError
 
 COMMANDS = ("run", "serve", "inspect", "tokenize", "convert", "perplexity", "bench", "tune", "selftest")
-
-
-def installed_version() -> str | None:
-    from importlib.metadata import distributions
-
-    return next((found.version for found in distributions(name="minillm")), None)
 
 
 def _show_version(wanted: bool) -> None:

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterator
+from contextlib import closing
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -13,8 +14,8 @@ from minillm.commands.terminal import note, show
 from minillm.errors import ContextError, InputError
 
 if TYPE_CHECKING:
-    from minillm.benchmark import Test
-    from minillm.model import Model
+    from minillm.measure.benchmark import Test
+    from minillm.runtime.runtime import Runtime
 
 Row = dict[str, Any]
 
@@ -50,8 +51,8 @@ def bench(
     minillm bench
     minillm bench model.gguf -p 128,512 -d 0,2048 -o json
     """
-    from minillm.benchmark import Test
-    from minillm.model import load
+    from minillm.measure.benchmark import Test
+    from minillm.runtime.runtime import Runtime
     from minillm.standin import standin
 
     sizes = [(p, 0) for p in _numbers("-p", n_prompt, 0) if p] + [(0, n) for n in _numbers("-n", n_gen, 0) if n]
@@ -73,8 +74,8 @@ def bench(
     measure = _kernel_rows if kernels else _profile_rows if profile else _speed_rows
     rows: list[Row] = []
     for count in thread_counts:
-        with load(source, backend=backend, threads=count, context=context or needed, device=device) as loaded:
-            rows += measure(loaded, tests, repetitions)
+        with closing(Runtime(source, backend, count, context or needed, device)) as runtime:
+            rows += measure(runtime, tests, repetitions)
     if output == "md":
         show(markdown([(_readable if kernels or profile else _speed_columns)(row) for row in rows]))
     else:
@@ -90,10 +91,10 @@ def _numbers(flag: str, text: str, least: int) -> list[int]:
     return [int(piece) for piece in pieces]
 
 
-def _speed_rows(model: "Model", tests: "list[Test]", repetitions: int) -> Iterator[Row]:
-    from minillm.benchmark import limit, time_test
+def _speed_rows(runtime: "Runtime", tests: "list[Test]", repetitions: int) -> Iterator[Row]:
+    from minillm.measure.benchmark import limit, time_test
 
-    backend, engine, tensors = model._backend, model._engine, model._file.tensors.values()
+    backend, engine, tensors = runtime.backend, runtime.runner.engine, runtime.file.gguf.tensors.values()
     note(backend.description)
     types = [weights.type.name for weights in engine.program.matrices]
     for test in tests:
@@ -103,8 +104,8 @@ def _speed_rows(model: "Model", tests: "list[Test]", repetitions: int) -> Iterat
         speeds = [test.tokens / taken for taken in seconds]
         ceiling = limit(engine.program, test, limits) if limits else None
         yield {
-            "model_filename": str(model._file.path),
-            "model_type": f"{model._file.metadata.text('general.architecture')} {statistics.mode(types)}",
+            "model_filename": str(runtime.file.gguf.path),
+            "model_type": f"{runtime.file.gguf.metadata.text('general.architecture')} {statistics.mode(types)}",
             "model_size": sum(tensor.nbytes for tensor in tensors),
             "model_n_params": sum(tensor.size for tensor in tensors),
             "backends": backend.name,
@@ -144,11 +145,11 @@ def _speed_columns(row: Row) -> Row:
     }
 
 
-def _kernel_rows(model: "Model", tests: "list[Test]", repetitions: int) -> Iterator[Row]:
+def _kernel_rows(runtime: "Runtime", tests: "list[Test]", repetitions: int) -> Iterator[Row]:
     from minillm.backends.base import KernelBackend
-    from minillm.benchmark import compare_kernels
+    from minillm.measure.benchmark import compare_kernels
 
-    backend, engine = model._backend, model._engine
+    backend, engine = runtime.backend, runtime.runner.engine
     if not isinstance(backend, KernelBackend):
         raise InputError(f"the {backend.name} backend has no kernels to compare")
     counts = [min(test.n_prompt, engine.batch) or 1 for test in tests]
@@ -156,11 +157,13 @@ def _kernel_rows(model: "Model", tests: "list[Test]", repetitions: int) -> Itera
         yield {"n_threads": backend.threads} | row
 
 
-def _profile_rows(model: "Model", tests: "list[Test]", _: int) -> Iterator[Row]:
-    from minillm.benchmark import Trial
+def _profile_rows(runtime: "Runtime", tests: "list[Test]", _: int) -> Iterator[Row]:
+    from minillm.measure.benchmark import Trial
 
     for test in tests:
-        yield from ({"n_threads": model._backend.threads} | row for row in Trial(model._engine, test).profile())
+        yield from (
+            {"n_threads": runtime.backend.threads} | row for row in Trial(runtime.runner.engine, test).profile()
+        )
 
 
 def _readable(row: Row) -> Row:

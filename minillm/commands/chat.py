@@ -9,9 +9,10 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 
-from minillm import ContextError, InputError, Model, Options
-from minillm.commands.run import stream
-from minillm.commands.terminal import note
+from minillm.commands.terminal import note, stream
+from minillm.errors import ContextError, InputError
+from minillm.runtime.runtime import Runtime
+from minillm.runtime.settings import Settings
 from minillm.storage import data_folder
 
 HELP = """\
@@ -26,12 +27,10 @@ Ctrl-C        stop the answer and keep the conversation"""
 
 
 class Chat:
-    def __init__(self, model: Model, system: list[dict[str, str]], reasoning: bool | None, options: Options) -> None:
-        self.model = model
+    def __init__(self, runtime: Runtime, system: list[dict], reasoning: bool | None, settings: Settings) -> None:
+        self.runtime, self.reasoning, self.settings = runtime, reasoning, settings
         self.system = system  # one message or none
         self.turns: list[dict[str, str]] = []
-        self.reasoning = reasoning
-        self.options = options
 
     def loop(self) -> None:
         keys = KeyBindings()
@@ -70,22 +69,22 @@ class Chat:
 
     def answer(self, text: str) -> None:
         question = {"role": "user", "content": text}
-        generation = self.model.generate(self._fit(question), **self.options)
+        request = self.runtime.request(self._fit(question), self.settings)
         try:
-            stream(generation, self.model.context)
+            stream(self.runtime, request)
         except KeyboardInterrupt:
-            generation.close()
+            request.cancel()
             note("(stopped)")
-        self.turns += [question, {"role": "assistant", "content": generation.text}]
+        self.turns += [question, {"role": "assistant", "content": request.text}]
 
     def _fit(self, question: dict[str, str]) -> list[int]:
         """The prompt, less the oldest exchanges if it would leave too little room for an answer."""
 
         def encode(dropped: int) -> list[int]:
             messages = [*self.system, *self.turns[dropped:], question]
-            return self.model._template.encode(messages, reasoning=self.reasoning)
+            return self.runtime.template.encode(messages, reasoning=self.reasoning)
 
-        context, ids = self.model.context, encode(0)
+        context, ids = self.runtime.context, encode(0)
         if len(ids) <= context - min(context // 4, 1024):
             return ids
         if (alone := len(encode(len(self.turns)))) >= context:

@@ -22,9 +22,9 @@ def convert(
     \b
     minillm convert HuggingFaceTB/SmolLM2-135M-Instruct -o smol.gguf --type q4_0
     """
-    from minillm.files import convert as conversion
-    from minillm.files.conversions import converted_type
-    from minillm.files.hub import locate
+    from minillm.hub import convert as conversion
+    from minillm.hub.conversions import converted_type
+    from minillm.hub.sources import locate
 
     _check_output(output)
     folder, name, quant = locate(source, safetensors=True)

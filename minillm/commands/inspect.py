@@ -27,8 +27,8 @@ def inspect(
     """
     from minillm.commands.summary_text import metadata_lines, overview_lines, tensor_lines
     from minillm.files.gguf import read_gguf
-    from minillm.files.hub import resolve
-    from minillm.summary import summarise
+    from minillm.hub.sources import resolve
+    from minillm.measure.summary import summarise
 
     facts = summarise(read_gguf(resolve(model)), context)
     if output == "json":

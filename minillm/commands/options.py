@@ -10,9 +10,9 @@ from minillm.commands.terminal import show
 
 def _list_devices(wanted: bool) -> None:
     if wanted:
-        from minillm.backends import list_devices
+        from minillm.backends.vulkan import find_devices
 
-        show("".join(f"{device}\n" for device in list_devices()))
+        show("".join(f"{device}\n" for device in find_devices()))
         raise typer.Exit
 
 
@@ -22,12 +22,8 @@ ModelName = Annotated[
 Threads = Annotated[
     int | None, typer.Option("-t", "--threads", min=1, help="CPU threads. Default: the physical cores available.")
 ]
-Context = Annotated[
-    int | None,
-    typer.Option(
-        "-c", "--ctx-size", min=0, help="Most tokens in a sequence; 0 for the model's own. Default: that, up to 16,384."
-    ),
-]
+_CONTEXT_HELP = "Most tokens in a sequence; 0 for the model's own. Default: that, up to 16,384."
+Context = Annotated[int | None, typer.Option("-c", "--ctx-size", min=0, help=_CONTEXT_HELP)]
 BackendName = Annotated[
     Literal["auto", "cpu", "vulkan", "reference"],
     typer.Option("--backend", help="auto takes a real GPU that the model fits, else the CPU. reference is slow NumPy."),

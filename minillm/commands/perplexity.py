@@ -34,18 +34,17 @@ def perplexity(
     minillm perplexity model-q4_0.gguf -f wiki.test.raw
     minillm perplexity model-q4_0.gguf -f wiki.test.raw --base model-f16.gguf --chunks 20
     """
-    from minillm import load
-    from minillm.perplexity import Estimate, score, split_chunks
+    from minillm.measure.perplexity import Estimate, score, split_chunks
+    from minillm.runtime.runtime import Runtime
 
     text = read_text(file).removesuffix("\n")
     model, *others = (
-        load(name, backend=backend, threads=threads, context=context, device=device)
-        for name in (model_name, base_name)
-        if name is not None
+        Runtime(name, backend, threads, context, device) for name in (model_name, base_name) if name is not None
     )
     base = others[0] if others else None
     pieces = split_chunks(model, text, context, chunks)
-    if base and base.tokenizer._vocabulary.tokens != model.tokenizer._vocabulary.tokens:
+    vocabularies = [each.file.gguf.metadata["tokenizer.ggml.tokens"] for each in (model, *others)]
+    if vocabularies[0] != vocabularies[-1]:
         raise InputError("the two models have different vocabularies, so their predictions cannot be compared")
     scores = score(model, pieces, base)
     figures = {name: value for name, value in scores._asdict().items() if isinstance(value, Estimate)}
@@ -55,12 +54,8 @@ def perplexity(
             report |= {name: mean, f"{name}_error": error}
         show(json.dumps(report, indent=2) + "\n")
         return
-    labels = {
-        "perplexity": ("Perplexity", ".4f"),
-        "base_perplexity": ("Base perplexity", ".4f"),
-        "kl_divergence": ("KL divergence", ".6f"),
-        "same_top": ("Same top token", ".2%"),
-    }
+    labels = {"perplexity": ("Perplexity", ".4f"), "base_perplexity": ("Base perplexity", ".4f")}
+    labels |= {"kl_divergence": ("KL divergence", ".6f"), "same_top": ("Same top token", ".2%")}
     show(f"{'Scored':<16} {scores.tokens:,} tokens in {scores.chunks:,} chunks of {context}\n")
     for name, (mean, error) in figures.items():
         label, form = labels[name]

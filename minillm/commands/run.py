@@ -1,18 +1,16 @@
 """`minillm run`: answer one prompt, or hold a conversation."""
 
 import os
+from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from minillm.commands import options as shared
-from minillm.commands.terminal import note, show
+from minillm.commands.terminal import show, stream
 from minillm.errors import InputError
 from minillm.text.files import read_text
-
-if TYPE_CHECKING:
-    from minillm import Generation, Options
 
 
 def run(
@@ -75,27 +73,16 @@ def run(
     if raw and shapes_chat:
         raise typer.BadParameter("--system, --chat-template-file and --reasoning do not apply with --raw")
 
-    from minillm import load
-    from minillm.settings import Settings
+    from minillm.runtime.runtime import Runtime
+    from minillm.runtime.settings import Settings
 
-    options: Options = {
-        "max_tokens": max_tokens,
-        "stop": stop,
-        "seed": seed,
-        "temperature": temp,
-        "top_k": top_k,
-        "top_p": top_p,
-        "min_p": min_p,
-        "repeat_penalty": repeat_penalty,
-        "repeat_last_n": repeat_last_n,
-        "presence_penalty": presence_penalty,
-        "frequency_penalty": frequency_penalty,
-        "json_schema": _file_or_text(json_schema, mark="{"),
-        "grammar": _file_or_text(grammar, mark=":"),
-        "speculate": speculate,
-    }
+    options: dict = {"max_tokens": max_tokens, "stop": stop, "seed": seed, "speculate": speculate}
+    options |= {"temperature": temp, "top_k": top_k, "top_p": top_p, "min_p": min_p, "repeat_last_n": repeat_last_n}
+    options |= {"repeat_penalty": repeat_penalty, "presence_penalty": presence_penalty}
+    options |= {"frequency_penalty": frequency_penalty, "grammar": _file_or_text(grammar, mark=":")}
+    options |= {"json_schema": _file_or_text(json_schema, mark="{")}
     wish = shared.REASONING[reasoning]
-    thinking = Settings().updated(options).allow_reasoning(wish)  # refuses before the load
+    Settings().updated(options).allow_reasoning(wish)  # refuses before the load
     messages = [] if system is None else [{"role": "system", "content": system}]
     text = prompt or ""
     if prompt is None and not interactive:
@@ -105,50 +92,24 @@ def run(
         raise InputError("the prompt is empty; give one with -p, -f or stdin")
     template = read_text(template_file) if template_file else None
 
-    with load(
-        model_name, backend=backend, threads=threads, context=context, device=device, chat_template=template
-    ) as model:
-        if model.chat_template is None and (interactive or shapes_chat):
+    with closing(Runtime(model_name, backend, threads, context, device, template)) as runtime:
+        if runtime.chat_template is None and (interactive or shapes_chat):
             raise InputError("the model has no chat template; give --chat-template-file, or only a prompt to continue")
-        if wish is not None:
-            model._template.require(reasoning=wish)
+        settings, raw = runtime.defaults.updated(options), raw or runtime.chat_template is None
+        thinking = None if raw else runtime.reasoning(wish, settings)
         if interactive:
             from minillm.commands.chat import Chat
 
-            Chat(model, messages, thinking, options).loop()
+            Chat(runtime, messages, thinking, settings).loop()
             return
-        raw = raw or model.chat_template is None
         messages.append({"role": "user", "content": text})
         if print_prompt:
-            show(text if raw else model._template.render(messages, reasoning=thinking))
+            show(text if raw else runtime.template.render(messages, reasoning=thinking))
             return
-        generation = model.generate(text, **options) if raw else model.chat(messages, reasoning=wish, **options)
-        stream(generation, model.context)
-        if generation.finish_reason == "length" and (json_schema or grammar):
+        ids = runtime.encode(text) if raw else runtime.template.encode(messages, reasoning=thinking)
+        stream(runtime, request := runtime.request(ids, settings))
+        if request.finish_reason == "length" and settings.constrained:
             raise InputError("the structured answer is unfinished; allow more tokens (-n, -c)")
-
-
-def stream(generation: "Generation", context: int) -> None:
-    """Print an answer as it comes, and then its speed."""
-    try:
-        for piece in generation:
-            show(piece)
-    finally:
-        if generation.text and not generation.text.endswith("\n"):
-            show("\n")
-    count = len(generation.tokens)
-    if generation.finish_reason == "length" and generation.prompt_tokens + count == context:
-        note(f"stopped: the context of {context} tokens is full; raise it with -c")
-    computed, cached = generation.prompt_tokens - generation.cached_tokens, generation.cached_tokens
-    # The first token comes from the prompt's step.
-    note(
-        f"prompt: {computed} tokens{_rate(computed, generation.prompt_seconds)}{f', {cached} reused' if cached else ''}"
-        f" | generation: {count} tokens{_rate(count - 1, generation.generation_seconds)}"
-    )
-
-
-def _rate(tokens: int, seconds: float) -> str:
-    return f", {tokens / seconds:.1f} tokens/s" if seconds else ""
 
 
 def _file_or_text(value: str | None, mark: str) -> str | None:

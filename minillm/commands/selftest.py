@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from minillm.commands import installed_version
 from minillm.commands.options import Device, ListDevices, Threads
-from minillm.commands.terminal import show
+from minillm.commands.terminal import installed_version, show
 
 if TYPE_CHECKING:
     from minillm.backends.base import KernelBackend
@@ -36,8 +35,8 @@ def selftest(
     from minillm import selftest
     from minillm.commands.summary_text import overview_lines
     from minillm.files.gguf import read_gguf
-    from minillm.files.hub import resolve
-    from minillm.summary import summarise
+    from minillm.hub.sources import resolve
+    from minillm.measure.summary import summarise
 
     facts = summarise(read_gguf(resolve(model))) if model else None
     backends, skipped = _open_backends(backend, threads, device)

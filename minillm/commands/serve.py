@@ -1,5 +1,6 @@
 """`minillm serve`: an OpenAI-compatible server."""
 
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -43,11 +44,12 @@ def serve(
     import ipaddress
     import socket
 
-    from minillm import load
+    from minillm.runtime.runtime import Runtime
 
     try:
-        from minillm.server.answers import Service
+        from minillm.server import PROTOCOLS
         from minillm.server.app import Policy, run_server
+        from minillm.server.service import Service
     except ModuleNotFoundError as error:
         raise MinillmError(f"the server needs {error.name}; run: pip install pydantic starlette uvicorn") from None
     if api_key == "":
@@ -61,20 +63,14 @@ def serve(
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # a token is a small write
     address, port = listener.getsockname()[:2]
 
-    with (
-        listener,
-        load(
-            model_name, backend=backend, threads=threads, context=context, device=device, chat_template=template
-        ) as model,
-    ):
+    with listener, closing(Runtime(model_name, backend, threads, context, device, template)) as runtime:
         if reasoning != "auto":
-            model._template.require(reasoning=shared.REASONING[reasoning])
+            runtime.template.require(reasoning=shared.REASONING[reasoning])
         if not api_key and not ipaddress.ip_address(address).is_loopback:
             note("warning: anyone who can reach this machine can use the model; consider --api-key")
         path = Path(model_name)
-        service = Service(
-            model, alias or (path.name if path.exists() else model_name), shared.REASONING[reasoning], speculate
-        )
+        name = alias or (path.name if path.exists() else model_name)
+        service = Service(runtime, name, shared.REASONING[reasoning], speculate)
         origins = [origin.rstrip("/") for origin in allow_origin or []]
         note(f"Serving {service.name} at http://{f'[{address}]' if ':' in address else address}:{port}/v1")
-        run_server(service, Policy(api_key, origins, parallel, max_queue, max_body), listener)
+        run_server(service, PROTOCOLS, Policy(api_key, origins, parallel, max_queue, max_body), listener)

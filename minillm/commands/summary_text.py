@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from minillm.summary import Facts
+from minillm.measure.summary import Facts
 
 _SHOWN_CHARACTERS = 70
 

@@ -30,7 +30,7 @@ def tokenize(
     minillm tokenize model.gguf -p "Hello, world"
     minillm tokenize model.gguf --ids < chapter.txt
     """
-    from minillm.files.hub import resolve
+    from minillm.hub.sources import resolve
     from minillm.text.tokenizer import Tokenizer
 
     if prompt is not None and file is not None:

@@ -40,16 +40,15 @@ def tune(
     from minillm.backends import open_backend
     from minillm.backends.base import KernelBackend
     from minillm.files.gguf import read_gguf
-    from minillm.files.hub import resolve
+    from minillm.hub.sources import resolve
+    from minillm.measure.tuning import tune_backend
     from minillm.picker.profile import save_profile, user_profile
     from minillm.quant.formats import FAST_TYPES
-    from minillm.tuning import tune_backend
 
     types = list(FAST_TYPES)
     if model is not None:
         file = read_gguf(resolve(model))
-        spec = read_spec(file)
-        types = sorted({weights.fast_type.name for weights in build_program(spec, file, spec.context).matrices})
+        types = sorted({weights.fast_type.name for weights in build_program(read_spec(file), file).matrices})
     opened = open_backend(backend, threads=threads, device=device)
     if not isinstance(opened, KernelBackend):
         raise InputError(f"the {backend} backend has no kernels to tune")

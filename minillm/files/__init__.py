@@ -1,1 +1,1 @@
-"""Model files: reading GGUF, fetching from the hub, and converting safetensors."""
+"""Reading and writing GGUF files."""

@@ -13,9 +13,22 @@ import numpy as np
 
 from minillm.errors import ModelError
 from minillm.files.metadata import Metadata
-from minillm.files.shards import SHARD_NAME, shard_names
 from minillm.quant.types import TYPES_BY_ID, TensorType
 from minillm.quant.weights import Weights
+
+SHARD_NAME = re.compile(
+    r"(?P<stem>.*)-[0-9]{5}-of-(?P<count>(?!00000)[0-9]{5})(?P<suffix>\.gguf)?", re.DOTALL | re.IGNORECASE
+)
+
+
+def shard_names(name: str) -> list[str]:
+    """The names of all the model's files in order, given any one of them."""
+    shard = SHARD_NAME.fullmatch(name)
+    if not shard:
+        return [name]
+    stem, count, suffix = shard.groups("")
+    return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
+
 
 # These bound the time and memory that any file can cost. Real files stay several times below each.
 MAX_HEADER_BYTES = 256 << 20

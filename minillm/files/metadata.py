@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,20 +14,8 @@ T = TypeVar("T")
 _REQUIRED: Any = object()
 
 
-class Metadata(Mapping[str, Any]):
+class Metadata(dict[str, Any]):
     """Values are Python scalars and strings, NumPy arrays of numbers, or lists of strings."""
-
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self._values = values
-
-    def __getitem__(self, key: str) -> Any:
-        return self._values[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
-
-    def __len__(self) -> int:
-        return len(self._values)
 
     def integer(self, key: str, default: T = _REQUIRED) -> int | T:
         return self._checked(key, default, "an integer", lambda value: type(value) is int)
@@ -52,7 +40,7 @@ class Metadata(Mapping[str, Any]):
         return self._checked(key, default, "an array of numbers", lambda value: isinstance(value, np.ndarray))
 
     def _checked(self, key: str, default: Any, expected: str, is_valid: Callable[[Any], bool]) -> Any:
-        value = self._values.get(key)
+        value = self.get(key)
         if value is None:
             if default is _REQUIRED:
                 raise ModelError(f"the model lacks the key {key!r}; it is damaged, or was made for another runtime")

@@ -41,7 +41,7 @@ def extreme_checks(backend: KernelBackend) -> Iterator[Check]:
 def _ordinary(backend: KernelBackend, type_name: str, rng: np.random.Generator) -> Result:
     values = rng.random((250, 2560), np.float32)
     table = _quantise(values, type_name) if type_name.endswith("_K") else Weights.from_floats(values, type_name)
-    with closing(backend.bind(Program(Embed(table)), table.rows, poison=True)) as engine:
+    with closing(backend.bind_trial(Program(Embed(table)), table.rows)) as engine:
         actual = run(engine, [table.rows])
         result = compare(actual, table.to_floats(), 0)
         result.timing = f"time={milliseconds(engine, table.rows, 'embed'):.3f}ms"

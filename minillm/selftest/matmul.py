@@ -1,4 +1,4 @@
-"""Every matmul variant against a float64 product."""
+"""Every matmul variant against a float64 sample."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minillm.backends.base import Engine, KernelBackend
+from minillm.backends.base import KernelBackend
 from minillm.backends.harness import given, milliseconds, spans, uniform
 from minillm.backends.reference import Array
 from minillm.picker.cost import Candidate
@@ -38,14 +38,14 @@ _DEVIATIONS = 8
 _F16_ROUNDED, _F16_TRUNCATED = 2.0**-11, 2.0**-10  # an activation's relative error; a dequantised weight's
 
 
-class Product(NamedTuple):
+class Sample(NamedTuple):
     weights: Weights
     x: Floats  # (n, k), within [-1, 1], of random sign
     expected: Array  # (n, m)
     row_norms: Array  # (m,)
 
     @classmethod
-    def of(cls, weights: Weights, x: Floats, rounded_x: Floats) -> "Product":
+    def of(cls, weights: Weights, x: Floats, rounded_x: Floats) -> "Sample":
         products, norms = [], []
         for first in range(0, weights.rows, _ROWS_A_PASS):
             rows = weights.take(slice(first, first + _ROWS_A_PASS)).to_floats().astype(np.float64)
@@ -82,25 +82,25 @@ def log_checks(backend: KernelBackend, full: bool) -> Iterator[Check]:
             )
 
 
-def _log_batch(m: int, n: int, k: int) -> list[Product]:
+def _log_batch(m: int, n: int, k: int) -> list[Sample]:
     rng = np.random.default_rng([m, n, k])
     products = []
     for _ in range(_LOG_BATCH):
         weights = Weights("", TYPES["F16"], k, uniform(rng, m, k).astype(np.float16).view(np.uint8))
         x = uniform(rng, n, k)
-        products.append(Product.of(weights, x, x))
+        products.append(Sample.of(weights, x, x))
     return products
 
 
 def variant_checks(backend: KernelBackend, full: bool) -> Iterator[Check]:
     @lru_cache(maxsize=1 + len(_MODEL_SHAPES))  # a type's variants share them
-    def product(type_name: str, m: int, n: int, k: int) -> Product:
+    def sample(type_name: str, m: int, n: int, k: int) -> Sample:
         rng = np.random.default_rng([TYPES[type_name].id, m, n, k])
         weights = random_weights(type_name, m, k, rng)
-        return Product.of(weights, *_activations(n, k, backend.activation_block(type_name), rng))
+        return Sample.of(weights, *_activations(n, k, backend.activation_block(type_name), rng))
 
     def check(variant: Candidate, shape: tuple[int, int, int], _: np.random.Generator) -> Result:
-        return _check(backend, variant, [product(variant.type, *shape)], timed=False)
+        return _check(backend, variant, [sample(variant.type, *shape)], timed=False)
 
     for type_name in FAST_TYPES:
         variants = backend.variants(type_name)
@@ -130,27 +130,24 @@ def _activations(n: int, k: int, block: int, rng: np.random.Generator) -> tuple[
     return x, rounded
 
 
-def _check(backend: KernelBackend, candidate: Candidate, batch: Sequence[Product], timed: bool) -> Result:
+def _check(backend: KernelBackend, candidate: Candidate, batch: Sequence[Sample], timed: bool) -> Result:
     if backend.name == "cpu":
         backend.candidates(candidate.type)  # kernels that pass this enter the cache, and are not compiled again
     actual, partials, taken = [], [], 0.0
-    for product in batch:
-        n, program = len(product.x), Program(Matmul(given(product.x), product.weights))
-        with closing(backend.bind(program, n, force=candidate, poison=True)) as engine:
-            steps = [(engine.step([span]), _partials(engine, candidate)) for span in spans(engine, [n])]
+    for sample in batch:
+        n, program = len(sample.x), Program(Matmul(given(sample.x), sample.weights))
+        with closing(backend.bind_trial(program, n, candidate)) as engine:
+            steps = [
+                (engine.step([span]), engine.partials() if candidate.split_k > 1 else None)
+                for span in spans(engine, [n])
+            ]
             actual.append(np.vstack([output for output, _ in steps]))
-            partials.append(np.hstack([slices for _, slices in steps]))
+            partials.append([slices for _, slices in steps if slices is not None])
             taken += milliseconds(engine, n, "matmul") if timed else 0
-    tolerance = np.stack([product.tolerance(candidate) for product in batch])[:, None]
-    result = compare(np.stack(actual), np.stack([product.expected for product in batch]), tolerance)
+    tolerance = np.stack([sample.tolerance(candidate) for sample in batch])[:, None]
+    result = compare(np.stack(actual), np.stack([sample.expected for sample in batch]), tolerance)
     result.timing = f"matmul {taken:.3f}ms" * timed
-    if result.failure:
-        for index, part in enumerate(partials[result.failure.batch]):
+    if result.failure and partials[result.failure.batch]:
+        for index, part in enumerate(np.hstack(partials[result.failure.batch])):
             result.failure.add_window(f"Split-k partial {index}", part)
     return result
-
-
-def _partials(engine: Engine, candidate: Candidate) -> Floats:
-    """(slices, n, m), with no slices if the sum was not split."""
-    slices = engine.partials() if candidate.split_k > 1 else None
-    return np.zeros((0, 0, 0), np.float32) if slices is None else slices

@@ -6,9 +6,8 @@ from functools import partial
 import numpy as np
 
 from minillm.arch.decoder import Decoder
-from minillm.arch.parameters import Parameters
+from minillm.arch.parameters import Outlines, Parameters, TensorShape
 from minillm.arch.spec import AttentionSpec, LayerSpec, ModelSpec, RopeSpec
-from minillm.arch.tensors import tensor_shapes
 from minillm.backends.base import KernelBackend, Span
 from minillm.backends.harness import evaluate, run_program
 from minillm.backends.reference import Array, ReferenceEngine
@@ -33,35 +32,35 @@ def checks(backend: KernelBackend) -> Iterator[Check]:
 
 
 def _program(type_name: str, rng: np.random.Generator) -> Program:
-    tensors = {
-        name: random_weights(type_name, shape[1], shape[0], rng)
-        if shape[1:]
-        else Weights.from_floats(rng.uniform(0.5, 1.5, shape))
-        for name, shape in tensor_shapes(_SPEC, {"output.weight"}).items()
-    }
-    return Decoder(_SPEC, Parameters(tensors, _SPEC.epsilon), _TOKENS).forward()
+    class Random(Outlines):
+        def take(self, name: str, shape: TensorShape) -> Weights:
+            if shape[1:]:
+                return random_weights(type_name, shape[1], shape[0], rng)
+            return Weights.from_floats(rng.uniform(0.5, 1.5, shape))
+
+    return Decoder(_SPEC, Parameters(Random({"output.weight"}), _SPEC.epsilon), _TOKENS).forward()
 
 
-class _Disturbed(ReferenceEngine):
+class Disturbed(ReferenceEngine):
     """The reference, with noise in each matmul's input as large as the rounding that a kernel may do there."""
 
     def __init__(self, program: Program, block: int, rng: np.random.Generator) -> None:
         super().__init__(program, _TOKENS)
         self._block, self._rng = block, rng
 
-    def _apply(self, op: Op, span: Span, *inputs: Array) -> Array:
+    def apply(self, op: Op, span: Span, *inputs: Array) -> Array:
         if isinstance(op, Matmul):
-            x = inputs[0].reshape(-1, self._block or 1)
+            x = inputs[0].reshape(-1, np.gcd(self._block or 1, op.x.width))
             half_step = np.abs(x).max(axis=1, keepdims=True) * (1 / 254 if self._block else 2.0**-10)
             inputs = ((x + half_step * self._rng.uniform(-1, 1, x.shape)).reshape(inputs[0].shape),)
-        return super()._apply(op, span, *inputs)
+        return super().apply(op, span, *inputs)
 
 
 def _logits(backend: KernelBackend, type_name: str, rng: np.random.Generator) -> Result:
     """A worst-case bound through two layers would pass anything, so the tolerance is measured on the reference."""
     program = _program(type_name, rng)
     expected = evaluate(ReferenceEngine(program, _TOKENS), _TOKENS)
-    disturbed = evaluate(_Disturbed(program, backend.activation_block(type_name), rng), _TOKENS)
+    disturbed = evaluate(Disturbed(program, backend.activation_block(type_name), rng), _TOKENS)
     return compare(run_program(backend, program, _STEPS), expected, _MARGIN * np.abs(disturbed - expected).max())
 
 

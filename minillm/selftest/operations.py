@@ -138,7 +138,7 @@ def _softmax(rng: Generator, highest: int = 120) -> Case:
     scores = rng.uniform(highest - 40, highest, (_TOKENS, _TOKENS))  # exp overflows unless the maximum is taken off
     scores[::2] *= -1
     one_hot = given(np.eye(_TOKENS))
-    output = ops.Attention(given(scores), ops.Remember(one_hot, one_hot, _TOKENS), scale=1.0)
+    output = ops.Attention(given(scores), ops.KVCache(one_hot, one_hot, _TOKENS), scale=1.0)
     return Case(output, _SMALLEST_NORMAL, relative=(2 * _exp_ulps(highest) + _TOKENS) * ULP)
 
 
@@ -152,7 +152,7 @@ def _attention(
     scale = head_size**-0.5
     queries = uniform(rng, tokens, heads * head_size, limit=6)
     keys, values = (given(uniform(rng, tokens, kv_heads * head_size)) for _ in range(2))
-    output = ops.Attention(given(queries), ops.Remember(keys, values, head_size), scale, window, softcap)
+    output = ops.Attention(given(queries), ops.KVCache(keys, values, head_size), scale, window, softcap)
     # Each share errs by its score's error and exp's, and so does their sum. Keys and values are at most 1.
     largest = 8 * scale * np.linalg.norm(queries.reshape(tokens, heads, -1), axis=2).max()  # as for a matmul's sums
     share_error = (head_size / 2 * largest + _exp_ulps(2 * largest)) * ULP + 2 * softcap * _SIGMOID_ERROR

@@ -8,7 +8,7 @@ from typing import NamedTuple
 _SPACES = re.compile(r"\s*", re.ASCII)
 
 
-class Span(NamedTuple):
+class Match(NamedTuple):
     start: int
     end: int
     token: int
@@ -24,9 +24,9 @@ class SpecialFinder:
         for text in filter(None, ids):
             self._lengths[text[:2]].add(len(text))
 
-    def find(self, text: str, allowed: Callable[[int, int], bool]) -> list[Span]:
+    def find(self, text: str, allowed: Callable[[int, int], bool]) -> list[Match]:
         """The tokens for which `allowed(token, start)` holds, in order, none overlapping."""
-        spans = []
+        matches = []
         taken = bytearray(len(text) + 1)
         for special in sorted(self._present(text), key=self._priority):
             token, start = self._ids[special], 0
@@ -40,10 +40,10 @@ class SpecialFinder:
                     if token in self._eat_spaces and (spaces := _SPACES.match(text, end)):
                         clash = taken.find(1, end, spaces.end())
                         end = spaces.end() if clash < 0 else clash
-                    spans.append(Span(start, end, token))
+                    matches.append(Match(start, end, token))
                     taken[start:end] = b"\1" * (end - start)
                     start = end
-        return sorted(spans)
+        return sorted(matches)
 
     def _priority(self, special: str) -> tuple[int, int]:
         return -len(special.encode()), self._ids[special]

@@ -5,6 +5,13 @@ from collections.abc import Sequence
 
 from minillm.text.tokenizer import Tokenizer
 
+_TAGS = (b"<tool_call>", b"</tool_call>", b"<think>", b"</think>", b"<|channel>", b"<channel|>")
+
+
+def is_tag(tokenizer: Tokenizer, token: int) -> bool:
+    """Some files make these control tokens, which have no text, but an answer cannot be understood without them."""
+    return token in tokenizer.control_ids and tokenizer.piece(token, special=True) in _TAGS
+
 
 class TextStream:
     """Holds back a character until all its bytes have come, and text for as long as it may start a stop string."""

@@ -30,27 +30,17 @@ class ChatTemplate:
         self._tokenizer = tokenizer
 
     def render(
-        self,
-        messages: Objects,
-        *,
-        tools: Objects | None = None,
-        reasoning: bool | None = None,
-        add_generation_prompt: bool = True,
+        self, messages: Objects, *, tools: Objects | None = None, reasoning: bool | None = None, open_turn: bool = True
     ) -> str:
         """The prompt as text. `reasoning` turns thinking on or off; None leaves it to the template."""
-        return marks.unmark(self._run(_as_json(messages, tools), reasoning, add_generation_prompt))
+        return marks.unmark(self._run(_as_json(messages, tools), reasoning, open_turn))
 
     def encode(
-        self,
-        messages: Objects,
-        *,
-        tools: Objects | None = None,
-        reasoning: bool | None = None,
-        add_generation_prompt: bool = True,
+        self, messages: Objects, *, tools: Objects | None = None, reasoning: bool | None = None, open_turn: bool = True
     ) -> list[int]:
         """The prompt as ids. Only the template makes control tokens: the same text in a message stays text."""
         conversation = _as_json(messages, tools)
-        marked = self._run(conversation, reasoning, add_generation_prompt)
+        marked = self._run(conversation, reasoning, open_turn)
         found, quoted = marks.find_marks(marked), conversation.lower()
 
         def allowed(token: int, start: int) -> bool:
@@ -62,7 +52,7 @@ class ChatTemplate:
                 return False
             return name[0] in ROLES or name[0] not in quoted
 
-        return self._with_one_bos(self._tokenizer._encode(marks.unmark(marked), allowed, self._reserved))
+        return self._with_one_bos(self._tokenizer._encode(marks.unmark(marked), allowed, self._reserved))  # noqa: SLF001
 
     def require(self, *, tools: Objects | None = None, reasoning: bool | None = None) -> None:
         """Refuse a wish that the template would certainly pass over in silence."""
@@ -96,12 +86,12 @@ class ChatTemplate:
     def _reserved(self) -> frozenset[int]:
         """The tokens that no message may make."""
         tokenizer = self._tokenizer
-        added = tokenizer._vocabulary.special_ids - tokenizer.control_ids
+        added = tokenizer._vocabulary.special_ids - tokenizer.control_ids  # noqa: SLF001
         return tokenizer.control_ids.union(token for token in added if _TURN_MARKER.fullmatch(self._text_of(token)))
 
     def _mark(self, text: str) -> str:
-        spans = self._tokenizer._specials.find(text, lambda token, _: token in self._reserved)
-        return marks.mark(text, [span.start for span in spans])
+        matches = self._tokenizer._specials.find(text, lambda token, _: token in self._reserved)  # noqa: SLF001
+        return marks.mark(text, [match.start for match in matches])
 
     @cached_property
     def _template(self) -> Template:
@@ -112,14 +102,14 @@ class ChatTemplate:
         except Exception as error:  # Python's compiler has limits of its own, such as on nesting.
             raise _unusable(error) from None
 
-    def _run(self, conversation: str, reasoning: bool | None, add_generation_prompt: bool) -> str:
+    def _run(self, conversation: str, reasoning: bool | None, open_turn: bool) -> str:
         template = self._template
         messages, tools = json.loads(conversation)
         variables = {
             "messages": messages,
             "tools": tools or None,
             "documents": None,
-            "add_generation_prompt": add_generation_prompt,
+            "add_generation_prompt": open_turn,
             "bos_token": self._mark(self._text_of(self._tokenizer.bos_id)),
             "eos_token": self._mark(self._text_of(self._tokenizer.eos_id)),
         }

@@ -31,6 +31,10 @@ def changed(file, keys=None, tensors=None):
     return GgufFile(file.path, file.version, Metadata(metadata), file.tensors if tensors is None else tensors)
 
 
+def build(file):
+    return build_program(read_spec(file), file)
+
+
 def test_every_family_has_a_tiny_model():
     assert set(TINY) == set(FAMILIES)
 
@@ -67,7 +71,7 @@ def test_every_family_has_a_tiny_model():
 )
 def test_refused_by_name(files, keys, message):
     with pytest.raises(ModelError, match=re.escape(message)):
-        read_spec(changed(files["llama"], keys))
+        build(changed(files["llama"], keys))
 
 
 def test_a_vocabulary_alone_is_named(files):
@@ -89,7 +93,7 @@ def test_every_tensor_is_used_and_its_shape_is_checked(files, architecture):
     for name, tensor in file.tensors.items():
         wrong = type(tensor)(**vars(tensor) | {"shape": (tensor.shape[0] + 1, *tensor.shape[1:])})
         with pytest.raises(ModelError, match=re.escape(f"{name!r} has shape")):
-            read_spec(changed(file, tensors=file.tensors | {name: wrong}))
+            build(changed(file, tensors=file.tensors | {name: wrong}))
 
 
 def test_a_type_that_cannot_be_read_is_named(tmp_path):
@@ -97,7 +101,7 @@ def test_a_type_that_cannot_be_read_is_named(tmp_path):
     field = next(tensor.field for tensor in gguf.GGUFReader(path, "r+").tensors if tensor.name == "output.weight")
     field.parts[-2][0] = gguf.GGMLQuantizationType.I32
     with pytest.raises(ModelError, match=r"output\.weight.*I32"):
-        read_spec(read_gguf(path))
+        program_of(path)
 
 
 def test_rope_factors_of_zero_are_refused(tmp_path):
@@ -139,10 +143,10 @@ def test_per_layer_arrays_of_any_integer_type(files, dtype):
 
 
 @pytest.mark.parametrize("architecture", TINY)
-def test_the_last_layer_projects_only_the_wanted_rows(files, architecture):
+def test_the_last_layer_projects_only_the_output_rows(files, architecture):
     program = program_of(files[architecture].path)
-    narrowed = [op.weights.name for op in program.ops if isinstance(op, ops.Matmul) and op in program.narrowed]
-    assert len(narrowed) == (7 if architecture == "gemma4" else 5), narrowed
+    output_only = [op.weights.name for op in program.ops if isinstance(op, ops.Matmul) and op in program.output_only]
+    assert len(output_only) == (7 if architecture == "gemma4" else 5), output_only
 
 
 MORE_KEYS = [

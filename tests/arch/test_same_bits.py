@@ -5,85 +5,107 @@ from numpy.testing import assert_array_equal
 
 from minillm.backends import bind
 from minillm.backends.base import Span
-from tests.arch.cases import CONTEXT, TOKENS, program_of, run
+from minillm.backends.cpu.step import PAGE, CpuState
+from tests.arch.cases import program_of, run
 from tests.models import TINY, tiny_model
 
-LONG = (3 * TOKENS)[:150]
+LONG = [(1 + 37 * i * i + 11 * i) % 509 for i in range(3 * PAGE + 40)]
+CASES = {f"{name}-{kind}": (name, kind, {}) for name in TINY for kind in ("F32", "Q4_0")}
+# The tiny models' own windows lie within a page or two.
+CASES["gemma2-wide-window"] = "gemma2", "Q4_0", {"attention.sliding_window": PAGE + 50}
 
 
-@pytest.fixture(scope="module", params=[(name, kind) for name in TINY for kind in ("F32", "Q4_0")], ids="-".join)
+def new_engine(program, threads=1):
+    return bind(program, len(LONG), "cpu", threads=threads)[1]
+
+
+@pytest.fixture(scope="module", params=CASES)
 def program(request, tmp_path_factory):
-    return program_of(tiny_model(tmp_path_factory.mktemp("model"), *request.param))
+    name, kind, keys = CASES[request.param]
+    return program_of(tiny_model(tmp_path_factory.mktemp("model"), name, kind, **keys))
 
 
 @pytest.fixture(scope="module")
 def engine(program):
-    engine = bind(program, CONTEXT, "cpu", threads=1)[1]
-    yield engine
-    engine.close()
+    return new_engine(program)
 
 
 @pytest.fixture(scope="module")
 def whole(engine):
-    return run(engine, len(LONG), LONG)
+    return run(engine, engine.batch, LONG)
 
 
-@pytest.mark.parametrize("batch", [1, 2, 7, 65])
+@pytest.mark.parametrize("batch", [1, 2, 7, 65, PAGE, PAGE + 1])
 def test_batch_split(engine, whole, batch):
     assert_array_equal(run(engine, batch, LONG), whole)
 
 
-@pytest.mark.parametrize("threads", [2, 3])
+@pytest.mark.parametrize("threads", [2, 3, 4, 5])
 def test_thread_count(program, whole, threads):
-    engine = bind(program, CONTEXT, "cpu", threads=threads)[1]
+    engine, single = new_engine(program, threads), 3 * PAGE - 5
     state = engine.new_state()
-    assert_array_equal(run(engine, 140, LONG[:140], state), whole[:140])
-    assert_array_equal(run(engine, 1, LONG[140:], state, start=140), whole[140:])
-    engine.close()
+    assert_array_equal(run(engine, 300, LONG[:single], state), whole[:single])
+    assert_array_equal(run(engine, 1, LONG[single:], state, start=single), whole[single:])
 
 
-def test_rows_that_are_not_wanted(engine, whole):
-    state = engine.new_state()
-    assert engine.step([Span(state, 0, LONG[:20], 0)]).shape == (0, whole.shape[1])
-    assert_array_equal(engine.step([Span(state, 20, LONG[20:50], 3)]), whole[47:50])
+def test_rows_with_no_output(engine, whole):
+    state, edge = engine.new_state(), PAGE - 20
+    assert engine.step([Span(state, 0, LONG[:edge], 0)]).shape == (0, whole.shape[1])
+    assert_array_equal(engine.step([Span(state, edge, LONG[edge : PAGE + 2], 3)]), whole[PAGE - 1 : PAGE + 2])
 
 
-def test_sequences_that_share_a_step(engine, whole):
-    other = LONG[::-1][:30]
-    alone = run(engine, len(other), other)
+@pytest.mark.parametrize("threads", [1, 5])
+def test_unequal_sequences_that_share_a_step(program, whole, threads):
+    engine, other = new_engine(program, threads), LONG[::-1][: PAGE + 12]
+    alone, deep, edge = run(engine, len(other), other), 3 * PAGE - 1, PAGE - 9
     first, second, third = (engine.new_state() for _ in range(3))
-    run(engine, 70, LONG[:70], first)
-    run(engine, 9, other[:9], third)
-    spans = [Span(first, 70, LONG[70:71], 1), Span(second, 0, LONG[:13], 2), Span(third, 9, other[9:], 21)]
-    assert_array_equal(engine.step(spans), [whole[70], *whole[11:13], *alone[9:]])
-    spans = [Span(second, 13, LONG[13:14], 1), Span(first, 71, LONG[71:72], 1)]
-    assert_array_equal(engine.step(spans), [whole[13], whole[71]])
+    run(engine, 500, LONG[:deep], first)
+    run(engine, 500, other[:edge], third)
+    spans = [Span(first, deep, [LONG[deep]], 1), Span(second, 0, LONG[:13], 2), Span(third, edge, other[edge:], 21)]
+    assert_array_equal(engine.step(spans), [whole[deep], *whole[11:13], *alone[edge:]])
+    spans = [Span(second, 13, [LONG[13]], 1), Span(first, deep + 1, [LONG[deep + 1]], 1)]
+    assert_array_equal(engine.step(spans), [whole[13], whole[deep + 1]])
 
 
-def test_going_back_to_a_snapshot(engine, whole):
+@pytest.mark.parametrize("mark", [40, PAGE, 2 * PAGE - 3])
+def test_going_back_to_a_snapshot(engine, whole, mark):
     state = engine.new_state()
-    run(engine, 40, LONG[:40], state)
+    run(engine, 500, LONG[:mark], state)
     snapshot = state.snapshot()
     for _ in range(2):  # using a snapshot does not spoil it
-        run(engine, 25, LONG[100:], state, start=40)
+        run(engine, 99, LONG[mark:][::-1], state, start=mark)
         state.restore(snapshot)
-        assert_array_equal(run(engine, 30, LONG[40:70], state, start=40), whole[40:70])
+        assert_array_equal(run(engine, 130, LONG[mark:], state, start=mark), whole[mark:])
         state.restore(snapshot)
+
+
+def continue_in_a_copy(engine, whole, shared=2 * PAGE + 67):
+    source, copy = engine.new_state(), engine.new_state()
+    run(engine, 500, LONG[:shared], source)
+    snapshot = source.snapshot()
+    run(engine, 20, LONG[shared : shared + 20], source, start=shared)
+    run(engine, 500, LONG[::-1], copy)
+    copy.copy_cache(source, shared)
+    copy.restore(snapshot)
+    assert_array_equal(run(engine, 83, LONG[shared:], copy, start=shared), whole[shared:])
+    assert_array_equal(run(engine, 99, LONG[shared + 20 :], source, start=shared + 20), whole[shared + 20 :])
 
 
 def test_continuing_in_a_copy(engine, whole):
-    source, copy = engine.new_state(), engine.new_state()
-    run(engine, 67, LONG[:67], source)
-    snapshot = source.snapshot()
-    run(engine, 20, LONG[67:87], source, start=67)
-    run(engine, 10, LONG[50:60], copy)
-    copy.copy_cache(source, 67)
-    copy.restore(snapshot)
-    assert_array_equal(run(engine, 83, LONG[67:], copy, start=67), whole[67:])
-    assert_array_equal(run(engine, 5, LONG[87:92], source, start=87), whole[87:92])
+    continue_in_a_copy(engine, whole)
 
 
 def test_starting_again_at_position_zero(engine, whole):
     state = engine.new_state()
-    run(engine, 50, LONG[100:], state)
-    assert_array_equal(run(engine, 20, LONG[:20], state), whole[:20])
+    run(engine, 500, LONG[::-1], state)
+    assert_array_equal(run(engine, 200, LONG[: PAGE + 20], state), whole[: PAGE + 20])
+
+
+def test_a_copy_that_is_a_page_short_is_noticed(tmp_path, monkeypatch):
+    engine, copy_cache = new_engine(program_of(tiny_model(tmp_path))), CpuState.copy_cache
+    # Within one page this is right, so only a test that crosses pages can tell.
+    monkeypatch.setattr(CpuState, "copy_cache", lambda a, b, length: copy_cache(a, b, max(length - PAGE, 1)))
+    whole = run(engine, engine.batch, LONG)
+    continue_in_a_copy(engine, whole, shared=67)
+    with pytest.raises(AssertionError, match="not equal"):
+        continue_in_a_copy(engine, whole)

@@ -32,7 +32,7 @@ def odd_model(folder, seed):
 @pytest.mark.parametrize("seed", range(36))
 def test_odd_shapes_match_the_reference_on_the_cpu(tmp_path, seed):
     program, tokens = program_of(odd_model(tmp_path, seed)), TOKENS[:21]
-    engine = open_backend("cpu", threads=2).bind(program, len(tokens), poison=True)
+    engine = open_backend("cpu", threads=2).bind_trial(program, len(tokens))
     expected = run(bind(program, len(tokens), "reference")[1], len(tokens), tokens)
     assert worst_error(run(engine, 10, tokens), expected) < 0.01
     engine.close()

@@ -3,20 +3,22 @@
 import csv
 import io
 import json
-from itertools import groupby
+from types import SimpleNamespace
 
 import pytest
 
-from minillm import tuning
 from minillm.backends.base import Limits
-from minillm.backends.cpu import CpuBackend, roofline
-from minillm.picker.profile import load_cost_model
+from minillm.backends.cpu import timing
+from minillm.backends.cpu.backend import CpuBackend
+from minillm.backends.cpu.native.team import Team
+from minillm.measure import benchmark, tuning
+from minillm.picker.profile import load_cost_model, save_profile, user_profile
 from tests.models import tiny_model
 
 
 @pytest.fixture(autouse=True)
 def small_measurements(monkeypatch):
-    monkeypatch.setattr(roofline, "COLD_BYTES", 4 << 20)
+    monkeypatch.setattr(timing, "COLD_BYTES", 4 << 20)
     monkeypatch.setattr(tuning, "_SECONDS_A_SHAPE", 0)
 
 
@@ -34,9 +36,19 @@ def test_sweeps_give_one_entry_a_test_with_llama_benchs_names(bench):
     rows = json.loads(bench("-p", "8,16", "-n", 4, "-d", "0,5", "-t", "1,2", "-o", "json").out)
     expected = [(t, p, n, d) for t in (1, 2) for d in (0, 5) for p, n in [(8, 0), (16, 0), (0, 4)]]
     assert [(row["n_threads"], row["n_prompt"], row["n_gen"], row["n_depth"]) for row in rows] == expected
-    for row in rows:
-        assert row["avg_ts"] == pytest.approx(sum(row["samples_ts"]) / 2) and row["stddev_ts"] >= 0
-        assert row["share_of_limit"] == pytest.approx(row["avg_ts"] / row["limit_ts"])
+
+
+def test_speeds_and_limits_from_a_known_clock(bench, monkeypatch):
+    """The tiny model has two layers of 36,864 weights and a head of 32,768, at 18 bytes for 32."""
+    ticks = iter([0, 1, 0, 4, 0, 0.5, 0, 0.25])
+    monkeypatch.setattr(benchmark, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+    # A prompt's last layer only fills its cache: Q, K and V are 8,192 weights.
+    # A token reads 59,904 bytes of weights, and at an average depth of 12 another 3,072 of cache.
+    monkeypatch.setattr(CpuBackend, "measure_limits", lambda _: Limits(62_976 * 48, 45_056 * 50))
+    prompt, generation = json.loads(bench("-p", 8, "-n", 4, "-d", 10, "-o", "json").out)
+    names = "samples_ts", "avg_ts", "stddev_ts", "avg_ns", "limit_ts", "share_of_limit"
+    assert [prompt[name] for name in names] == [[8, 2], 5, pytest.approx(18**0.5), 2.5e9, 50, 0.1]
+    assert [generation[name] for name in names] == [[8, 16], 12, pytest.approx(32**0.5), 3.75e8, 48, 0.25]
 
 
 def test_a_slow_moment_does_not_lower_a_tests_limits(bench, monkeypatch):
@@ -60,18 +72,26 @@ def test_a_file_name_stays_text_in_csv(command, path, monkeypatch):
     assert row["model_filename"].endswith('=a,"b".gguf') and not row["model_filename"].startswith("=")
 
 
-def test_kernels_picks_the_cheapest_prediction_for_each_shape(bench):
+def test_kernels_shows_what_a_profile_predicts_and_picks(bench, monkeypatch):
+    backend = CpuBackend()
+    names = [candidate.name for candidate in backend.candidates("Q4_0")]
+    microseconds = {name: 2 if name == names[1] else 7 for name in names}
+    costs = {f"Q4_0/{name}": [0, 0, 1e-6 * cost, 0, 0] for name, cost in microseconds.items()}
+    save_profile(user_profile(backend.hardware), costs, {})
+    monkeypatch.setattr(CpuBackend, "time_matmul", lambda _, shape, rivals, rounds: [3e-6] * len(rivals))
     rows = json.loads(bench("-p", 8, "-n", 1, "--kernels", "-o", "json").out)
-    assert {row["n"] for row in rows} == {1, 8}
-    for _, group in groupby(rows, lambda row: (row["m"], row["n"], row["k"])):
-        rivals = list(group)
-        assert [row for row in rivals if row["picked"]] == [min(rivals, key=lambda row: row["predicted_us"])]
+    in_layers = {(m, n, k) for m, k in [(32, 64), (64, 64), (128, 64), (64, 128)] for n in (1, 8)}
+    assert {(row["m"], row["n"], row["k"]) for row in rows} == in_layers | {(512, 1, 64)}
+    shown = {(row["kernel"], round(row["predicted_us"]), round(row["measured_us"]), row["picked"]) for row in rows}
+    assert shown == {(name, cost, 3, cost == 2) for name, cost in microseconds.items()}
 
 
-def test_the_profile_accounts_for_a_whole_token(bench):
-    rows = json.loads(bench("-p", 0, "-n", 4, "--profile", "-o", "json").out)
-    assert {"matmul Q4_0", "attention"} <= {row["work"] for row in rows}
-    assert sum(row["share"] for row in rows) == pytest.approx(1)
+def test_the_profile_gives_each_kind_of_work_its_time(bench, monkeypatch):
+    """If every stage takes a microsecond, a layer has four for matmuls and one for attention, and the head one."""
+    monkeypatch.setattr(Team, "time", lambda *_: 1e-6)
+    rows = {row["work"]: row for row in json.loads(bench("-p", 0, "-n", 4, "--profile", "-o", "json").out)}
+    assert [rows[work]["us_a_token"] for work in ("matmul Q4_0", "attention")] == pytest.approx([9, 2])
+    assert rows["attention"]["share"] == pytest.approx(2 / 22)  # rows are worked on before each of those
 
 
 @pytest.mark.parametrize(

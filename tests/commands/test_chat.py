@@ -5,14 +5,15 @@ from prompt_toolkit.output import DummyOutput
 
 import minillm
 from minillm.commands.chat import Chat
+from minillm.runtime.settings import Settings
 from tests.models import tiny_model
-from tests.talk import LETTERS
+from tests.talk import LETTERS, runtime_of
 
 
 @pytest.fixture
 def chat(tmp_path):
     with minillm.load(tiny_model(tmp_path), backend="cpu", context=200) as model:
-        yield Chat(model, [], None, {"max_tokens": 5, "seed": 1, "logit_bias": LETTERS})
+        yield Chat(runtime_of(model), [], None, Settings(max_tokens=5, seed=1, logit_bias=LETTERS))
 
 
 def type_in(chat, keys):
@@ -39,14 +40,14 @@ def test_commands(chat, capsys):
 
 
 def test_ctrl_c_stops_the_answer_and_keeps_the_conversation(chat, monkeypatch):
-    step, calls = chat.model._engine.step, iter(range(100))
+    step, calls = chat.runtime.runner.engine.step, iter(range(100))
 
     def interrupted(spans):
         if next(calls) == 2:
             raise KeyboardInterrupt
         return step(spans)
 
-    monkeypatch.setattr(chat.model._engine, "step", interrupted)
+    monkeypatch.setattr(chat.runtime.runner.engine, "step", interrupted)
     type_in(chat, "one\rtwo\r")
     assert questions(chat) == ["one", "two"]
     assert 0 < len(chat.turns[1]["content"]) <= 4 < len(chat.turns[3]["content"])

@@ -38,6 +38,31 @@ def test_every_obstacle_is_listed(tmp_path, command):
     assert not facts["runnable"] and "'mamba'" in facts["problems"][0] and "'rwkv'" in facts["problems"][1]
 
 
+SHORT, ORIGINAL = np.ones((500, 64)), "rope.scaling.original_context_length"
+
+
+@pytest.mark.parametrize(
+    ("changes", "runs"),
+    [
+        ({}, True),
+        ({"tensors": {"extra": np.ones(4)}}, True),
+        ({"tensors": {"token_embd.weight": SHORT, "output.weight": SHORT}}, False),
+        ({"tensors": {"blk.1.ffn_up.weight": None}}, False),
+        ({"tokenizer.ggml.suppress_tokens": "all"}, False),
+        ({"tokenizer.chat_template": 7}, False),
+        ({"tokenizer.ggml.model": "rwkv"}, False),
+        # `run` would choose the short factors, and `inspect` the long.
+        ({"tensors": {"rope_factors_long.weight": np.zeros(8)}, "context": 10**5, ORIGINAL: 20_000}, False),
+        ({"tensors": {"rope_factors_short.weight": np.zeros(8)}, "context": 10**5, ORIGINAL: 20_000}, False),
+    ],
+)
+def test_a_file_is_runnable_exactly_when_run_accepts_it(tmp_path, command, changes, runs):
+    path = tiny_model(tmp_path, **changes)
+    facts = inspect_json(command, path)
+    errors = command("run", path, "-p", "hi", "-n", 1, "--backend", "cpu", status=0 if runs else 1).err
+    assert facts["runnable"] == runs and (runs or errors == f"error: {facts['problems'][0]}\n")
+
+
 def test_what_does_not_stop_a_run_is_a_note(tmp_path, command):
     path = tiny_model(tmp_path, tensors={"extra": np.ones(4)}, **{"tokenizer.chat_template": "{% if"})
     facts = inspect_json(command, path)

@@ -32,7 +32,7 @@ def test_trouble_with_the_machine_is_one_line(monkeypatch, capsys, error, messag
     def fail(*_):
         raise error
 
-    monkeypatch.setattr("minillm.model.resolve", fail)
+    monkeypatch.setattr("minillm.runtime.runtime.resolve", fail)
     with pytest.raises(SystemExit) as ending:
         main(["run", "model.gguf", "-p", "hi"])
     (line,) = capsys.readouterr().err.splitlines()
@@ -69,6 +69,6 @@ def test_a_half_written_file_is_removed(command, monkeypatch, tmp_path, mishap, 
             temporary.write_text("half")
             mishap()
 
-    monkeypatch.setattr("minillm.model.resolve", convert)
+    monkeypatch.setattr("minillm.runtime.runtime.resolve", convert)
     assert command("run", "user/repo", "-p", "hi", status=status).err == message.format(tmp_path / "model.gguf")
     assert not list(tmp_path.iterdir()) and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL

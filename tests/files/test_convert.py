@@ -13,10 +13,10 @@ from minillm.arch import build_program, read_spec
 from minillm.backends.base import Span
 from minillm.backends.reference import ReferenceEngine
 from minillm.errors import ModelError
-from minillm.files import convert as conversion
 from minillm.files.gguf import read_gguf
 from minillm.files.metadata import Metadata
-from minillm.files.vocabulary import tokenizer_keys
+from minillm.hub import convert as conversion
+from minillm.hub.tokenizer_keys import tokenizer_keys
 from tests.files.samples import byte_level_tokenizer, checkpoint, checkpoint_weights, string, write_json
 
 TOKENS = list(range(5, 260, 13))
@@ -202,8 +202,11 @@ FAULTS = {
     "activation 'gelu'": edit_json("config.json", hidden_act="gelu"),
     "'dynamic' RoPE": edit_json("config.json", rope_scaling={"type": "dynamic"}),
     "'hidden_size' should be an integer": edit_json("config.json", hidden_size="64"),
-    r"config.json implies \(1000000000000, 64\)": edit_json("config.json", vocab_size=10**12),
-    "lacks the tensor 'model.layers.2": edit_json("config.json", num_hidden_layers=10**12),
+    r"config.json implies \(1000000000, 64\)": edit_json("config.json", vocab_size=10**9),
+    "impossible vocab_size": edit_json("config.json", vocab_size=10**12),
+    "lacks the tensor 'model.layers.2": edit_json("config.json", num_hidden_layers=3),
+    "block_count is 1000000; it must be": edit_json("config.json", num_hidden_layers=10**6),
+    "impossible block_count": edit_json("config.json", num_hidden_layers=10**12),
     "impossible context_length": edit_json("config.json", max_position_embeddings=-1),
     "malformed": edit_json("tokenizer.json", added_tokens=[3]),
     "pre-tokenizer": edit_json("tokenizer.json", pre_tokenizer={"type": "ByteLevel", "use_regex": False}),

@@ -15,7 +15,7 @@ from minillm.backends.base import Span
 from minillm.commands.summary_text import metadata_lines, overview_lines
 from minillm.errors import MinillmError, ModelError
 from minillm.files.gguf import read_gguf
-from minillm.summary import summarise
+from minillm.measure.summary import summarise
 from tests.files.samples import string
 from tests.models import TINY, tiny_model
 

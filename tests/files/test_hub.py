@@ -18,7 +18,7 @@ from huggingface_hub import constants
 
 from minillm.errors import ModelError
 from minillm.files.gguf import read_gguf
-from minillm.files.hub import locate, resolve
+from minillm.hub.sources import locate, resolve
 from tests.files.samples import checkpoint, checkpoint_weights
 
 COMMIT = "a" * 40
@@ -179,7 +179,7 @@ def test_safetensors_are_converted_once_and_then_work_offline(hub, tmp_path):
     assert resolve("user/repo").stat().st_mtime_ns == written
     assert read_gguf(resolve("user/repo:q4_1")).tensors["blk.0.attn_q.weight"].type.name == "Q4_1"
 
-    script = "import sys; from minillm.files.hub import locate, resolve; resolve('user/repo'); print(*sys.modules)"
+    script = "import sys; from minillm.hub.sources import locate, resolve; resolve('user/repo'); print(*sys.modules)"
     imported = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert not {"gguf", "huggingface_hub.hf_api", "huggingface_hub.file_download", "ssl"} & set(imported)
 

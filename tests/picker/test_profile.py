@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from minillm.backends.cpu.isa import ISAS
-from minillm.backends.cpu.variants import variants_of
+from minillm.backends.cpu.codegen.isa import ISAS
+from minillm.backends.cpu.matrices.choice import variants_of
 from minillm.picker.profile import SHIPPED, load_cost_model, save_profile, shipped_cost_model, user_profile
 from minillm.quant.formats import FAST_TYPES
 

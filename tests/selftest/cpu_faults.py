@@ -4,27 +4,37 @@ Each puts a wrong kernel's address where a right one's is asked for, so nothing 
 """
 
 import math
+from unittest.mock import patch
 
-from minillm.backends.cpu.isa import choose_isa
-from minillm.backends.cpu.kernels import Kernel
-from minillm.backends.cpu.library import Library
-from minillm.backends.cpu.variants import variants_of
-from minillm.backends.cpu.vector import Floats, Int, Pointer, strips
+from minillm.backends.cpu.codegen import Kernel
+from minillm.backends.cpu.codegen.flow import FloatPointer, Pointer, strips
+from minillm.backends.cpu.codegen.isa import choose_isa
+from minillm.backends.cpu.codegen.library import Library
+from minillm.backends.cpu.codegen.vector import Int
+from minillm.backends.cpu.matrices import tiles
+from minillm.backends.cpu.matrices.choice import variants_of
+from minillm.backends.cpu.matrices.tiles import Product
+
+
+def half_of_the_rows(isa, type_name, panels, tokens, *, job: Product, task: Int):
+    sums = tiles.sums
+    with patch.object(tiles, "sums", lambda layout, starts, *rest: sums(layout, starts[: panels // 2], *rest)):
+        tiles.tile(isa, type_name, panels, tokens, job=job, task=task)
 
 
 def plant_unwritten_rows(monkeypatch, size):
     """The F16 tile of this size computes only the first half of its rows."""
     variant = next(variant for variant in variants_of(choose_isa(None), "F16") if size in variant.traits)
-    half = variant.kernel._replace(settings=("F16", variant.panels // 2, variant.nr))
+    half = Kernel(half_of_the_rows, variant.kernel.settings, direct=True)
     _swap(monkeypatch, variant.kernel.name, half)
 
 
 def plant_nan_dequantiser(monkeypatch, type_name):
-    def gives_nan(isa, *, out: Floats, row: Pointer, width: Int):
+    def gives_nan(isa, *, out: FloatPointer, row: Pointer, width: Int):
         for at in strips(width, isa.lanes):
             out[at] = out[at] * math.nan
 
-    _swap(monkeypatch, f"dequantise_{type_name}", Kernel(gives_nan))
+    _swap(monkeypatch, f"embed_embed_{type_name}", Kernel(gives_nan))
 
 
 def _swap(monkeypatch, name, wrong):

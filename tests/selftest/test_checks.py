@@ -31,15 +31,15 @@ class Imitation:
     def activation_block(self, type_name):
         return 0
 
-    def bind(self, program, context, **_):
+    def bind_trial(self, program, context, force=None):
         engine = ReferenceEngine(program, context)
-        apply = engine._apply
+        apply = engine.apply
 
         def faulty(op, span, *inputs):
             changed, *inputs = (self.fault and self.fault(op, *inputs)) or (op, *inputs)
             return apply(changed, span, *inputs)
 
-        engine._apply, engine.profile, engine.partials = faulty, lambda _: {}, lambda: np.zeros((0, 1, 1))
+        engine.apply, engine.profile, engine.partials = faulty, lambda _: {}, lambda: np.zeros((0, 1, 1))
         return engine
 
 

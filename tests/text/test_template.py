@@ -47,7 +47,7 @@ def test_published_templates_render_as_in_transformers(shared, name):
 
     def render(messages, tools, reasoning, prompt):
         try:
-            return template.render(messages, tools=tools, reasoning=reasoning, add_generation_prompt=prompt)
+            return template.render(messages, tools=tools, reasoning=reasoning, open_turn=prompt)
         except InputError:
             return None
 
@@ -174,7 +174,7 @@ def test_a_template_knows_the_date():
 
 
 def test_a_message_that_only_calls_a_tool_needs_no_content():
-    prompt = ChatTemplate(CHATML, QWEN).render([say("assistant", None)], add_generation_prompt=False)
+    prompt = ChatTemplate(CHATML, QWEN).render([say("assistant", None)], open_turn=False)
     assert prompt == "<|im_start|>assistant\n<|im_end|>\n"
 
 

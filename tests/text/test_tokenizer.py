@@ -5,11 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from minillm import InputError, ModelError, Tokenizer
-from minillm.text.merging import Merger
+from minillm.files.metadata import Metadata
+from minillm.text.merging import Merger, find_merger
 from tests.text.vocabularies import FRAGMENTS, NAMES, TEXTS, fields, make_tokenizer, observe, write_vocabulary
 
 RECORDED = json.loads((Path(__file__).parent / "recorded" / "tokenizers.json").read_text())
@@ -34,6 +35,7 @@ def test_the_record_tells_every_way_of_cutting_apart():
 @given(text=texts)
 def test_text_survives_tokenizing(name, text):
     tokenizer = KINDS[name]
+    assume("<0x41>" not in text)  # these vocabularies can merge it into the byte token, and so does llama.cpp
     # SentencePiece's alphabet cannot tell its own sign for a space from a space.
     expected = text.replace("▁", " ") if name in ("spm-unprefixed", "gemma4") else text
     for special in (False, True):
@@ -71,8 +73,9 @@ def test_a_turn_ends_at_more_than_the_eos_id():
 @pytest.mark.parametrize("letters", ["ab", " ", "你好"])
 def test_a_long_word_takes_a_few_lookups_a_byte(name, letters, monkeypatch):
     tokenizer, word, looked_up = make_tokenizer(name), letters * 10_000, []
-    rank = type(tokenizer._merger).rank
-    monkeypatch.setattr(type(tokenizer._merger), "rank", lambda *pair: looked_up.append(1) or rank(*pair))
+    merger = find_merger(Metadata(fields(name)))
+    rank = merger.rank
+    monkeypatch.setattr(merger, "rank", lambda *pair: looked_up.append(1) or rank(*pair))
     assert tokenizer.decode(tokenizer.encode(word)) == word
     assert 0 < len(looked_up) <= 3 * len(word.encode()) + 3
 

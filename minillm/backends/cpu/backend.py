@@ -1,33 +1,38 @@
 """The CPU as a backend: which kernels exist, which have proved themselves, and binding programs to them."""
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import llvmlite.binding as llvm
 import numpy as np
 
 from minillm.backends.base import KernelBackend, Limits
-from minillm.backends.cpu.cores import default_threads
-from minillm.backends.cpu.engine import CpuEngine
-from minillm.backends.cpu.isa import choose_isa
-from minillm.backends.cpu.kernels import Kernel, rows
-from minillm.backends.cpu.library import open_library
-from minillm.backends.cpu.roofline import Roofline
-from minillm.backends.cpu.team import Team
-from minillm.backends.cpu.timing import MatmulTimer
-from minillm.backends.cpu.variants import Variant, variants_of
+from minillm.backends.cpu.codegen import Kernel, maths, open_library
+from minillm.backends.cpu.codegen.isa import choose_isa
+from minillm.backends.cpu.engine import CpuEngine, CpuTrial
+from minillm.backends.cpu.matrices.choice import Choice, TileChooser, Variant, variants_of
+from minillm.backends.cpu.native.cores import default_threads
+from minillm.backends.cpu.native.team import Team
+from minillm.backends.cpu.ops import OPERATIONS
+from minillm.backends.cpu.ops.matmul import probe_of_type
+from minillm.backends.cpu.schedule import for_rows
+from minillm.backends.cpu.step import PAGE
+from minillm.backends.cpu.timing import MatmulTimer, Roofline
+from minillm.backends.harness import Samples, beside_reference
 from minillm.errors import BackendError, InputError
-from minillm.picker.cost import Candidate, CostModel, Shape
+from minillm.picker.cost import Candidate, Shape
 from minillm.picker.profile import load_cost_model
-from minillm.program import Attention, Program
+from minillm.program import Op, Program
 from minillm.progress import track
 from minillm.quant.formats import BLOCK_FORMATS
 from minillm.quant.types import TYPES
 from minillm.quant.weights import Floats
 
 MOST_THREADS = 1024
+_PROBE_LENGTH = PAGE + Samples.TOKENS  # attention must cross a page
+_TOLERANCE = 1e-4  # of a probe's largest result. f32 rounding over these sizes stays a hundred times below it.
 _ADVICE = "report the output of `minillm selftest -o json`, and meanwhile try MINILLM_ISA=portable"
 
 
@@ -46,37 +51,41 @@ class CpuBackend(KernelBackend):
         self._failed: set[Kernel] = set()
 
     @cached_property
-    def _team(self) -> Team:
+    def team(self) -> Team:
         return Team(self.threads, self._library)
 
     @cached_property
     def _timer(self) -> MatmulTimer:
-        return MatmulTimer(self._team)
+        return MatmulTimer(self.team)
 
     def close(self) -> None:
         vars(self).pop("_timer", None)
-        if team := vars(self).pop("_team", None):
+        if team := vars(self).pop("team", None):
             team.close()
 
-    def bind(
-        self, program: Program, context: int, *, force: Candidate | None = None, poison: bool = False
-    ) -> CpuEngine:
-        types = {weights.fast_type.name for weights in program.matrices}
-        types |= {"F16" for op in program.ops if isinstance(op, Attention)}
-        offers = {
-            name: [self._own(force)] if force and force.type == name else self._proven(name) for name in sorted(types)
-        }
-        for name, variants in offers.items():
-            if not variants:
-                raise BackendError(f"no {name} kernel computes correctly on this CPU; {_ADVICE}")
-        costs = load_cost_model(self.family, self.hardware)
-        engine = CpuEngine(program, context, self._team, offers.__getitem__, costs, poison=poison)
-        if not force:
-            for kernel in track(self._untried(engine.kernels), "Checking kernels (first run only)"):
-                self._try(kernel, self._proven)
-            if (wrong := engine.kernels & self._failed) and not poison:  # under test, it must show its faults
-                raise BackendError(f"the kernel {wrong.pop().name} computes wrongly on this CPU; {_ADVICE}")
+    def bind(self, program: Program, context: int) -> CpuEngine:
+        engine = CpuEngine(program, context, self.team, self._chooser())
+        self._prove(engine)
+        if wrong := engine.kernels.keys() & self._failed:
+            raise BackendError(f"the kernel {wrong.pop().name} computes wrongly on this CPU; {_ADVICE}")
         return engine
+
+    def bind_trial(self, program: Program, context: int, force: Candidate | None = None) -> CpuTrial:
+        engine = CpuTrial(program, context, self.team, self._chooser(force))
+        if not force:
+            self._prove(engine)  # so that what passes is not compiled again
+        return engine
+
+    def _chooser(self, force: Candidate | None = None) -> TileChooser:
+        costs = load_cost_model(self.family, self.hardware)
+
+        @cache
+        def choose(type_name: str, m: int, k: int, batch: int) -> Choice:
+            if variants := [self._own(force)] if force and force.type == type_name else self._proven(type_name):
+                return Choice.of(variants, costs.pick(variants, m, np.arange(batch + 1), k, self.threads), m, k)
+            raise BackendError(f"no {type_name} kernel computes correctly on this CPU; {_ADVICE}")
+
+        return choose
 
     def variants(self, type_name: str) -> list[Candidate]:
         return list(variants_of(self.isa, type_name))
@@ -89,21 +98,25 @@ class CpuBackend(KernelBackend):
         return replace(variant, split_k=candidate.split_k)
 
     def _proven(self, type_name: str) -> list[Variant]:
-        variants = variants_of(self.isa, type_name)
-        alone = {variant.kernel: {type_name: [variant]} for variant in variants}  # a tile's last variant also blocks k
-        for kernel in track(self._untried(alone), f"Compiling {type_name} kernels (first run only)"):
-            self._try(kernel, alone[kernel].__getitem__)
-        return [variant for variant in variants if variant.kernel not in self._failed]
+        variants = {variant.kernel: variant for variant in variants_of(self.isa, type_name)}
+        for kernel in track(self._untried(variants), f"Compiling {type_name} kernels (first run only)"):
+            self._try(kernel, probe_of_type(type_name, Samples()), variants[kernel])
+        return [variant for kernel, variant in variants.items() if kernel not in self._failed]
+
+    def _prove(self, engine: CpuEngine) -> None:
+        for kernel in track(self._untried(engine.kernels), "Checking kernels (first run only)"):
+            if self._untried([kernel]):  # one probe may prove several
+                op = engine.kernels[kernel]
+                self._try(kernel, OPERATIONS[type(op)].probe(op, Samples()))
 
     def _untried(self, kernels: Iterable[Kernel]) -> list[Kernel]:
         return [kernel for kernel in kernels if kernel not in self._failed and not self._library.is_proven(kernel)]
 
-    def _try(self, kernel: Kernel, offer: Callable[[str], list[Variant]]) -> None:
-        from minillm.backends.cpu import probes
-
-        engine = CpuEngine(probes.probe(kernel), 512, self._team, offer, CostModel({}), poison=True)
+    def _try(self, kernel: Kernel, probe: Op, force: Variant | None = None) -> None:
+        engine = CpuTrial(Program(probe), _PROBE_LENGTH, self.team, self._chooser(force))
         assert kernel in engine.kernels
-        if probes.agrees_with_reference(engine):
+        actual, expected = beside_reference(engine, [_PROBE_LENGTH])
+        if np.abs(actual - expected).max() <= _TOLERANCE * np.abs(expected).max():
             self._library.keep(engine.kernels)
         else:
             self._failed.add(kernel)
@@ -113,7 +126,7 @@ class CpuBackend(KernelBackend):
         return self._timer.time(shape, [self._own(candidate) for candidate in candidates], rounds)
 
     def measure_limits(self) -> Limits:
-        return Roofline(self._team).limits()
+        return Roofline(self.team).limits()
 
     def activation_block(self, type_name: str) -> int:
         return TYPES[type_name].block_size if type_name in BLOCK_FORMATS else 0
@@ -122,5 +135,5 @@ class CpuBackend(KernelBackend):
         """The exp that softmax and the activations are built on."""
         x = np.ascontiguousarray(x, np.float32)
         out = np.empty_like(x)
-        self._team.for_rows(1, Kernel(rows.exp), out=out, x=x, width=x.size)
+        for_rows(self.team, 1, Kernel(maths.exp_of_row), out=out, x=x, width=x.size)
         return out

@@ -1,20 +1,21 @@
 """A program bound to the CPU."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from minillm.backends.base import Engine, Span
-from minillm.backends.cpu import records
-from minillm.backends.cpu.matmuls import Matmuls
+from minillm.backends.base import Engine, Span, TrialEngine
+from minillm.backends.cpu.codegen import Kernel
+from minillm.backends.cpu.matrices.choice import MOST_TILE_TOKENS, TileChooser
+from minillm.backends.cpu.matrices.store import WeightStore
+from minillm.backends.cpu.native.stages import Stage
+from minillm.backends.cpu.native.team import WALKER, Team
+from minillm.backends.cpu.ops import OPERATIONS
 from minillm.backends.cpu.plan import Plan
-from minillm.backends.cpu.schedule import Buffer, Schedule
+from minillm.backends.cpu.schedule import Schedule
 from minillm.backends.cpu.step import CpuState, Step
-from minillm.backends.cpu.team import Team
-from minillm.backends.cpu.variants import MOST_TILE_TOKENS, Variant
-from minillm.picker.cost import CostModel
-from minillm.program import Program
+from minillm.program import Op, Program
 from minillm.quant.weights import Floats
 
 # Ctrl-C and a server's other answers wait for the step, so it is kept to about a second of a thread's work.
@@ -23,48 +24,42 @@ _BATCHES = (32, 64, 128, 256, 512)
 
 
 class CpuEngine(Engine):
-    def __init__(
-        self,
-        program: Program,
-        context: int,
-        team: Team,
-        offer: Callable[[str], list[Variant]],
-        costs: CostModel,
-        *,
-        poison: bool = False,
-    ) -> None:
+    def __init__(self, program: Program, context: int, team: Team, choose: TileChooser) -> None:
         affordable = team.threads * _MULTIPLY_ADDS_A_THREAD / max(1, sum(w.rows * w.columns for w in program.matrices))
         super().__init__(program, context, max(size for size in _BATCHES if size <= max(affordable, _BATCHES[0])))
-        self._team, self._poison = team, poison
-        self._step = Step(self.batch, team.threads, team.library.isa.lanes)
-        matmuls = Matmuls(team, program.matrices, offer, costs, self.batch)
-        self._plan = Plan(program, team.library.isa, self._step, matmuls)
-        self._schedule = Schedule(self._plan.work, team.library, self.batch + MOST_TILE_TOKENS, reuse=not poison)
-        self._stages = self._schedule.stages, len(self._schedule.labels)
-        self._output = _matrix(self._plan.results[program.output], program.output.width)
-        self.kernels = matmuls.kernels | self._schedule.kernels
+        self._team = team
+        self.plan = plan = Plan(program, Step(self.batch, team.threads), WeightStore(team, program.matrices), choose)
+        self.kernels: dict[Kernel, Op] = {}  # each with an operation whose probe will run it
+        for op in program.ops:
+            done = len(plan.work)
+            plan.results[op] = OPERATIONS[type(op)].lower(plan, op, *(plan.results[source] for source in op.inputs))
+            self.kernels |= {kernel: op for piece in plan.work[done:] for kernel in (WALKER, *piece.kernels)}
+        self._schedule = Schedule(plan.work, team.library, self.batch + MOST_TILE_TOKENS, reuse=self.reuses_buffers)
+        self._output = plan.results[program.output].floats(program.output.width)
 
     def new_state(self) -> CpuState:
-        return CpuState(self._plan.page_bytes, self._plan.rope_tables, self._plan.memory_bytes)
+        return CpuState(self.plan.page_bytes, self.plan.rope_tables, self.plan.memory_bytes)
 
     def _run(self, spans: Sequence[Span]) -> Floats:
-        wanted = self._step.fill(spans)
-        for buffer in self._schedule.buffers if self._poison else ():
-            buffer[:] = 0xFF  # NaN
-        self._team.run(self._step.address, *self._stages)
-        return self._output[:wanted].copy()
+        outputs = self.plan.step.fill(spans)
+        self._team.run(self._schedule.stages, len(self._schedule.labels))
+        return self._output[:outputs].copy()
 
     def profile(self, spans: Sequence[Span]) -> dict[str, float]:
-        self._step.fill(spans)
+        self.plan.step.fill(spans)
         seconds: dict[str, float] = defaultdict(float)
         for index, label in enumerate(self._schedule.labels):
-            seconds[label] += self._team.time(self._step.address, self._stages[0] + index * records.STAGE.itemsize, 1)
+            seconds[label] += self._team.time(self._schedule.stages + index * Stage.dtype().itemsize, 1)
         return dict(seconds)
 
+
+class CpuTrial(TrialEngine, CpuEngine):
+    def _run(self, spans: Sequence[Span]) -> Floats:
+        for buffer in self._schedule.buffers:
+            buffer[:] = 0xFF  # NaN
+        return super()._run(spans)
+
     def partials(self) -> Floats | None:
-        width, rows = self.program.output.width, self._step.all_rows[1]
-        return np.array([_matrix(part, width)[:rows] for part in self._plan.slices]) if self._plan.slices else None
-
-
-def _matrix(buffer: Buffer, width: int) -> Floats:
-    return buffer.data.reshape(-1, buffer.stride).view(np.float32)[:, :width]
+        slices = [piece.out for piece in self.plan.work if piece.out and not piece.kernel]
+        rows, width = self.plan.step.all_rows["stop"][0], self.program.output.width
+        return np.array([part.floats(width)[:rows] for part in slices]) if len(slices) > 1 else None

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from minillm.errors import BackendError
 from minillm.rounding import round_up
 
+LINE = 64  # bytes in a cache line
 _HUGE_PAGE = 2 << 20
 
 

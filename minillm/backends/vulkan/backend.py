@@ -1,6 +1,6 @@
 """Chooses a device and its kernels, and times them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -11,12 +11,12 @@ from minillm.backends.base import KernelBackend, Limits
 from minillm.backends.vulkan import timing
 from minillm.backends.vulkan.constants import packed_bytes
 from minillm.backends.vulkan.device import open_device
-from minillm.backends.vulkan.engine import BATCH, VulkanEngine
+from minillm.backends.vulkan.engine import BATCH, VulkanEngine, VulkanTrial
 from minillm.backends.vulkan.hardware import DeviceInfo, find_devices, free_memory
 from minillm.backends.vulkan.layout import Matrix, padded
 from minillm.backends.vulkan.state import StatePlan
 from minillm.backends.vulkan.trust import Verdicts
-from minillm.backends.vulkan.variants import Variant, Vector, variants_for
+from minillm.backends.vulkan.variants import MatVec, Variant, variants_for
 from minillm.errors import BackendError, InputError
 from minillm.picker.cost import Candidate, CostModel, Shape
 from minillm.picker.profile import load_cost_model
@@ -50,16 +50,20 @@ class VulkanBackend(KernelBackend):
             f"{info.name} | uma: {info.kind != 'discrete GPU':d} | fp16: {info.fp16:d} | "
             f"warp size: {info.subgroup_size} | matrix cores: {cores}"
         )
-        self._device = open_device(info)
-        self._verdicts = Verdicts(self._device)
+        self.device = open_device(info)
+        self._verdicts = Verdicts(self.device)
         self._variants = cache(lambda type_name: variants_for(info, type_name))
 
-    def bind(
-        self, program: Program, context: int, *, force: Candidate | None = None, poison: bool = False
-    ) -> VulkanEngine:
+    def bind(self, program: Program, context: int) -> VulkanEngine:
         self._check_fit(program, context)
-        if not poison:  # a poisoned engine is under test, and must be allowed to show its faults
-            self._check_driver(program)
+        self._check_driver(program)
+        return VulkanEngine(self.device, program, context, self._chooser())
+
+    def bind_trial(self, program: Program, context: int, force: Candidate | None = None) -> VulkanTrial:
+        self._check_fit(program, context)
+        return VulkanTrial(self.device, program, context, self._chooser(force))
+
+    def _chooser(self, force: Candidate | None = None) -> Callable[[Matrix, int], tuple[Variant, int]]:
         costs = load_cost_model(self.family, self.hardware)
 
         @cache
@@ -70,13 +74,10 @@ class VulkanBackend(KernelBackend):
                 raise InputError(f"{candidate.key} needs k to be a multiple of {candidate.k_multiple}, not {shape.k}")
             return self._variant(candidate), candidate.split_k
 
-        def choose(matrix: Matrix, tokens: int) -> tuple[Variant, int]:
-            return choose_for(Shape(matrix.type, matrix.rows, tokens, matrix.columns))
-
-        return VulkanEngine(self._device, program, context, choose, poison)
+        return lambda matrix, tokens: choose_for(Shape(matrix.type, matrix.rows, tokens, matrix.columns))
 
     def _check_fit(self, program: Program, context: int) -> None:
-        widest = max(op.width for op in program.ops if op not in program.narrowed)
+        widest = max(op.width for op in program.ops if op not in program.output_only)
         results = 16 * 4 * min(context, BATCH) * widest  # about sixteen are alive at once
         needed = packed_bytes(program) + StatePlan(program).bytes(min(context, _RESERVED_POSITIONS)) + results
         if needed > (free := free_memory(self.info)):
@@ -128,9 +129,7 @@ class VulkanBackend(KernelBackend):
         variants = self._variants(type_name)
         unchecked = [pair for pair in variants.items() if self._verdicts.known(*pair) is None]
         kernels = [variant.kernel(type_name) for _, variant in unchecked]
-        self._device.compile(
-            kernels + [v.kernel(type_name, normed=True) for _, v in unchecked if isinstance(v, Vector)]
-        )
+        self.device.compile(kernels + [v.kernel(type_name, normed=True) for _, v in unchecked if isinstance(v, MatVec)])
         for pair in track(unchecked, f"Checking the driver's {type_name} kernels"):
             self._verdicts.product_is_right(*pair)
         return [
@@ -141,15 +140,15 @@ class VulkanBackend(KernelBackend):
         return 0
 
     def time_matmul(self, shape: Shape, candidates: Sequence[Candidate], rounds: int) -> list[float]:
-        return timing.time_products(self._device, shape, [(self._variant(c), c.split_k) for c in candidates], rounds)
+        return timing.time_products(self.device, shape, [(self._variant(c), c.split_k) for c in candidates], rounds)
 
     def measure_limits(self) -> Limits:
         """The rate of a large copy, reads and writes together, and of the fastest kernel on a large F16 product."""
         side = 256 if self.info.software else 4096
         tiles = [c for c in self.variants("F16") if "aligned" in c.traits and c.split_k == 1]
         seconds = min(self.time_matmul(Shape("F16", side, side, side), tiles, rounds=3))
-        return Limits(timing.copy_rate(self._device), side**3 / seconds)
+        return Limits(timing.copy_rate(self.device), side**3 / seconds)
 
     def round_trip(self, data: NDArray, pinned: bool) -> tuple[NDArray, float, float]:
         """What comes back from a trip to the device, and the seconds that each way took."""
-        return timing.round_trip(self._device, data, pinned)
+        return timing.round_trip(self.device, data, pinned)

@@ -168,12 +168,9 @@ class Device:
     def memory_type(self, allowed: int, host: bool) -> int:
         reachable = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
         on_host = [reachable | vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT, reachable]
-        return next(
-            index
-            for wanted in (on_host if host else [vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 0])
-            for index, flags in enumerate(self._memory_flags)
-            if allowed >> index & 1 and flags & wanted == wanted
-        )
+        wishes = on_host if host else [vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 0]
+        offers = [(index, flags) for index, flags in enumerate(self._memory_flags) if allowed >> index & 1]
+        return next(index for wanted in wishes for index, flags in offers if flags & wanted == wanted)
 
     @cached_property
     def staging(self) -> tuple[Region, Region]:
@@ -209,9 +206,9 @@ class Device:
         with self.lock, translated_errors():
             if missing := list(set(kernels) - self.pipelines.keys()):
                 with ThreadPoolExecutor() as pool:
-                    self.pipelines.update(zip(missing, pool.map(self._create_pipeline, missing), strict=True))
+                    self.pipelines.update(zip(missing, pool.map(self.create_pipeline, missing), strict=True))
 
-    def _create_pipeline(self, kernel: Kernel) -> Any:
+    def create_pipeline(self, kernel: Kernel) -> Any:
         code = (SPIRV / f"{kernel.shader}.spv").read_bytes()
         module = vk.vkCreateShaderModule(self.handle, vk.VkShaderModuleCreateInfo(codeSize=len(code), pCode=code), None)
         values = struct.pack(f"{len(kernel.constants)}I", *(value % 2**32 for value in kernel.constants))

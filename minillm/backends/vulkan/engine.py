@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minillm.backends.base import Engine, Span
+from minillm.backends.base import Engine, Span, TrialEngine
 from minillm.backends.vulkan.constants import Constants
 from minillm.backends.vulkan.device import Buffer, Device
-from minillm.backends.vulkan.dispatch import Copy, Poison, Recording, Stage, download
+from minillm.backends.vulkan.dispatch import Copy, Dispatch, Poison, Recording, Stage, download
 from minillm.backends.vulkan.fusion import Product, fuse
 from minillm.backends.vulkan.layout import Matrix, padded
 from minillm.backends.vulkan.lowering import SHALLOW, TOKEN_BYTES, Lowering, Setup, StepShape
-from minillm.backends.vulkan.products import split_products
+from minillm.backends.vulkan.products import ADD_SLICES
 from minillm.backends.vulkan.state import StatePlan, VulkanState
 from minillm.backends.vulkan.variants import Variant
 from minillm.program import Program
@@ -33,12 +33,7 @@ class _Step(NamedTuple):
 
 class VulkanEngine(Engine):
     def __init__(
-        self,
-        device: Device,
-        program: Program,
-        context: int,
-        choose: Callable[[Matrix, int], tuple[Variant, int]],
-        poison: bool = False,
+        self, device: Device, program: Program, context: int, choose: Callable[[Matrix, int], tuple[Variant, int]]
     ) -> None:
         levels, plan = fuse(program), StatePlan(program)
         tasks = [task for level in levels for task in level]
@@ -48,9 +43,11 @@ class VulkanEngine(Engine):
         self._inputs = Buffer(device, size, host=True).whole()
         self._outputs = Buffer(device, 4 * padded(program.output.width), host=True).whole()
         constants, inputs = Constants(device, program), Buffer(device, size).whole()
-        self._setup = Setup(device, program, levels, constants, plan, choose, inputs, pool=[], reuse=not poison)
+        self._setup = Setup(
+            device, program, levels, constants, plan, choose, inputs, pool=[], reuse=self.reuses_buffers
+        )
         self._weight_count = sum(weights.rows * weights.columns for weights in program.matrices)
-        self._steps: dict[StepShape, _Step] = {}  # least recently used first
+        self.steps: dict[StepShape, _Step] = {}  # least recently used first
         Lowering(self._setup, StepShape(1, 1, 1, SHALLOW))  # uploads everything, so that a failure comes now
 
     def new_state(self) -> VulkanState:
@@ -58,9 +55,9 @@ class VulkanEngine(Engine):
 
     def _run(self, spans: Sequence[Span]) -> Floats:
         shape = self._write_inputs(spans)
-        step = self._steps[shape] = self._steps.pop(shape) if shape in self._steps else self._record(shape)
-        if len(self._steps) > _KEPT_STEPS:
-            del self._steps[next(iter(self._steps))]
+        step = self.steps[shape] = self.steps.pop(shape) if shape in self.steps else self._record(shape)
+        if len(self.steps) > _KEPT_STEPS:
+            del self.steps[next(iter(self.steps))]
         for recording in step.recordings:
             recording.run()
         return step.output.copy()
@@ -68,43 +65,45 @@ class VulkanEngine(Engine):
     def _write_inputs(self, spans: Sequence[Span]) -> StepShape:
         ids: list[int] = []
         positions: list[int] = []
-        wanted_rows: list[int] = []
+        output_rows: list[int] = []
         span_starts = []
-        for state, start, tokens, wanted in spans:
+        for state, start, tokens, outputs in spans:
             state.reserve(start + len(tokens))
             span_starts.append(len(ids))
             ids.extend(tokens)
             positions.extend(range(start, start + len(tokens)))
-            wanted_rows.extend(range(len(ids) - wanted, len(ids)))
+            output_rows.extend(range(len(ids) - outputs, len(ids)))
         mapped = self._inputs.mapped
         table = mapped[: TOKEN_BYTES * len(ids)].view(np.uint32).reshape(-1, 4)
-        for field, values in enumerate((ids, positions, wanted_rows, span_starts)):
+        for field, values in enumerate((ids, positions, output_rows, span_starts)):
             table[: len(values), field] = values
         addresses = spans[0].state.addresses
         if len(spans) > 1:
             addresses = np.stack([span.state.addresses for span in spans for _ in span.tokens], axis=1).ravel()
         mapped[table.nbytes : table.nbytes + addresses.nbytes] = addresses.view(np.uint8)
-        return StepShape(len(ids), len(wanted_rows), len(spans), max(SHALLOW, 1 << max(positions).bit_length()))
+        return StepShape(len(ids), len(output_rows), len(spans), max(SHALLOW, 1 << max(positions).bit_length()))
 
     def _record(self, shape: StepShape, timed: bool = False) -> _Step:
         setup, width = self._setup, self.program.output.width
         lowering = Lowering(setup, shape)
         used = TOKEN_BYTES * shape.tokens + 8 * len(setup.plan) * (shape.tokens if shape.spans > 1 else 1)
-        poison = [] if setup.reuse else [Poison(buffer.whole()) for buffer in lowering.taken]
-        stages = [Stage("transfer", [Copy(self._inputs.part(0, used), setup.inputs), *poison]), *lowering.stages]
+        stages = [Stage("transfer", self._opening(used, lowering)), *lowering.stages]
         output = np.empty((0, width), np.float32)
-        if shape.wanted:
+        if shape.outputs:
             region, stride = lowering.results[self.program.output]
-            size = 4 * ((shape.wanted - 1) * stride + width)
+            size = 4 * ((shape.outputs - 1) * stride + width)
             if size > self._outputs.size:
-                self._steps.clear()  # so that the smaller buffer is freed
+                self.steps.clear()  # so that the smaller buffer is freed
                 self._outputs = Buffer(setup.device, size, host=True).whole()
             stages.append(Stage("transfer", [Copy(region.part(0, size), self._outputs)]))
-            output = np.ndarray((shape.wanted, width), np.float32, self._outputs.mapped, strides=(4 * stride, 4))
+            output = np.ndarray((shape.outputs, width), np.float32, self._outputs.mapped, strides=(4 * stride, 4))
         most_work = _SOFTWARE_SUBMISSION_WORK if setup.device.info.software else _SUBMISSION_WORK
         length = ceil_div(len(stages), 1 + shape.tokens * self._weight_count // most_work)
         pieces = [stages[first : first + length] for first in range(0, len(stages), length)]
         return _Step([Recording(setup.device, p, stamps=range(len(p) + 1) if timed else ()) for p in pieces], output)
+
+    def _opening(self, used: int, lowering: Lowering) -> list[Copy | Poison]:
+        return [Copy(self._inputs.part(0, used), self._setup.inputs)]
 
     def profile(self, spans: Sequence[Span]) -> dict[str, float]:
         totals: dict[str, float] = defaultdict(float)
@@ -114,17 +113,20 @@ class VulkanEngine(Engine):
                 totals[stage.kind] += float(seconds)
         return dict(totals)
 
-    def partials(self) -> Floats | None:
-        """(slices, tokens, rows) from the last step of a poisoned program with one product, if it was split."""
-        *_, step = self._steps.values()
-        parts = [
-            download(self._setup.device, part.sums).view(np.float32).reshape(part.slices, part.tokens, -1)
-            for recording in step.recordings
-            for stage in recording.stages
-            for part in split_products(stage)
-        ]
-        return np.concatenate(parts, axis=2)[..., : self.program.output.width] if parts else None
-
     def close(self) -> None:
-        for holder in ("_steps", "_setup", "_inputs", "_outputs"):
+        for holder in ("steps", "_setup", "_inputs", "_outputs"):
             vars(self).pop(holder, None)
+
+
+class VulkanTrial(TrialEngine, VulkanEngine):
+    def _opening(self, used: int, lowering: Lowering) -> list[Copy | Poison]:
+        return [*super()._opening(used, lowering), *(Poison(buffer.whole()) for buffer in lowering.taken)]
+
+    def partials(self) -> Floats | None:
+        *_, step = self.steps.values()
+        parts = []
+        for command in (each for recording in step.recordings for stage in recording.stages for each in stage.commands):
+            if isinstance(command, Dispatch) and command.kernel == ADD_SLICES and (sums := command.addresses[-3]):
+                _, tokens, _, slices = map(int, command.numbers[4:8])
+                parts.append(download(self._setup.device, sums).view(np.float32).reshape(slices, tokens, -1))
+        return np.concatenate(parts, axis=2)[..., : self.program.output.width] if parts else None

@@ -40,7 +40,7 @@ class Heads(_Chain):
     size: int
     affine: ops.Affine | None = None
     rope: ops.Rope | None = None
-    cache_side: int | None = None  # 0 for keys and 1 for values, where the output is a Remember
+    cache_side: int | None = None  # 0 for keys and 1 for values, where the output is a KVCache
 
 
 @dataclass(eq=False)
@@ -106,7 +106,7 @@ class _Fuser:
                 return [self._heads(op, len(op.gain), op)]
             case ops.Rope():
                 return [self._heads(op, op.head_size, op)]
-            case ops.Remember():
+            case ops.KVCache():
                 return [replace(self._heads(x, op.head_size, op), cache_side=side) for side, x in enumerate(op.inputs)]
         return [Single(op)]
 

@@ -25,7 +25,7 @@ _REPACK = Kernel("repack", (128,))
 Integer = tuple[Piece, ...]  # at most two
 
 
-class Field(NamedTuple):
+class PackedField(NamedTuple):
     bits: int = 0
     integers: tuple[Integer, ...] = ()  # of one block
     flip: int = 0  # is XORed in, to turn an int8 into an offset from 128
@@ -34,7 +34,7 @@ class Field(NamedTuple):
 class Layout(NamedTuple):
     block_size: int
     block_bytes: int
-    fields: tuple[Field, Field, Field, Field]
+    fields: tuple[PackedField, PackedField, PackedField, PackedField]
     constants: tuple[int, ...]
 
     def words(self, columns: int) -> list[int]:
@@ -54,32 +54,34 @@ def _half(at: int) -> Integer:
     return Piece(at, 0, 8, 0), Piece(at + 1, 0, 8, 8)
 
 
-def _alone(plane: Plane, flip: int = 0) -> Field:
-    return Field(plane[0].width, tuple((piece._replace(to_bit=0),) for piece in plane), flip)
+def _alone(plane: Plane, flip: int = 0) -> PackedField:
+    return PackedField(plane[0].width, tuple((piece._replace(to_bit=0),) for piece in plane), flip)
 
 
-def _scales(form: BlockFormat) -> Field:
+def _scales(form: BlockFormat) -> PackedField:
     """Each scale, followed by its min. Six-bit ones take a byte, which costs K formats up to 0.125 bits a weight."""
     if form.scales is None:
-        return Field()
+        return PackedField()
     arrays = [zip(*array.planes, strict=True) for array in (form.scales, form.mins) if array]
     integers = tuple(integer for group in zip(*arrays, strict=True) for integer in group)
-    return Field(4 if form.scales.bits <= 4 else 8, integers, 128 * form.scales.signed)
+    return PackedField(4 if form.scales.bits <= 4 else 8, integers, 128 * form.scales.signed)
 
 
 @cache
 def layout_of(type_name: str) -> Layout:
     if type_name not in BLOCK_FORMATS:  # a block is an octet, moved 16 bits at a time
         bits = 32 if type_name == "F32" else 16
-        values = Field(16, tuple(_half(at) for at in range(0, bits, 2)))
+        values = PackedField(16, tuple(_half(at) for at in range(0, bits, 2)))
         unscaled = (0, 0, 0, 0, 1, 1, 0, 0, 0, 0, 0)
-        return Layout(8, bits, (values, Field(), Field(), Field()), (_CODINGS.index(type_name), bits, *unscaled))
+        return Layout(
+            8, bits, (values, PackedField(), PackedField(), PackedField()), (_CODINGS.index(type_name), bits, *unscaled)
+        )
 
     form = BLOCK_FORMATS[type_name]
     low = _alone(form.codes.planes[0], 128 * form.codes.signed)
-    high = _alone(form.codes.planes[1]) if len(form.codes.planes) > 1 else Field()
+    high = _alone(form.codes.planes[1]) if len(form.codes.planes) > 1 else PackedField()
     scales = _scales(form)
-    d = Field(16, tuple(_half(at) for at in (form.d_at, form.dmin_at) if at is not None))
+    d = PackedField(16, tuple(_half(at) for at in (form.d_at, form.dmin_at) if at is not None))
     constants = (
         _CODINGS.index("looked up" if form.table else "integers"),
         *(low.bits, high.bits, form.codes.zero + low.flip),

@@ -29,7 +29,7 @@ class StepShape(NamedTuple):
     """All that a recording depends on. Tokens, positions and states come from a buffer."""
 
     tokens: int
-    wanted: int
+    outputs: int
     spans: int
     depth: int  # positions are below this
 
@@ -87,13 +87,13 @@ class Lowering:
             case Single(ops.Slice() as op) if op.start % 4 == 0:
                 self.results[op] = self.results[op.x].skip(columns=op.start)
                 return []
-            case Single(ops.Wanted() as op) if self._shape.spans == 1 or self._shape.wanted == self._shape.tokens:
-                self.results[op] = self.results[op.x].skip(rows=self._shape.tokens - self._shape.wanted)
+            case Single(ops.OutputRows() as op) if self._shape.spans == 1 or self._shape.outputs == self._shape.tokens:
+                self.results[op] = self.results[op.x].skip(rows=self._shape.tokens - self._shape.outputs)
                 return []
         return [Stage("pointwise", [self._pointwise(task.op)])]
 
     def _row_count(self, op: Op) -> int:
-        return self._shape.wanted if op in self._setup.program.narrowed else self._shape.tokens
+        return self._shape.outputs if op in self._setup.program.output_only else self._shape.tokens
 
     def _scratch(self, size: int) -> Region:
         """A buffer that is free until this level ends, or for as long as a result lies in it."""
@@ -150,7 +150,7 @@ class Lowering:
         ]
 
     def _pointwise(self, op: Op) -> Dispatch:
-        gate, bias, residual, wanted, activation, scale, cap = None, None, None, None, 0, 1.0, 0.0
+        gate, bias, residual, outputs, activation, scale, cap = None, None, None, None, 0, 1.0, 0.0
         x = self.results[op.inputs[0]]
         match op:
             case ops.Gate():
@@ -163,15 +163,15 @@ class Lowering:
                 cap = float(op.cap)
             case ops.Slice():
                 x = x.skip(columns=op.start)
-            case ops.Wanted():
-                wanted = self._tokens
+            case ops.OutputRows():
+                outputs = self._tokens
             case _:
                 raise NotImplementedError(type(op))
         (gates, gate_stride), (added, added_stride), y = *map(self._optional, (gate, residual)), self._allocate(op)
         return Dispatch(
             Kernel("pointwise", (THREADS,)),
             (ceil_div(op.width, THREADS), self._row_count(op), 1),
-            (x.region, gates, bias, added, wanted, y.region),
+            (x.region, gates, bias, added, outputs, y.region),
             (op.width, x.stride, gate_stride, added_stride, y.stride, activation, scale, cap),
         )
 

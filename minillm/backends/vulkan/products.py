@@ -1,18 +1,18 @@
 """The dispatches of one matrix product."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple, get_args
 
 from minillm.backends.vulkan.device import Kernel, Region
 from minillm.backends.vulkan.dispatch import Dispatch, Stage
 from minillm.backends.vulkan.layout import Matrix
-from minillm.backends.vulkan.variants import Variant, Vector
+from minillm.backends.vulkan.variants import MatVec, Variant
 from minillm.program import Activation
 from minillm.rounding import ceil_div
 
 ACTIVATIONS = (*get_args(Activation), None)  # numbered as in common.glsl
 THREADS = 128  # every device allows this many
-_ADD_SLICES = Kernel("add_slices", (THREADS,))
+ADD_SLICES = Kernel("add_slices", (THREADS,))
 
 
 class Rows(NamedTuple):
@@ -39,7 +39,7 @@ class Operands(NamedTuple):
 def product_stages(operands: Operands, variant: Variant, slices: int, scratch: Callable[[int], Region]) -> list[Stage]:
     matrix, x, y, tokens, gain, epsilon, activation, residual = operands
     x_scale, prepare, multiply, add = None, [], [], []
-    if isinstance(variant, Vector):
+    if isinstance(variant, MatVec):
         kernel = variant.kernel(matrix.type, normed=gain is not None)
     else:
         kernel = variant.kernel(matrix.type)
@@ -60,24 +60,8 @@ def product_stages(operands: Operands, variant: Variant, slices: int, scratch: C
             *(ACTIVATIONS.index(activation), epsilon),
         )
         down, across = ceil_div(4 * quads, variant.rows), ceil_div(tokens, variant.tokens)
-        grid = (down, across, 1) if isinstance(variant, Vector) else (across, down, slices)
+        grid = (down, across, 1) if isinstance(variant, MatVec) else (across, down, slices)
         multiply.append(Dispatch(kernel, grid, addresses, numbers))
         if partials:
-            add.append(Dispatch(_ADD_SLICES, (ceil_div(quads, THREADS), tokens, 1), addresses, numbers))
+            add.append(Dispatch(ADD_SLICES, (ceil_div(quads, THREADS), tokens, 1), addresses, numbers))
     return [Stage("matmul", commands) for commands in (prepare, multiply, add) if commands]
-
-
-class Split(NamedTuple):
-    sums: Region
-    slices: int
-    tokens: int
-
-
-def split_products(stage: Stage) -> Iterator[Split]:
-    """The partial sums that a stage adds up."""
-    for command in stage.commands:
-        if isinstance(command, Dispatch) and command.kernel == _ADD_SLICES:
-            *_, sums, _, _ = command.addresses
-            quads, tokens = command.numbers[4:6]
-            assert sums is not None
-            yield Split(sums, int(sums.size // (16 * quads * tokens)), int(tokens))

@@ -22,7 +22,7 @@ class StatePlan:
         self.position_bytes: list[int] = []
         self.memory_bytes: list[int] = []
         for op in program.ops:
-            if isinstance(op, ops.Remember):
+            if isinstance(op, ops.KVCache):
                 self.slots[op] = len(self.position_bytes)
                 self.position_bytes += [op.heads * padded(op.head_size) * 2] * 2
         for op in program.ops:
@@ -44,7 +44,7 @@ class VulkanState(State):
     def __init__(self, device: Device, plan: StatePlan, context: int) -> None:
         self._device, self._plan, self._context = device, plan, context
         self._capacity = 0
-        self._caches: list[Region] = []
+        self.caches: list[Region] = []
         self._memories = Arena.holding(device, plan.memory_bytes)
         self.addresses = np.zeros(len(plan), np.uint64)
 
@@ -53,8 +53,8 @@ class VulkanState(State):
             return
         capacity = min(self._context, max(positions, _FIRST_CAPACITY, self._capacity * 3 // 2))
         caches = Arena.holding(self._device, [capacity * size for size in self._plan.position_bytes])
-        self._copy(self._caches, caches)
-        self._caches, self._capacity = caches, capacity
+        self._copy(self.caches, caches)
+        self.caches, self._capacity = caches, capacity
         self.addresses[:] = [region.address for region in caches + self._memories]
 
     def snapshot(self) -> list[Region]:
@@ -68,8 +68,8 @@ class VulkanState(State):
     def copy_cache(self, source: "VulkanState", length: int) -> None:
         if length and source is not self:
             self.reserve(length)
-            sizes = zip(source._caches, self._plan.position_bytes, strict=True)
-            self._copy([cache.part(0, length * size) for cache, size in sizes], self._caches)
+            sizes = zip(source.caches, self._plan.position_bytes, strict=True)
+            self._copy([cache.part(0, length * size) for cache, size in sizes], self.caches)
 
     def _copy(self, sources: list[Region], targets: list[Region]) -> None:
         if sources:

@@ -11,8 +11,8 @@ from minillm import storage
 from minillm.backends.base import Engine
 from minillm.backends.harness import beside_reference
 from minillm.backends.vulkan.device import Device
-from minillm.backends.vulkan.engine import VulkanEngine
-from minillm.backends.vulkan.variants import Variant, Vector
+from minillm.backends.vulkan.engine import VulkanTrial
+from minillm.backends.vulkan.variants import MatVec, Variant
 from minillm.picker.cost import Candidate
 from minillm.program import Op, Program
 from minillm.quant.random import random_weights
@@ -48,7 +48,7 @@ class Verdicts:
         def check() -> bool:
             tokens = 2 * candidate.nr + 1
             program = _product_program(candidate, variant, tokens)
-            engine = VulkanEngine(self._device, program, tokens, lambda *_: (variant, candidate.split_k), poison=True)
+            engine = VulkanTrial(self._device, program, tokens, lambda *_: (variant, candidate.split_k))
             return _agrees(engine, [tokens])
 
         return self._verdict(_key(candidate, variant), check)
@@ -66,7 +66,7 @@ class Verdicts:
         def no_products(*_: object) -> tuple[Variant, int]:
             raise AssertionError
 
-        return _agrees(VulkanEngine(self._device, Program(output), sum(steps), no_products, poison=True), steps)
+        return _agrees(VulkanTrial(self._device, Program(output), sum(steps), no_products), steps)
 
 
 def _key(candidate: Candidate, variant: Variant) -> str:
@@ -77,10 +77,10 @@ def _product_program(candidate: Candidate, variant: Variant, tokens: int) -> Pro
     """Several tiles each way, with ragged edges. A mat-vec is compiled with and without its norm, so both are run."""
     rng = np.random.default_rng(0)
     unit = max(TYPES[candidate.type].block_size, candidate.k_multiple)
-    k = (8 * variant.threads + 300 if isinstance(variant, Vector) else 300) // unit * unit + unit
+    k = (8 * variant.threads + 300 if isinstance(variant, MatVec) else 300) // unit * unit + unit
     x = ops.Embed(random_weights("F32", tokens, k, rng))
     inputs: list[Op] = [ops.Affine(x, k**0.5)]
-    if isinstance(variant, Vector):
+    if isinstance(variant, MatVec):
         inputs.append(ops.Norm(x, rng.uniform(0.5, 1.5, k).astype(np.float32), 1e-6))
     first, *rest = (ops.Matmul(x, random_weights(candidate.type, 2 * candidate.mr + 3, k, rng)) for x in inputs)
     return Program(ops.Add(first, *rest) if rest else first)
@@ -94,7 +94,7 @@ def _other_operations() -> Op:
     queries_turned, keys_turned = (
         ops.Rope(ops.Norm(x, np.ones(64, np.float32), 1e-6), 64, rotation) for x in (queries, keys)
     )
-    attention = ops.Attention(queries_turned, ops.Remember(keys_turned, values, 64), scale=0.125)
+    attention = ops.Attention(queries_turned, ops.KVCache(keys_turned, values, 64), scale=0.125)
     return ops.Norm(attention, np.ones(128, np.float32), 1e-6)
 
 

@@ -14,7 +14,7 @@ LOAD_ROLES = ("mm", "ml", "lm", "ll")
 
 
 @dataclass(frozen=True)
-class Vector:
+class MatVec:
     """A shape of matvec.comp."""
 
     threads: int
@@ -98,15 +98,15 @@ class Tile:
         return [whole, replace(whole, name=f"{self.name}_split4", split_k=4)]
 
 
-Variant = Vector | Tile
+Variant = MatVec | Tile
 
 VECTORS = (
-    Vector(threads=128, rows=8, tokens=1, depth=2),
-    Vector(threads=32, rows=8, tokens=1, depth=2),
-    Vector(threads=128, rows=4, tokens=1, depth=2),
-    Vector(threads=256, rows=4, tokens=1, depth=3),
-    Vector(threads=64, rows=8, tokens=2, depth=2),
-    Vector(threads=64, rows=8, tokens=4, depth=1),
+    MatVec(threads=128, rows=8, tokens=1, depth=2),
+    MatVec(threads=32, rows=8, tokens=1, depth=2),
+    MatVec(threads=128, rows=4, tokens=1, depth=2),
+    MatVec(threads=256, rows=4, tokens=1, depth=3),
+    MatVec(threads=64, rows=8, tokens=2, depth=2),
+    MatVec(threads=64, rows=8, tokens=4, depth=1),
 )
 SCALAR_TILES = (Tile("S", 32, 32, 32, 4, 4), Tile("M", 64, 64, 32, 8, 4), Tile("L", 128, 128, 32, 8, 8))
 COOPERATIVE_TILES = (Tile("S", 32, 32, 64, 16, 16), Tile("M", 64, 64, 32, 32, 32), Tile("L", 128, 128, 32, 64, 32))

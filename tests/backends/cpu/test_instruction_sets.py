@@ -5,12 +5,15 @@ import pytest
 
 from minillm import program as ops
 from minillm.backends.base import Span
-from minillm.backends.cpu import CpuBackend, compiler, probes
-from minillm.backends.cpu.isa import ISAS, choose_isa, supported
-from minillm.backends.cpu.isa.portable import Isa, plus
-from minillm.backends.cpu.isa.x86 import Avx512
-from minillm.backends.cpu.variants import variants_of
-from minillm.backends.cpu.vector import I32, U32
+from minillm.backends.cpu.backend import CpuBackend
+from minillm.backends.cpu.codegen import compiler
+from minillm.backends.cpu.codegen.isa import ISAS, choose_isa, supported
+from minillm.backends.cpu.codegen.isa.portable import Isa, plus
+from minillm.backends.cpu.codegen.isa.x86 import Avx512
+from minillm.backends.cpu.codegen.vector import I32, U32
+from minillm.backends.cpu.matrices.choice import variants_of
+from minillm.backends.cpu.ops.matmul import probe_of_type
+from minillm.backends.harness import Samples
 from minillm.errors import BackendError
 from minillm.quant.formats import BLOCK_FORMATS, FAST_TYPES
 from minillm.quant.weights import Weights
@@ -51,7 +54,7 @@ def failures(backend):
 @pytest.mark.parametrize("type_name", BLOCK_FORMATS)
 def test_tiles_use_the_integer_dot_product_and_call_nothing(name, type_name):
     isa = ISAS[name]
-    module = compiler.kernel_module(isa, variants_of(isa, type_name)[0].kernel)
+    module = variants_of(isa, type_name)[0].kernel.module(isa)
     assembly = compiler.target_machine(isa).emit_assembly(module)
     assert DOT[name] in assembly
     assert not any(line.split()[0] in ("callq", "bl", "blr") for line in assembly.splitlines() if line.strip())
@@ -72,11 +75,11 @@ def test_avx512s_layouts_pass_the_selftest_on_any_cpu(monkeypatch):
 @pytest.mark.parametrize("type_name", FAST_TYPES)
 def test_every_variant_gives_the_same_bits(backend, type_name):
     variants = backend.variants(type_name)
-    program = probes.probe(variants[0].kernel)
-    tokens = [index % probes.TOKENS for index in range(141)]
+    program = ops.Program(probe_of_type(type_name, Samples()))
+    tokens = [index % Samples.TOKENS for index in range(141)]
     results = []
     for variant in variants:
-        engine = backend.bind(program, len(tokens), force=variant, poison=True)
+        engine = backend.bind_trial(program, len(tokens), force=variant)
         results.append(engine.step([Span(engine.new_state(), 0, tokens, len(tokens))]))
     assert np.isfinite(results[0]).all() and results[0].any()
     assert all(np.array_equal(result, results[0]) for result in results[1:])
@@ -92,7 +95,7 @@ def test_the_cache_rounds_to_f16_as_numpy_does(backend):
     )
     value = ops.Embed(Weights.from_floats(values))
     zero = ops.Affine(value, 0)
-    engine = backend.bind(ops.Program(ops.Attention(zero, ops.Remember(zero, value, len(values)), 1)), 1)
+    engine = backend.bind(ops.Program(ops.Attention(zero, ops.KVCache(zero, value, len(values)), 1)), 1)
     actual = engine.step([Span(engine.new_state(), 0, [0], 1)])[0]
     assert np.array_equal(actual, values.clip(-65504, 65504).astype(np.float16))
 

@@ -5,12 +5,16 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
-from minillm.backends.cpu import CpuBackend, compiler, probes
-from minillm.backends.cpu.isa import choose_isa
-from minillm.backends.cpu.library import Library, open_library
+from minillm.backends.cpu.backend import CpuBackend
+from minillm.backends.cpu.codegen.isa import choose_isa
+from minillm.backends.cpu.codegen.library import Library, open_library
+from minillm.backends.cpu.ops.matmul import probe_of_type
+from minillm.backends.harness import Samples, beside_reference
 from minillm.errors import BackendError
+from minillm.program import Program
 from tests.models import tiny_model
 from tests.selftest.cpu_faults import plant_nan_dequantiser, plant_unwritten_rows
 
@@ -48,12 +52,6 @@ def test_first_runs_warm_runs_and_spoilt_caches_agree(tmp_path):
     assert finish(start(model, cache)) == (first[0], False), "the damage was repaired"
 
 
-def test_the_loops_need_nothing_from_numba_or_python():
-    module = compiler.loops_module(choose_isa())
-    undefined = [value.name for value in (*module.functions, *module.global_variables) if value.is_declaration]
-    assert [name for name in undefined if not name.startswith("llvm.")] == []
-
-
 def test_threads_that_open_a_cache_together_share_one_library(tmp_path, monkeypatch):
     monkeypatch.setenv("MINILLM_CACHE", str(tmp_path))
     with ThreadPoolExecutor(8) as pool:
@@ -74,15 +72,15 @@ def test_a_tile_that_leaves_rows_unwritten_is_never_picked_or_kept(monkeypatch, 
     backend = CpuBackend(2)
     wrong = next(variant.kernel for variant in backend.variants("F16") if "S" in variant.traits)
     with pytest.warns(UserWarning, match=f"{wrong.name} failed its check"):
-        engine = backend.bind(probes.probe(wrong), 512)
-    assert probes.agrees_with_reference(engine)
-    assert kept and wrong not in kept | engine.kernels
+        engine = backend.bind(Program(probe_of_type("F16", Samples())), 512)
+    np.testing.assert_allclose(*beside_reference(engine, [1, 18]), atol=0.01)
+    assert kept and wrong not in kept | engine.kernels.keys()
 
 
 def test_a_dequantiser_that_gives_nan_stops_the_model(monkeypatch, kept, tmp_path):
     from minillm import load
 
     plant_nan_dequantiser(monkeypatch, "Q5_1")
-    with pytest.warns(UserWarning), pytest.raises(BackendError, match="dequantise_Q5_1 computes wrongly"):
+    with pytest.warns(UserWarning), pytest.raises(BackendError, match="embed_Q5_1 computes wrongly"):
         load(tiny_model(tmp_path, type_name="Q5_1"), backend="cpu")
-    assert "dequantise_Q5_1" not in {kernel.name for kernel in kept}
+    assert "embed_embed_Q5_1" not in {kernel.name for kernel in kept}

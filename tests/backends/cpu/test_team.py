@@ -13,12 +13,14 @@ import pytest
 import minillm
 from minillm import program as ops
 from minillm.backends.base import Span
-from minillm.backends.cpu import CpuBackend, cores
-from minillm.backends.cpu.records import PAGE
+from minillm.backends.cpu.backend import CpuBackend
+from minillm.backends.cpu.native import cores
+from minillm.backends.cpu.step import PAGE
 from minillm.backends.reference import ReferenceBackend
 from minillm.errors import InputError
 from minillm.quant.random import random_weights
 from tests.models import tiny_model
+from tests.talk import runtime_of
 
 
 def run(backend, program, length, batch):
@@ -34,7 +36,7 @@ def source(width, seed):
 
 @pytest.mark.parametrize("window", [0, 5, PAGE + 40])
 def test_attention_over_many_pages_is_right_and_has_the_same_bits(window):
-    cache = ops.Remember(source(48, 1), source(48, 2), 24)
+    cache = ops.KVCache(source(48, 1), source(48, 2), 24)
     program, length = ops.Program(ops.Attention(source(240, 3), cache, 40, window)), 3 * PAGE + 9
     whole = run(CpuBackend(1), program, length, 500)
     np.testing.assert_allclose(whole, run(ReferenceBackend(), program, length, 500), atol=2e-6)
@@ -44,7 +46,7 @@ def test_attention_over_many_pages_is_right_and_has_the_same_bits(window):
 
 def test_a_short_wide_matrix_is_split_along_k_with_the_same_bits():
     program = ops.Program(ops.Matmul(source(2304, 1), random_weights("Q4_K", 16, 2304, np.random.default_rng(0))))
-    engine = CpuBackend(2).bind(program, 9, poison=True)
+    engine = CpuBackend(2).bind_trial(program, 9)
     result = engine.step([Span(engine.new_state(), 0, [index * 7 % 50 for index in range(9)], 9)])
     first, second, third, fourth = engine.partials()
     assert np.array_equal(first + second + third + fourth, result)
@@ -52,13 +54,14 @@ def test_a_short_wide_matrix_is_split_along_k_with_the_same_bits():
 
 
 def test_two_attentions_that_could_share_a_stage_do_not_mix():
-    cache = ops.Remember(source(32, 1), source(32, 2), 32)
+    cache = ops.KVCache(source(32, 1), source(32, 2), 32)
     program = ops.Program(ops.Add(*(ops.Attention(source(32, seed), cache, 20) for seed in (3, 4))))
     assert np.array_equal(run(CpuBackend(2), program, 900, 1), run(CpuBackend(1), program, 900, 300))
 
 
 def asleep(worker):
-    return "_alarm.get()" in inspect.getframeinfo(sys._current_frames()[worker.ident]).code_context[0]
+    frames = sys._current_frames()  # noqa: SLF001
+    return "_alarm.get()" in inspect.getframeinfo(frames[worker.ident]).code_context[0]
 
 
 def test_closing_a_model_ends_its_threads_and_unmaps_its_file(tmp_path):
@@ -68,7 +71,7 @@ def test_closing_a_model_ends_its_threads_and_unmaps_its_file(tmp_path):
         session.eval([1, 2])
         workers, mapping = (
             set(threading.enumerate()) - before,
-            weakref.ref(model._file.tensors["token_embd.weight"].mapping),
+            weakref.ref(runtime_of(model).file.gguf.tensors["token_embd.weight"].mapping),
         )
     gc.collect()
     assert len(workers) == 2 and not any(worker.is_alive() for worker in workers)
@@ -117,12 +120,12 @@ def test_absurd_thread_counts_are_refused():
         CpuBackend(10**6)
 
 
-def test_work_that_no_cache_needs_skips_the_rows_before_the_first_wanted():
+def test_work_that_no_cache_needs_skips_the_rows_before_the_first_output():
     x = source(32, 1)
-    mixed = ops.Attention(ops.Affine(x, 2), ops.Remember(x, x, 16), 1)
+    mixed = ops.Attention(ops.Affine(x, 2), ops.KVCache(x, x, 16), 1)
     program = ops.Program(ops.Matmul(mixed, random_weights("Q8_0", 40, 32, np.random.default_rng(0))))
-    engine, tokens = CpuBackend(2).bind(program, 30, poison=True), [index * 7 % 50 for index in range(30)]
-    spans = [Span(engine.new_state(), 0, tokens, wanted) for wanted in (0, 3, 1)]
+    engine, tokens = CpuBackend(2).bind_trial(program, 30), [index * 7 % 50 for index in range(30)]
+    spans = [Span(engine.new_state(), 0, tokens, outputs) for outputs in (0, 3, 1)]
     assert np.array_equal(engine.step(spans), run(CpuBackend(2), program, 30, 30)[[27, 28, 29, 29]])
-    written = np.isfinite(engine._plan.results[mixed].data.view(np.float32).reshape(engine.batch + 8, -1)[:90, 0])
+    written = np.isfinite(engine.plan.results[mixed].floats(1)[:90, 0])
     assert written.tolist() == [False] * 57 + [True] * 33

@@ -31,7 +31,8 @@ def error(actual, expected):
     return np.abs(actual - expected).max() / np.sqrt(np.mean(expected.astype(np.float64) ** 2))
 
 
-def error_against_reference(backend, output, steps, **options):
+def error_against_reference(backend, output, steps, force=None, trial=True):
     program = output if isinstance(output, ops.Program) else ops.Program(output)
     expected = run(ReferenceBackend().bind(program, sum(steps)), steps)
-    return error(run(backend.bind(program, sum(steps), **({"poison": True} | options)), steps), expected)
+    engine = backend.bind_trial(program, sum(steps), force) if trial else backend.bind(program, sum(steps))
+    return error(run(engine, steps), expected)

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from minillm.backends import list_devices, open_backend
+from minillm.backends import open_backend
 from minillm.errors import BackendError
 
 REQUIRED = os.environ.get("MINILLM_REQUIRE_VULKAN") == "1"
@@ -20,7 +20,9 @@ def unavailable(reason):
 
 def require_vulkan():
     try:
-        devices = list_devices()
+        from minillm.backends.vulkan import find_devices
+
+        devices = find_devices()
     except BackendError as error:
         unavailable(str(error))
     if all(device.lacks for device in devices):

@@ -38,6 +38,6 @@ def plant_nan_dequantiser(monkeypatch, folder, type_name):
 def _miscompile(monkeypatch, device_class, broken):
     from minillm.backends.vulkan import backend
 
-    create = device_class._create_pipeline
-    monkeypatch.setattr(device_class, "_create_pipeline", lambda self, kernel: create(self, broken(kernel)))
+    create = device_class.create_pipeline
+    monkeypatch.setattr(device_class, "create_pipeline", lambda self, kernel: create(self, broken(kernel)))
     monkeypatch.setattr(backend, "open_device", device_class)  # the shared device keeps its sound pipelines

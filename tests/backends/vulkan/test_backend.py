@@ -88,7 +88,8 @@ def test_a_machine_without_a_gpu_does_not_load_vulkan():
 )
 def test_missing_parts_are_named(vulkan, tmp_path, sabotage, message):
     code = (
-        f"{sabotage}\nfrom minillm import backends as b\nb._GPU_NODES = ['.']\nprint(b.real_gpus())\nb.list_devices()"
+        f"{sabotage}\nfrom minillm import backends as b\nb._GPU_NODES = ['.']\n"
+        "print(b.real_gpus())\nb.open_backend('vulkan')"
     )
     nothing = str(tmp_path / "no_driver.json")
     result = python(code, VK_DRIVER_FILES=nothing, VK_ICD_FILENAMES=nothing)
@@ -120,8 +121,8 @@ def test_driver_errors_are_explained(package, vulkan, monkeypatch, call, result,
 
 def test_a_cache_beyond_the_buffer_limit_is_explained(package):
     x = PROGRAM.ops[0]
-    program = ops.Program(ops.Attention(x, ops.Remember(x, x, 8), 1.0))
-    state = package.VulkanBackend(buffer_bytes=48 << 10).bind(program, 10_000, poison=True).new_state()
+    program = ops.Program(ops.Attention(x, ops.KVCache(x, x, 8), 1.0))
+    state = package.VulkanBackend(buffer_bytes=48 << 10).bind_trial(program, 10_000).new_state()
     with pytest.raises(BackendError, match="try a smaller context"):
         state.reserve(10_000)
 
@@ -145,7 +146,7 @@ def test_the_validation_layer_is_listening(package, vulkan):
     """Otherwise its silence in the other tests would mean nothing."""
     if not package.hardware.validating():
         unavailable("the validation layer is not installed")
-    vk, device = package.device.vk, vulkan._device.handle
+    vk, device = package.device.vk, vulkan.device.handle
     vk.vkDestroyFence(device, vk.vkCreateFence(device, vk.VkFenceCreateInfo(flags=2), None), None)  # no such flag
     assert "VkFenceCreateInfo-flags" in package.hardware.complaints.pop()
 
@@ -154,11 +155,11 @@ def test_the_validation_layer_is_listening(package, vulkan):
 def test_transfers_longer_than_the_staging_buffer(package, pinned):
     data = np.random.default_rng(0).random(12_000, np.float32)
     backend = package.VulkanBackend(buffer_bytes=48 << 10)
-    backend._device.staging = tuple(region.part(0, 10_000) for region in backend._device.staging)
+    backend.device.staging = tuple(region.part(0, 10_000) for region in backend.device.staging)
     try:
         np.testing.assert_array_equal(backend.round_trip(data, pinned)[0], data)
     finally:
-        del backend._device.staging
+        del backend.device.staging
 
 
 def test_timings_come_from_the_device(vulkan):

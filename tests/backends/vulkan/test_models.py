@@ -61,7 +61,7 @@ def test_a_long_step_is_submitted_in_pieces(package, vulkan, tmp_path, monkeypat
     monkeypatch.setattr(package.engine, "_SOFTWARE_SUBMISSION_WORK", 10**5)
     engine = vulkan.bind(program, 8)
     np.testing.assert_array_equal(run(engine, [8]), whole)
-    assert all(len(step.recordings) > 4 for step in engine._steps.values())
+    assert all(len(step.recordings) > 4 for step in engine.steps.values())
 
 
 def test_a_llama_layer_takes_six_barriers(package, tmp_path):
@@ -87,9 +87,9 @@ def test_a_lesser_device(package, tmp_path, monkeypatch):
     monkeypatch.setattr(package.dispatch.vk, "lib", Watched())
     program = tiny_program(tmp_path, "llama", hidden=200)
     assert max(weights.data.nbytes for weights in program.matrices) > limits["buffer_bytes"]
-    assert error_against_reference(vulkan, program, [20, 1], poison=False) <= ERROR
+    assert error_against_reference(vulkan, program, [20, 1], trial=False) <= ERROR
     assert np.max(grids) == limits["most_groups"]
-    for kernel in vulkan._device.pipelines:
+    for kernel in vulkan.device.pipelines:
         assert kernel.constants[0] <= limits["most_threads"]
     assert not any("L" in candidate.traits for candidate in vulkan.variants("F32"))
 

@@ -63,13 +63,13 @@ def test_row_operations(vulkan, rng, name):
     ],
 )
 def test_attention(vulkan, rng, heads, cache_heads, size, window, cap, steps):
-    cache = ops.Remember(halves(rng, cache_heads * size), halves(rng, cache_heads * size), size)
+    cache = ops.KVCache(halves(rng, cache_heads * size), halves(rng, cache_heads * size), size)
     output = ops.Attention(source(rng, heads * size), cache, size**-0.5, window, cap)
     assert error_against_reference(vulkan, output, steps) <= ERROR
 
 
 def test_layers_share_a_cache(vulkan, rng):
-    cache = ops.Remember(halves(rng, 8), halves(rng, 8), 8)
+    cache = ops.KVCache(halves(rng, 8), halves(rng, 8), 8)
     output = ops.Attention(ops.Attention(source(rng, 8), cache, 0.5), cache, 0.5, window=3)
     assert error_against_reference(vulkan, output, [6, 1]) <= ERROR
 
@@ -77,7 +77,7 @@ def test_layers_share_a_cache(vulkan, rng):
 def test_the_cache_rounds_to_nearest_and_saturates(vulkan):
     values = np.array([[1e5, -1e9, 1 + 3 * 2.0**-12, 1 + 2.0**-11, 1 + 3 * 2.0**-11, 0.1, -0.3, np.nan]])
     x, zeros = (ops.Embed(Weights.from_floats(table)) for table in (values, np.zeros((1, 8))))
-    program = ops.Program(ops.Attention(zeros, ops.Remember(zeros, x, 8), 1.0))
+    program = ops.Program(ops.Attention(zeros, ops.KVCache(zeros, x, 8), 1.0))
     np.testing.assert_array_equal(run(vulkan.bind(program, 1), [1]), values.clip(-65504, 65504).astype(np.float16))
 
 

@@ -79,7 +79,7 @@ def test_zeros_stay_zero_and_faults_stay_visible(vulkan, rng, name):
     table = np.zeros((3, 64), np.float32)
     table[1, 5], table[2, 5] = np.nan, np.inf
     program = ops.Program(ops.Matmul(ops.Embed(Weights.from_floats(table)), random_weights("Q4_0", 8, 64, rng)))
-    result = run(vulkan.bind(program, 3, force=named(vulkan, "Q4_0", name)), [3])
+    result = run(vulkan.bind_trial(program, 3, force=named(vulkan, "Q4_0", name)), [3])
     assert (result[0] == 0).all()
     assert not np.isfinite(result[1:]).any()
 
@@ -92,7 +92,7 @@ def test_other_types_take_the_general_route(vulkan, rng):
 def test_split_k_partials_are_the_slices_sums(vulkan, rng):
     x, weights = source(rng, 128, rows=1), random_weights("F16", 10, 128, rng)
     program = ops.Program(ops.Matmul(x, weights))
-    engine = vulkan.bind(program, 2, force=named(vulkan, "F16", "S_split4"), poison=True)
+    engine = vulkan.bind_trial(program, 2, force=named(vulkan, "F16", "S_split4"))
     run(engine, [2])
     terms = (weights.to_floats() * x.table.to_floats()).reshape(10, 4, 32)
     assert engine.partials() == pytest.approx(np.stack([terms.sum(axis=2).T] * 2, axis=1), abs=F16_ERROR)

@@ -29,7 +29,7 @@ readonly ARRAY(uvec2, 8, Addresses);
 struct Token {
     uint id;
     uint position;
-    uint wanted_row;  // entry i names the token that gives row i of the output
+    uint output_row;  // entry i names the token that gives row i of the output
     uint span_start;  // entry i names the first token of span i
 };
 readonly ARRAY(Token, 16, Tokens);

@@ -5,7 +5,7 @@
 layout(push_constant) uniform Arguments {
     uvec2 first_group;
     ConstFloats x, gate, bias, residual;
-    Tokens tokens;  // if present, only the wanted rows of x are taken
+    Tokens tokens;  // if present, only the output rows of x are taken
     Floats y;
     uint width, x_stride, gate_stride, residual_stride, y_stride, activation;
     float scale, cap;
@@ -14,7 +14,7 @@ layout(push_constant) uniform Arguments {
 void main() {
     uint column = GROUP.x * THREADS + THREAD, row = GROUP.y, x_row = row;
     if (column >= p.width) return;
-    if (PRESENT(p.tokens)) x_row = p.tokens.at[row].wanted_row;
+    if (PRESENT(p.tokens)) x_row = p.tokens.at[row].output_row;
     float y = p.x.at[x_row * p.x_stride + column] * p.scale;
     if (PRESENT(p.gate)) y *= activate(p.gate.at[row * p.gate_stride + column], p.activation);
     if (PRESENT(p.bias)) y += p.bias.at[column];

@@ -1,0 +1,23 @@
+"""Arm NEON with the dot product extension: Apple silicon, and most Arm cores since the Cortex-A55."""
+
+from minillm.backends.cpu.codegen.isa.portable import Isa
+from minillm.backends.cpu.codegen.vector import I32, Vector, constant, instruction
+
+
+class Neon(Isa):
+    name = "neon"
+    triple = "aarch64"
+    features = "+neon,+dotprod"
+    needs = "ASIMDDP"
+    register_class = "w"
+    native_floats = True
+    block_tiles = ((4, 1), (4, 2), (2, 4), (4, 4))
+    float_tiles = ((4, 1), (4, 2), (4, 3), (4, 4), (4, 6))
+
+    def dot(self, running: Vector | None, codes: Vector, activations: Vector) -> Vector:
+        # Unsigned codes are below 128, so they read the same as signed ones.
+        running = constant(0, I32, self.lanes) if running is None else running
+        return instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, running, codes, activations)
+
+    def look_up(self, table: Vector, codes: Vector) -> Vector:
+        return instruction("llvm.aarch64.neon.tbl1.v16i8", table.kind, table, codes)

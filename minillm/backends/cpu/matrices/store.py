@@ -1,0 +1,115 @@
+"""A program's matrices, packed for the tiles. Planning only asks for them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import reduce
+from itertools import product
+from operator import or_
+from typing import NamedTuple
+
+import numpy as np
+
+from minillm.backends.cpu.codegen import Isa, Kernel, Operand
+from minillm.backends.cpu.codegen.flow import Pointer, loop, strips
+from minillm.backends.cpu.codegen.vector import U16, U32, Int, Vector
+from minillm.backends.cpu.matrices.layout import EACH_BYTE, QUAD, SLICE, STREAMS, Block, layout_of
+from minillm.backends.cpu.memory import address, allocate
+from minillm.backends.cpu.native.team import Team
+from minillm.backends.cpu.schedule import for_rows
+from minillm.progress import track
+from minillm.quant.types import TYPES
+from minillm.quant.weights import Weights
+from minillm.rounding import round_up
+
+_PACKED_AT_ONCE = 16 << 20  # bytes; this much of the file is in memory beside its packed copy
+_STAGGER = 4096 // STREAMS  # bytes; an L1 cache's sets repeat every 4,096
+
+
+class Matrix(NamedTuple):
+    type: str
+    m: int
+    k: int
+    data: np.ndarray  # panel p is in part p % STREAMS; rows of zeros pad the last ones
+
+    @property
+    def blocks(self) -> int:
+        return self.k // TYPES[self.type].block_size
+
+
+def packed_size(isa: Isa, type_name: str, m: int, k: int) -> int:
+    """Each part is padded, so that the streams do not run through the same cache sets side by side."""
+    part = round_up(m, isa.row_multiple) * TYPES[type_name].row_bytes(k) // STREAMS
+    return STREAMS * (part + (_STAGGER - part) % (2 * _STAGGER))
+
+
+class WeightStore:
+    def __init__(self, team: Team, matrices: Sequence[Weights]) -> None:
+        """Pack matrices into one region, in the order given."""
+        self.isa = isa = team.library.isa
+        self.packed: dict[Weights, Matrix] = {}
+        sizes = {w: packed_size(isa, w.fast_type.name, w.rows, w.columns) for w in matrices}
+        region, waiting = allocate(sum(sizes.values()), dense=True), defaultdict[str, list](list)
+        slow = any(weights.type != weights.fast_type for weights in matrices)
+        for weights, size in track(list(sizes.items()), "Converting weights to Q8_0") if slow else sizes.items():
+            matrix = self.packed[weights] = Matrix(weights.fast_type.name, weights.rows, weights.columns, region[:size])
+            region = region[size:]
+            at_once = round_up(1 + _PACKED_AT_ONCE // weights.fast_type.row_bytes(weights.columns), isa.row_multiple)
+            for first in range(0, weights.rows, at_once):
+                waiting[matrix.type].append((weights.take(slice(first, first + at_once)).in_fast_type(), matrix, first))
+                if sum(piece.data.nbytes for piece, _, _ in waiting[matrix.type]) > _PACKED_AT_ONCE // 4:
+                    _pack_rows(team, waiting[matrix.type])
+        for pieces in filter(None, waiting.values()):
+            _pack_rows(team, pieces)
+
+
+def _pack_rows(team: Team, pieces: list[tuple[Weights, Matrix, int]]) -> None:
+    """Pieces of one type in one call, each from a row of its matrix on."""
+    lanes, padded, table = team.library.isa.lanes, [], []
+    for source, target, first_row in pieces:
+        padded.append(np.pad(source.data, ((0, -source.rows % lanes), (0, 0))) if source.rows % lanes else source.data)
+        panels, size = np.arange(len(padded[-1]) // lanes), lanes * source.data.shape[1]
+        place, stream = np.divmod(first_row // lanes + panels, STREAMS)
+        starts = address(target.data) + stream * (len(target.data) // STREAMS) + place * size
+        table.append([starts, address(padded[-1]) + panels * size, np.full(len(panels), target.blocks)])
+    out, rows, blocks = (Operand(0, 1, np.concatenate(column)) for column in zip(*table, strict=True))
+    for_rows(team, sum(map(len, padded)) // lanes, Kernel(pack, (target.type,)), out=out, rows=rows, blocks=blocks)
+    while pieces:
+        pieces.pop()[0].release()
+
+
+def pack(isa: Isa, type_name: str, *, out: Pointer, rows: Pointer, blocks: Int) -> None:
+    """Interleave `lanes` rows of a file's tensor into one panel."""
+    layout = layout_of(isa, type_name)
+    starts = [rows + blocks * (lane * layout.block_bytes) for lane in range(isa.lanes)]
+
+    def transpose(target: Pointer, at: Int | int, size: int, count: int) -> None:
+        target.store(_interleaved([(start + at).load(U32 if size == 4 else U16, count) for start in starts]))
+
+    if layout.block_size == 1:
+        for first, count in strips(blocks, 16 // layout.block_bytes):
+            transpose(out + first * layout.panel_block_bytes, first * layout.block_bytes, layout.block_bytes, count)
+        return
+    in_fours = layout.slices * layout.slice_bytes // 16 * 16  # bytes of codes that can go four words at a time
+    for block in loop(blocks):
+        packed, source = out + block * layout.panel_block_bytes, block * layout.block_bytes
+        for at in loop(in_fours, 16):
+            transpose(packed + layout.packed_at(layout.codes_at) + at * isa.lanes, source + layout.codes_at + at, 4, 4)
+        for offset, size in layout.units.items():
+            if not 0 <= offset - layout.codes_at < in_fours:
+                transpose(packed + layout.packed_at(offset), source + offset, size, 1)
+        _rearrange_codes(Block(layout, packed, isa.lanes))
+
+
+def _interleaved(runs: list[Vector]) -> Vector:
+    return runs[0] if len(runs) == 1 else _interleaved(runs[::2]).interleave(_interleaved(runs[1::2]))
+
+
+def _rearrange_codes(block: Block) -> None:
+    layout = block.layout
+    words: dict[tuple[int, int], list[Vector]] = defaultdict(list)
+    for index, (quad, pieces) in product(range(layout.slices), enumerate(layout.quad_pieces)):
+        codes = block.quad(layout.form.codes, index * SLICE // QUAD + quad).view(U32)
+        for word, shift, width, to_bit in pieces:
+            words[index, word].append((codes << shift - to_bit) & (2**width - 1) * EACH_BYTE << shift)
+    for (index, word), parts in words.items():
+        (block.slice_at(index) + word * block.lanes).store(reduce(or_, parts))

@@ -1,0 +1,53 @@
+"""Operations on each value alone: Affine, Add, Gate and Softcap, and the copies Slice and OutputRows."""
+
+from minillm import program as ops
+from minillm.backends.cpu.codegen import Isa, Operand, maths
+from minillm.backends.cpu.codegen.flow import FloatPointer, strips
+from minillm.backends.cpu.codegen.vector import F32, Float, Int
+from minillm.backends.cpu.plan import Plan, as_floats
+from minillm.backends.cpu.work import Buffer
+from minillm.backends.harness import Samples
+
+
+def softcap(isa: Isa, *, out: FloatPointer, x: FloatPointer, width: Int, cap: Float) -> None:
+    for at in strips(width, isa.lanes):
+        out[at] = maths.tanh(isa, x[at] * (1 / cap)) * cap
+
+
+def gate(isa: Isa, activation: str, *, out: FloatPointer, gates: FloatPointer, x: FloatPointer, width: Int) -> None:
+    for at in strips(width, isa.lanes):
+        out[at] = maths.activate(isa, activation, gates[at]) * x[at]
+
+
+def scale(isa: Isa, *, out: FloatPointer, x: FloatPointer, width: Int, factor: Float) -> None:
+    for at in strips(width, isa.lanes):
+        out[at] = x[at] * factor
+
+
+def add(isa: Isa, *, out: FloatPointer, x: FloatPointer, y: FloatPointer, width: Int, factor: Float) -> None:
+    for at in strips(width, isa.lanes):
+        out[at] = isa.fma(x[at], factor, y[at])
+
+
+def lower(plan: Plan, op: ops.Op, x: Buffer, y: Buffer | None = None) -> Buffer:
+    match op:
+        case ops.Affine() if op.bias is not None:
+            return plan.by_row(op, add, x=x, y=as_floats(op.bias), factor=op.scale)
+        case ops.Affine():
+            return plan.by_row(op, scale, x=x, factor=op.scale)
+        case ops.Gate():
+            return plan.by_row(op, gate, op.activation, gates=x, x=y)
+        case ops.Softcap():
+            return plan.by_row(op, softcap, x=x, cap=op.cap)
+        case ops.Slice():
+            return plan.by_row(op, scale, x=Operand(x, x.stride, offset=op.start * F32.size), factor=1)
+        case ops.OutputRows():
+            return plan.by_row(op, scale, x=Operand(x, x.stride, plan.step.output_sources), factor=1)
+    return plan.by_row(op, add, x=x, y=y, factor=1)
+
+
+def probe(op: ops.Op, samples: Samples) -> ops.Op:
+    if isinstance(op, ops.Gate):
+        return ops.Gate(ops.Affine(samples.rows(), 4), samples.rows(), op.activation)
+    x = ops.Affine(ops.Affine(samples.rows(), 0.7), 0.3, samples.floats(140))
+    return ops.Softcap(x, 0.7) if isinstance(op, ops.Softcap) else x

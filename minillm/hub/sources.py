@@ -1,0 +1,149 @@
+"""Turns what a user calls a model (a file, a folder or a Hugging Face name) into a local GGUF file."""
+
+import os
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from minillm.errors import ModelError
+from minillm.files.gguf import shard_names
+from minillm.hub.checkpoint import read_json, weight_files
+from minillm.hub.conversions import CONVERTED_TYPES, converted, converted_type
+from minillm.hub.repository import Repository, UnreachableError
+
+DEFAULT_QUANTS = ("Q4_K_M", "Q4_0", "Q8_0")  # in order of preference
+_HUB_NAME = re.compile(
+    r"(?P<host>(https?://)?(hf|huggingface)\.co/)?(?P<repository>\w[\w.-]*/\w[\w.-]*)/?(:(?P<quant>.+))?", re.ASCII
+)
+_FILE_LINK = re.compile(  # as a browser shows it, or the page's download button gives it
+    r"(https://(?:hf|huggingface)\.co/[^/]+/[^/]+)/(?:blob|resolve)/main/([^?]+\.gguf)(?:\?download=true)?"
+)
+_NOT_MODELS = re.compile(r"mmproj|imatrix\.gguf$|(^|/)(imatrix|\.)", re.IGNORECASE)
+_SETTINGS_FILES = """config.json generation_config.json tokenizer_config.json special_tokens_map.json added_tokens.json
+    chat_template.jinja tokenizer.model tokenizer.json model.safetensors.index.json"""
+
+
+def resolve(source: str | os.PathLike[str]) -> Path:
+    """Download and convert as needed. What is already cached is used without the network."""
+    path, name, quant = locate(source)
+    return converted(path, quant, name) if path.is_dir() else path
+
+
+def locate(source: str | os.PathLike[str], *, safetensors: bool = False) -> tuple[Path, str, str | None]:
+    """A GGUF file or a safetensors folder, the model's name, and the quant asked for. `safetensors` prefers those."""
+    text = os.fspath(source)
+    if not text:
+        raise ModelError("the model's name is empty")
+    stem, _, quant = text.rpartition(":")
+    path = Path(os.path.expanduser(text))
+    if path.suffix == ".safetensors" and path.exists() and path.with_name("config.json").exists():
+        path = path.parent
+    if path.is_dir():
+        return _in_folder(path, None, safetensors)
+    if path.exists():
+        return path, path.stem, None
+    if stem and os.path.isdir(folder := os.path.expanduser(stem)):
+        return _in_folder(Path(folder), quant, safetensors)
+    link = _FILE_LINK.fullmatch(text)
+    named = _HUB_NAME.fullmatch(link.expand(r"\1:\2") if link else text) if isinstance(source, str) else None
+    if not named or (named["repository"].lower().endswith(".gguf") and not named["host"]):
+        raise ModelError(
+            f"{text} does not exist; give a GGUF file, a model folder, or a Hugging Face user/repo[:QUANT]"
+        )
+    return _on_hub(Repository(named["repository"]), named["quant"], safetensors), named["repository"], named["quant"]
+
+
+def _in_folder(folder: Path, quant: str | None, safetensors: bool) -> tuple[Path, str, str | None]:
+    name = folder.resolve().name
+    files = [path.name for path in folder.iterdir()]
+    models = _gguf_models(files)
+    has_safetensors = "config.json" in files and any(file.endswith(".safetensors") for file in files)
+    if has_safetensors and (safetensors or not quant or not _matching(models, quant)):
+        return folder, name, quant
+    return folder / _choose(models, quant, str(folder)), name, quant
+
+
+def _on_hub(repository: Repository, quant: str | None, safetensors: bool) -> Path:
+    if cached := _in_cache(repository, quant or repository.default_file or DEFAULT_QUANTS[0], quant, safetensors):
+        return cached
+    try:
+        sizes = repository.list_files()
+    except UnreachableError:
+        # Another quant than the default will do only when the hub cannot be asked.
+        for snapshot in [] if quant or safetensors else repository.snapshots():
+            with suppress(ModelError):
+                return snapshot / _choose(_whole_models(snapshot), None, repository.name)
+        raise
+    models = _gguf_models(sizes)
+    has_safetensors = "model.safetensors" in sizes or "model.safetensors.index.json" in sizes
+    if safetensors and not has_safetensors:
+        raise ModelError(f"{repository.name} has no safetensors weights to convert; a GGUF repository runs as it is")
+    if has_safetensors and (
+        safetensors or not models or (quant and not _matching(models, quant) and _convertible(quant))
+    ):
+        converted_type(quant, repository.name)
+        return _download_safetensors(repository, sizes)
+    chosen = _choose(models, quant, repository.name)
+    snapshot = repository.download(shard_names(chosen), sizes)
+    if not quant:
+        repository.default_file = chosen
+    return snapshot / chosen
+
+
+def _in_cache(repository: Repository, wanted_gguf: str, quant: str | None, safetensors: bool) -> Path | None:
+    for snapshot in repository.snapshots():
+        if not safetensors and len(matches := _matching(_whole_models(snapshot), wanted_gguf)) == 1:
+            return snapshot / matches[0]
+        # Weights are downloaded last, so with them the folder is complete.
+        has_tokenizer = any((snapshot / name).exists() for name in ("tokenizer.json", "tokenizer.model"))
+        needed = [snapshot / "config.json", *weight_files(snapshot)]
+        if has_tokenizer and all(path.exists() for path in needed) and (not quant or _convertible(quant)):
+            return snapshot
+    return None
+
+
+def _download_safetensors(repository: Repository, sizes: dict[str, int]) -> Path:
+    from minillm.hub.convert import check_config
+
+    check_config(read_json(repository.download(["config.json"], sizes) / "config.json"), repository.name)
+    snapshot = repository.download([name for name in _SETTINGS_FILES.split() if name in sizes], sizes)
+    return repository.download([path.name for path in weight_files(snapshot)], sizes)
+
+
+def _convertible(quant: str) -> bool:
+    return quant.upper() in CONVERTED_TYPES
+
+
+def _gguf_models(files: Collection[str]) -> list[str]:
+    """The first file of each model."""
+    return sorted(
+        {shard_names(name)[0] for name in files if name.lower().endswith(".gguf") and not _NOT_MODELS.search(name)}
+    )
+
+
+def _whole_models(snapshot: Path) -> list[str]:
+    models = _gguf_models([path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")])
+    return [model for model in models if all((snapshot / name).exists() for name in shard_names(model))]
+
+
+def _matching(models: list[str], quant: str) -> list[str]:
+    """Q4_0 is not Q4_0_4_4, nor F16 BF16. Where several names hold the quant, one that ends with it is meant."""
+    word = rf"(?i)(?<![a-z0-9]){re.escape(quant)}"
+    for pattern in (rf"(?i)^{re.escape(quant)}$", rf"{word}(-\d+-of-\d+)?\.gguf$", rf"{word}([-./]|$)"):
+        if matches := [model for model in models if re.search(pattern, model)]:
+            return matches
+    return []
+
+
+def _choose(models: list[str], quant: str | None, source: str) -> str:
+    if not models:
+        raise ModelError(f"{source} holds neither a GGUF model nor safetensors weights with a config.json")
+    preferred = (found for wanted in ([quant] if quant else DEFAULT_QUANTS) if (found := _matching(models, wanted)))
+    matches = next(preferred, [] if quant else models)
+    if len(matches) == 1:
+        return matches[0]
+    problem = "several models that fit" if matches else f"no {quant} model"
+    listed = matches or models
+    choices = ", ".join(listed[:30]) + (", ..." if listed[30:] else "")
+    raise ModelError(f"{source} has {problem}; add :QUANT or :FILE to choose among {choices}")

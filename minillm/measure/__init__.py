@@ -1,0 +1,1 @@
+"""What the measuring commands compute: speed, perplexity, tuning and a file's summary."""

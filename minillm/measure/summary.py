@@ -1,0 +1,85 @@
+"""What a GGUF file holds, how much memory it needs, and whether minillm can run it. No weights are read."""
+
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+
+from minillm import program as ops
+from minillm.errors import MinillmError, ModelError
+from minillm.files.gguf import GgufFile, Tensor
+from minillm.quant.formats import FAST_TYPES
+from minillm.quant.types import TYPES
+from minillm.runtime.model_file import ModelFile
+from minillm.text.template import ChatTemplate
+
+Facts = dict[str, Any]  # plain JSON
+
+_LISTED_ITEMS = 128  # a longer array is a vocabulary, and only its start is shown
+
+
+def summarise(file: GgufFile, context: int | None = None) -> Facts:
+    """Memory is counted for `context` tokens, by default the model's own context."""
+    tensors = list(file.tensors.values())
+    types = sorted({tensor.type.name for tensor in tensors})
+    return {
+        "path": str(file.path),
+        "version": file.version,
+        "architecture": _plain(file.metadata.get("general.architecture")),
+        "name": _plain(file.metadata.get("general.name")),
+        **_totals(tensors),
+        **_assess(file, context or 0),
+        "types": {name: _totals([tensor for tensor in tensors if tensor.type.name == name]) for name in types},
+        "metadata": {key: _plain(value) for key, value in file.metadata.items()},
+        "tensors": [{"name": t.name, "type": t.type.name, "shape": list(t.shape), "bytes": t.nbytes} for t in tensors],
+    }
+
+
+def _totals(tensors: list[Tensor]) -> Facts:
+    parameters = sum(tensor.size for tensor in tensors)
+    known = all(tensor.type.block_bytes for tensor in tensors)
+    size = sum(tensor.nbytes for tensor in tensors)
+    return {
+        "tensor_count": len(tensors),
+        "parameters": parameters,
+        "bytes": size if known else None,
+        "bits_per_weight": 8 * size / parameters if known and parameters else None,
+    }
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | np.ndarray):
+        shown = value[: _LISTED_ITEMS if len(value) <= _LISTED_ITEMS else 8]
+        items = [_plain(item) for item in (shown.tolist() if isinstance(shown, np.ndarray) else shown)]
+        return items if len(items) == len(value) else {"length": len(value), "first": items}
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _assess(gguf: GgufFile, context: int) -> Facts:
+    """Go through the steps of loading, and collect what they object to."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        file = ModelFile(gguf, context)
+    notes, problems = [str(warning.message) for warning in caught], list(map(str, file.problems))
+    try:
+        if hasattr(file, "chat_template"):
+            if not file.chat_template:
+                raise ModelError("it has no chat template, so it completes text")
+            ChatTemplate(file.chat_template, file.tokenizer).render([{"role": "user", "content": "Hello"}])
+    except MinillmError as error:
+        notes.append(str(error))
+    memory = _memory(file.program, gguf, file.context) if hasattr(file, "program") else None
+    return {"runnable": not problems, "problems": problems, "notes": notes, "memory": memory}
+
+
+def _memory(program: ops.Program, file: GgufFile, context: int) -> Facts:
+    """Bytes for the weights and for one sequence that fills the context."""
+    weights = sum(
+        t.nbytes if t.type.name in FAST_TYPES else TYPES["Q8_0"].row_bytes(t.size) for t in file.tensors.values()
+    )
+    halves = sum(2 * op.width * context for op in program.ops if isinstance(op, ops.KVCache))
+    floats = sum(math.prod(op.memory_shape) for op in program.ops if isinstance(op, ops.DeltaNet))
+    floats += sum(op.taps[1:].size for op in program.ops if isinstance(op, ops.ShortConv))
+    parts = {"weights": weights, "kv_cache": 2 * halves, "recurrent_state": 4 * floats}
+    return {"context": context, **parts, "total": sum(parts.values())}

@@ -1,0 +1,83 @@
+"""One answer in the making: it turns logits into tokens and text, and knows when to stop."""
+
+from collections import deque
+from typing import TYPE_CHECKING, Literal
+
+from minillm.quant.weights import Floats
+from minillm.runtime.sampling import Logprob, Sampler, logprob
+from minillm.runtime.sequence import check_finite
+from minillm.runtime.settings import Settings
+from minillm.text.stream import TextStream, is_tag
+from minillm.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from minillm.runtime.grammar import Constraint
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+class Request:
+    def __init__(
+        self, prompt: list[int], settings: Settings, tokenizer: Tokenizer, constraint: "Constraint | None"
+    ) -> None:
+        self.prompt_tokens = len(prompt)
+        self.cached_tokens = 0  # of the prompt, reused from earlier work
+        self.logprobs: list[Logprob] = []  # one for each token, if asked for
+        self.finish_reason: FinishReason | None = None
+        self.prompt_seconds = 0.0  # until the first token
+        self.generation_seconds = 0.0  # from then on
+
+        self.history = prompt  # and then the answer
+        self.settings = settings
+        self.tokenizer = tokenizer
+        self._stream = TextStream(tokenizer, settings.stop)
+        self._constraint = constraint
+        self._sampler = Sampler(settings, len(tokenizer))
+        self._pieces: list[str] = []
+        self.unread: deque[str] = deque()  # pieces of text that nobody has taken yet
+        self.error: Exception | None = None
+        if settings.max_tokens == 0:
+            self.finish_reason = "length"
+
+    @property
+    def text(self) -> str:
+        """The text so far."""
+        return "".join(self._pieces)
+
+    @property
+    def tokens(self) -> list[int]:
+        """The tokens so far, with the one that ended the turn if there was one."""
+        return self.history[self.prompt_tokens :]
+
+    @property
+    def room(self) -> int:
+        return self.settings.max_tokens - (len(self.history) - self.prompt_tokens)
+
+    def cancel(self, error: Exception | None = None) -> None:
+        """End it early, for the reason given. Any thread may call this."""
+        if not self.finish_reason:
+            self.error, self.finish_reason = error, "cancelled"
+
+    def choose(self, logits: Floats) -> int:
+        """Take the next token from its logits."""
+        check_finite(logits)
+        logits = logits[: len(self.tokenizer)]  # an output matrix may be padded
+        token = self._sampler.sample(self._constraint.mask(logits) if self._constraint else logits, self.history)
+        self.history.append(token)
+        if self.settings.logprobs is not None:
+            self.logprobs.append(logprob(logits, token, self.settings.logprobs))
+
+        ended = token in self.tokenizer.end_ids
+        if not ended:
+            self._emit(self._stream.push(token, special=is_tag(self.tokenizer, token)))
+            ended = self._stream.stopped or (self._constraint is not None and self._constraint.ends_with(token))
+        if ended or not self.room:
+            self._emit(self._stream.flush())
+            self._constraint = None  # a finished generation may be kept, and a parser is large
+            self.finish_reason = "stop" if ended or self._stream.stopped else "length"
+        return token
+
+    def _emit(self, text: str) -> None:
+        if text:
+            self._pieces.append(text)
+            self.unread.append(text)

@@ -1,0 +1,118 @@
+"""A loaded model. The Python interface, the commands and the server all start their requests here."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from minillm.backends import bind
+from minillm.errors import ContextError, InputError
+from minillm.files.gguf import read_gguf
+from minillm.hub.sources import resolve
+from minillm.runtime.model_file import ModelFile
+from minillm.runtime.request import Request
+from minillm.runtime.scheduler import Scheduler
+from minillm.runtime.sequence import Runner
+from minillm.runtime.settings import Settings, file_settings
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+    from minillm.text.template import ChatTemplate
+
+Source = str | os.PathLike[str]
+Count = int | None  # None for the default
+
+
+class Runtime:
+    def __init__(
+        self, source: Source, backend: str, threads: Count, context: Count, device: Count, template: str | None = None
+    ) -> None:
+        for name, value, least in (("threads", threads, 1), ("context", context, 0), ("device", device, 0)):
+            if value is not None and not (isinstance(value, int) and least <= value < 2**31):
+                raise InputError(f"{name} must be a whole number from {least} to {2**31 - 1}, not {value!r}")
+        if template is not None and not template.strip():
+            raise InputError("the chat template is empty")
+        self.file = file = ModelFile(read_gguf(resolve(source)), context, template)
+        if file.problems:
+            raise file.problems[0]
+        if file.context > (trained := file.spec.context):
+            warnings.warn(f"the model was trained on a context of {trained}; answers decay past it", stacklevel=4)
+        self.context, self.tokenizer, self.chat_template = file.context, file.tokenizer, file.chat_template
+        self.defaults = file_settings(file.gguf.metadata)
+        self.backend, engine = bind(file.program, self.context, backend, threads=threads, device=device)
+        self.runner = Runner(engine)
+        self.scheduler = Scheduler(self.runner, self.backend)
+
+    def close(self) -> None:
+        self.scheduler.clear()
+        self.runner.close()
+        self.backend.close()
+        vars(self).pop("file", None)  # Windows cannot delete or replace a file that is mapped
+
+    @cached_property
+    def template(self) -> "ChatTemplate":
+        from minillm.text.template import ChatTemplate
+
+        if self.chat_template is None:
+            raise InputError("the model has no chat template; give it one, or complete plain text instead")
+        return ChatTemplate(self.chat_template, self.tokenizer)
+
+    @cached_property
+    def _guide(self) -> "LLTokenizer":
+        from minillm.runtime.grammar import make_guide
+
+        return make_guide(self.tokenizer)
+
+    def encode(self, prompt: str | Sequence[int]) -> list[int]:
+        """Token ids, or text in which control tokens are parsed."""
+        if not isinstance(prompt, str):
+            return self.runner.check_tokens(prompt)
+        return self.tokenizer.encode(prompt, bos=True, special=True)
+
+    def reasoning(self, wish: bool | None, settings: Settings) -> bool | None:
+        """What to tell the template, for a wish that both it and the settings can honour."""
+        self.template.require(reasoning=wish)
+        return settings.allow_reasoning(wish)
+
+    def request(self, prompt: list[int], settings: Settings) -> Request:
+        """Nothing is computed until the scheduler steps it."""
+        room = self._room_after(prompt)
+        max_tokens = settings.max_tokens if 0 <= settings.max_tokens <= room else room
+        settings = replace(settings, max_tokens=max_tokens, logit_bias={**self.file.suppressed, **settings.logit_bias})
+        if not settings.constrained:
+            return Request(prompt, settings, self.tokenizer, None)
+        from minillm.runtime.grammar import Constraint
+
+        return Request(prompt, settings, self.tokenizer, Constraint(self._guide, settings))
+
+    def finish(self, prompts: list[list[int]], settings: Settings, parallel: int) -> list[Request]:
+        """Answer every prompt, with `parallel` of them sharing each step."""
+        if parallel < 1:
+            raise InputError(f"parallel must be at least 1, not {parallel}")
+        for prompt in prompts:  # a bad one is refused before any work is done
+            self._room_after(prompt)
+        started: list[Request] = []
+        running: list[Request] = []
+        while running or len(started) < len(prompts):
+            while len(running) < parallel and len(started) < len(prompts):
+                started.append(self.request(prompts[len(started)], settings))
+                running.append(started[-1])
+            self.scheduler.step(running)
+            if failed := next((request.error for request in running if request.error), None):
+                raise failed
+            running = [request for request in running if not request.finish_reason]
+        return started
+
+    def _room_after(self, prompt: list[int]) -> int:
+        if not prompt:
+            raise InputError("the prompt is empty")
+        room = self.runner.engine.context - len(prompt)
+        if room < 1:
+            raise ContextError(
+                f"the prompt has {len(prompt)} tokens, which leaves no room for an answer in a context of "
+                f"{self.context}; shorten it, or raise the context (-c)"
+            )
+        return room

@@ -1,0 +1,135 @@
+"""From a row of logits to a token: bias, penalties, top-k, top-p, min-p, temperature, then one random draw."""
+
+import math
+import random
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minillm.errors import InputError
+from minillm.quant.weights import Floats
+from minillm.runtime.settings import Settings
+
+Ids = NDArray[np.intp]
+_BLOCK = 1024
+
+
+class Logprob(NamedTuple):
+    """A token's log-probability under the model, before any sampling option changes it."""
+
+    token: int
+    logprob: float
+    top: dict[int, float]  # the likeliest tokens at this position, likeliest first
+
+
+def largest(logits: Floats, count: int) -> Ids:
+    """The ids of the largest logits, largest first. Ties go to the lower id."""
+    bounds = logits
+    if 4 * count <= _BLOCK <= len(logits):
+        # Folded into columns, the count-th largest column maximum has at least `count` logits at or above it, and
+        # few more. Two vector passes then replace a partition of the whole vocabulary.
+        bounds = logits[: len(logits) // _BLOCK * _BLOCK].reshape(-1, _BLOCK).max(axis=0)
+    rank = max(len(bounds) - count, 0)
+    floor = np.partition(bounds, rank)[rank]
+    ids = (logits >= floor if floor > -np.inf else logits > floor).nonzero()[0]
+    return ids[(-logits[ids]).argsort(kind="stable")[:count]]
+
+
+def log_softmax(logits: Floats) -> Floats:
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+
+def logprob(logits: Floats, token: int, alternatives: int) -> Logprob:
+    logs = log_softmax(logits)
+    top = largest(logits, alternatives).tolist() if alternatives else []
+    return Logprob(token, float(logs[token]), {other: float(logs[other]) for other in top})
+
+
+class Sampler:
+    """Draws one random number a token, so that a seed fixes the text however the logits were batched."""
+
+    def __init__(self, settings: Settings, vocabulary: int) -> None:
+        if not all(isinstance(token, int | np.integer) and 0 <= token < vocabulary for token in settings.logit_bias):
+            raise InputError(f"logit_bias takes token ids from 0 to {vocabulary - 1}")
+        self._settings = settings
+        self.random = random.Random(None if settings.seed == -1 else int(settings.seed) % 2**64)
+        self._biased = np.array(list(settings.logit_bias), np.intp)
+        self._biases = np.array(list(settings.logit_bias.values()), np.float32)
+        self._penalising = settings.repeat_last_n != 0 and bool(
+            settings.repeat_penalty != 1 or settings.presence_penalty or settings.frequency_penalty
+        )
+
+    def sample(self, logits: Floats, history: Sequence[int]) -> int:
+        settings = self._settings
+        if self._penalising or settings.logit_bias:
+            logits = self.adjust(logits, history)
+        if settings.temperature < 1e-6:
+            token = int(logits.argmax())
+        elif 0 < settings.top_k < len(logits):
+            token = self._draw_among_few(logits, largest(logits, settings.top_k))
+        else:
+            token = self._draw_among_all(logits)
+        if logits[token] == -np.inf:
+            raise InputError("logit_bias forbids every token that could come next")
+        return token
+
+    def adjust(self, logits: Floats, history: Sequence[int]) -> Floats:
+        settings, logits = self._settings, logits.copy()
+        logits[self._biased] += self._biases
+        if self._penalising:
+            counts = Counter(history[-settings.repeat_last_n :] if settings.repeat_last_n > 0 else history)
+            ids = np.fromiter(counts, np.intp)
+            seen = logits[ids]
+            seen = np.where(seen > 0, seen / settings.repeat_penalty, seen * settings.repeat_penalty)
+            times = np.fromiter(counts.values(), np.float32)
+            logits[ids] = seen - times * settings.frequency_penalty - settings.presence_penalty
+        return logits
+
+    def _draw_among_few(self, logits: Floats, ids: Ids) -> int:
+        """In plain Python: a step leaves the processor's caches cold, and then each NumPy call costs more than this."""
+        settings, values = self._settings, logits[ids].tolist()
+        if not values:
+            return 0  # forbidden, like all the rest
+        weights = [math.exp(value - values[0]) for value in values]  # the likeliest has weight 1
+        mass = list(accumulate(weights))
+        floor = max(settings.min_p, weights[bisect_left(mass, settings.top_p * mass[-1])])
+        kept = values[: sum(weight >= floor for weight in weights)]
+        ends = list(accumulate(math.exp((value - values[0]) / settings.temperature) for value in kept))
+        return ids.item(bisect_right(ends, self.random.random() * ends[-1]))
+
+    def _draw_among_all(self, logits: Floats) -> int:
+        settings, peak = self._settings, logits.max()
+        if peak == -np.inf:
+            return 0  # forbidden, like all the rest
+        shifted, ids = logits - peak, None
+        if settings.top_p < 1 or settings.min_p:
+            weights, floor = np.exp(shifted), settings.min_p
+            if settings.top_p < 1:
+                total = weights.sum()
+                # Tokens below an even share of the tail cannot be in the nucleus, so they need no sorting.
+                even_share = 0.99 * (1 - settings.top_p) * total / len(weights)
+                ranked = np.sort(weights[weights >= max(floor, even_share)])[::-1]
+                floor = ranked[min(ranked.cumsum().searchsorted(settings.top_p * total), len(ranked) - 1)]
+            ids = (weights >= floor).nonzero()[0]
+            shifted = shifted[ids]
+        index = _draw(np.exp(shifted / np.float32(settings.temperature)), self.random.random())
+        return index if ids is None else ids.item(index)
+
+
+def _draw(weights: Floats, uniform: float) -> int:
+    """The index whose share of the weights holds `uniform`, from [0, 1). A weight of zero is never drawn."""
+    if len(weights) <= _BLOCK:
+        ends = weights.cumsum(dtype=np.float64)
+        return int(ends.searchsorted(min(uniform, 1 - 1e-12) * ends[-1], side="right"))
+    # A running sum is serial and slow, so find the block first.
+    blocks = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)).astype(np.float64)
+    ends = blocks.cumsum()
+    block = int(ends.searchsorted(uniform * ends[-1], side="right"))
+    within = (uniform * ends[-1] - (ends[block - 1] if block else 0)) / blocks[block]
+    return block * _BLOCK + _draw(weights[block * _BLOCK : (block + 1) * _BLOCK], within)

@@ -1,0 +1,142 @@
+"""The generation loop. One step serves a single answer, a batch and the server alike."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from minillm.backends.base import Backend, Span
+from minillm.errors import MinillmError
+from minillm.quant.weights import Floats
+from minillm.runtime.request import Request
+from minillm.runtime.sequence import Runner, Sequence
+from minillm.runtime.speculation import PromptLookup
+
+
+@dataclass
+class _Seat:
+    """What a request holds while it runs."""
+
+    sequence: Sequence
+    lookup: PromptLookup | None
+    draft: list[int] = field(default_factory=list)
+
+
+class Scheduler:
+    def __init__(self, runner: Runner, backend: Backend) -> None:
+        self.capacity = 1  # sequences to keep for their prefixes
+        self._runner = runner
+        self.sequences: list[Sequence] = []  # least recently started first
+        self._seats: WeakKeyDictionary[Request, _Seat] = WeakKeyDictionary()  # dropping a request frees its seat
+        # A guess must leave the logits as they were, and a wrong one must be cheap to take back.
+        self._speculative = backend.name == "cpu" and not runner.recurrent
+        self.batch = runner.engine.batch
+
+    def stream(self, request: Request) -> Iterator[str]:
+        """A request's text, computed as it is asked for."""
+        while request.unread or not request.finish_reason:
+            if request.unread:
+                yield request.unread.popleft()
+            else:
+                self.step([request])
+        if request.error:
+            raise request.error
+
+    def step(self, requests: list[Request]) -> None:
+        """Advance the requests together, by one step of the engine. A fault of one ends that one alone."""
+        with self._runner.lock:
+            began = time.perf_counter()
+            try:
+                seated = [(each, self._seat(each)) for each in requests if not each.finish_reason]
+                # Another thread may have closed one meanwhile, and a later one taken its sequence.
+                work = self._plan([(each, seat) for each, seat in seated if not each.finish_reason])
+                if not work:
+                    return
+                logits = self._runner.step([(seat.sequence, span) for _, seat, span in work])
+                for request, seat, span in work:
+                    prompting = len(request.history) == request.prompt_tokens
+                    self._accept(request, seat, logits[: span.outputs])
+                    logits = logits[span.outputs :]
+                    if prompting:
+                        request.prompt_seconds += time.perf_counter() - began
+                    else:
+                        request.generation_seconds += time.perf_counter() - began
+            except BaseException as error:
+                for request in requests:  # each may be part of the way through a token
+                    request.cancel(error if isinstance(error, Exception) else None)
+                raise
+
+    def _plan(self, running: list[tuple[Request, _Seat]]) -> list[tuple[Request, _Seat, Span]]:
+        """Share out a step's tokens: first to answers under way, then to the shortest prompts."""
+        work, room = [], self.batch
+        for request, seat in sorted(running, key=lambda pair: pair[1].sequence.pending):
+            if room:
+                # In company a step has no idle arithmetic for guesses to use.
+                alone = len(running) == 1 and seat.sequence.pending == 1
+                seat.draft = seat.lookup.draft(min(room, request.room) - 1) if seat.lookup and alone else []
+                seat.sequence.tokens += seat.draft
+                span = seat.sequence.next_span(room, 1 + len(seat.draft))
+                work.append((request, seat, span))
+                room -= len(span.tokens)
+        return work
+
+    def _accept(self, request: Request, seat: _Seat, logits: Floats) -> None:
+        """Sample as plain decoding would. A row after the first is good only while the draft was what came."""
+        if not len(logits):
+            return
+        try:
+            for row, guess in zip(logits, [*seat.draft, None], strict=True):
+                token = request.choose(row)
+                if seat.lookup:
+                    seat.lookup.push(token)
+                if token != guess or request.finish_reason:
+                    break
+        except MinillmError as error:
+            request.cancel(error)
+            return
+        if seat.draft:
+            seat.sequence.rewind(len(request.history) - 1)
+        seat.sequence.tokens.append(token)
+
+    def _seat(self, request: Request) -> _Seat:
+        if request not in self._seats:
+            prompt = request.history
+            sequence = self._sequence_for(prompt, _snapshot_marks(request))
+            request.cached_tokens = sequence.computed
+            speculate = self._speculative and request.settings.speculate
+            self._seats[request] = _Seat(sequence, PromptLookup(prompt) if speculate else None)
+        return self._seats[request]
+
+    def _sequence_for(self, prompt: list[int], marks: list[int]) -> Sequence:
+        """A sequence that holds the prompt, starting from the longest prefix of it that any has computed."""
+        self._seats = WeakKeyDictionary({each: seat for each, seat in self._seats.items() if not each.finish_reason})
+        busy = [seat.sequence for seat in self._seats.values()]
+        idle = [sequence for sequence in self.sequences if sequence not in busy]
+        source = max(idle + busy, key=lambda sequence: sequence.reusable(prompt), default=None)
+        if source in idle and source.reusable(prompt) >= min(source.marks[-2:], default=0):
+            sequence = source  # it shares the last message, so this is the same conversation going on
+        elif idle and len(self.sequences) >= self.capacity:
+            sequence = idle[0]
+        else:
+            sequence = Sequence(self._runner)
+        sequence.start(prompt, source or sequence, marks)
+        others = [other for other in self.sequences if other is not sequence]
+        spare = [other for other in others if other in idle][: max(0, len(others) + 1 - self.capacity)]
+        self.sequences = [other for other in others if other not in spare] + [sequence]
+        return sequence
+
+    def clear(self) -> None:
+        with self._runner.lock:
+            self.sequences.clear()
+            self._seats.clear()
+
+
+def _snapshot_marks(request: Request) -> list[int]:
+    """Where a later prompt is likely to part from this one.
+
+    Another conversation parts after the first message, and a retry at the last token. The next turn parts after the
+    last message if the template rewrites the answer, as those that drop its reasoning do.
+    """
+    prompt, end_ids = request.history, request.tokenizer.end_ids
+    message_ends = [at + 1 for at, token in enumerate(prompt[:-1]) if at and token in end_ids]
+    return sorted({*message_ends[:1], *message_ends[-1:], len(prompt) - 1})
