@@ -9,6 +9,7 @@ from typing import Any
 from typing_extensions import Unpack
 
 from minillm.errors import InputError
+from minillm.program import CacheType
 from minillm.quant.weights import Floats
 from minillm.runtime.request import FinishReason, Request
 from minillm.runtime.runtime import Count, Runtime, Source
@@ -36,13 +37,14 @@ def load(
     context: int | None = None,
     device: int | None = None,
     chat_template: str | None = None,
+    cache_type: CacheType = "f16",
 ) -> "Model":
     """Load a GGUF file, a model folder, or a Hugging Face name (`user/repo[:QUANT]`).
 
     `context` is the most tokens in a sequence: by default the model's own up to 16,384, and with 0 all of it.
-    `chat_template` is Jinja source that replaces the file's.
+    `chat_template` is Jinja source that replaces the file's. `cache_type` "q8_0" halves the KV cache.
     """
-    return Model(source, backend, threads, context, device, chat_template)
+    return Model(source, backend, threads, context, device, chat_template, cache_type)
 
 
 class Session:
@@ -98,12 +100,19 @@ class Model:
     chat_template: str | None = _inner("chat_template")
 
     def __init__(
-        self, source: Source, backend: str, threads: Count, context: Count, device: Count, chat_template: str | None
+        self,
+        source: Source,
+        backend: str,
+        threads: Count,
+        context: Count,
+        device: Count,
+        chat_template: str | None,
+        cache_type: CacheType = "f16",
     ) -> None:
-        self._inner = Runtime(source, backend, threads, context, device, chat_template)
+        self._inner = Runtime(source, backend, threads, context, device, chat_template, cache_type)
         # A hub name means the same on another machine. A relative path does not even in another folder.
         source = os.path.abspath(source) if os.path.exists(source) else os.fspath(source)
-        self._arguments = (source, backend, threads, context, device, chat_template)
+        self._arguments = (source, backend, threads, context, device, chat_template, cache_type)
 
     def session(self) -> Session:
         """An empty sequence, for those who want logits."""

@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 from typing_extensions import dataclass_transform
 
 from minillm.errors import ModelError
+from minillm.quant.maths import cos_and_sin, log
 from minillm.quant.weights import Floats, Weights
 
 Activation = Literal["identity", "silu", "gelu", "sigmoid"]  # gelu is the tanh form
+CacheType = Literal["f16", "q8_0"]
 
 
 @dataclass_transform(eq_default=False)
@@ -131,9 +133,12 @@ class Rotation:
 
     def table(self, positions: NDArray[np.integer]) -> NDArray[np.float64]:
         """(positions, 2, pairs): the cosines and the sines, each times the magnitude."""
-        angles = positions[:, None] * np.array(self.frequencies)
-        magnitude = self.magnitude * (1 + self.growth * np.log1p(positions // self.growth_period))
-        return np.stack([np.cos(angles), np.sin(angles)], axis=1) * magnitude[:, None, None]
+        periods, which = np.unique(positions // self.growth_period * bool(self.growth), return_inverse=True)
+        magnitude = self.magnitude * (1 + self.growth * np.array([log(1 + count) for count in periods.tolist()]))
+        return (
+            np.stack(cos_and_sin(positions[:, None] * np.array(self.frequencies)), axis=1)
+            * magnitude[which, None, None]
+        )
 
 
 class Rope(Op):
@@ -147,11 +152,15 @@ class Rope(Op):
 
 
 class KVCache(Op):
-    """Append keys and values to a sequence's cache, as f16 that saturates. Only Attention can read the result."""
+    """Append keys and values to a sequence's cache, as f16 that saturates. Only Attention can read the result.
+
+    As q8_0, each 32 values of a head are then rounded to int8 codes that share a scale.
+    """
 
     keys: Op
     values: Op
     head_size: int
+    type: CacheType = "f16"
 
     def __post_init__(self) -> None:
         fits = self.head_size > 0 and self.keys.width == self.values.width and self.keys.width % self.head_size == 0
@@ -160,6 +169,11 @@ class KVCache(Op):
     @property
     def heads(self) -> int:
         return self.width // self.head_size
+
+    @property
+    def position_bytes(self) -> float:
+        """Of the keys and the values, as the type defines them. A backend's layout may take a few percent more."""
+        return 2 * self.width * (2 if self.type == "f16" else 34 / 32)
 
 
 class Attention(Op):
@@ -253,6 +267,13 @@ class Program:
             for source in op.inputs:
                 readers[source].append(op)
         return readers
+
+    @cached_property
+    def windows(self) -> dict[KVCache, int]:
+        """For each cache, how many positions its readers see; 0 for all."""
+        caches = (op for op in self.ops if isinstance(op, KVCache))
+        seen = {op: [each.window for each in self.readers[op] if isinstance(each, Attention)] for op in caches}
+        return {op: max(windows) if all(windows) else 0 for op, windows in seen.items()}
 
     @property
     def vocabulary(self) -> int:

@@ -108,12 +108,14 @@ def test_a_dropped_generation_frees_its_session(tmp_path):
         assert len(runtime_of(model).scheduler.sequences) == 1
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen35", "lfm2"])
 @pytest.mark.parametrize("temperature", [0, 0.5])
 @pytest.mark.parametrize("extra", [{}, {"repeat_penalty": 1.05}, {"max_tokens": 77}, {"grammar": "root ::= [a-c]{90}"}])
-def test_speculation_changes_the_steps_and_nothing_else(tmp_path, temperature, extra):
+def test_speculation_changes_the_steps_and_nothing_else(tmp_path, monkeypatch, family, temperature, extra):
     few = dict.fromkeys(range(512), -100.0) | {263: 0, 264: 0}  # so that the text repeats, but not always
     options = {"max_tokens": 150, "seed": 5, "temperature": temperature, "logit_bias": few, "logprobs": 0} | extra
-    with minillm.load(tiny_model(tmp_path), backend="cpu") as model:
+    monkeypatch.setattr("minillm.runtime.speculation._RECURRENT_MARGIN", 0)  # so that many guesses are wrong
+    with minillm.load(tiny_model(tmp_path, family), backend="cpu") as model:
         plain = finish(model.generate("ab", speculate=False, **options))
         steps = record_steps(model)
         fast = finish(model.generate("ab", **options))

@@ -1,6 +1,6 @@
 """How far minillm and llama.cpp each are from a GGUF file's own weights run in floating point.
 
-Run it from the checkout, with llama-cpp-python installed: python -m tools.accuracy MODEL... -f TEXT
+Run it from the checkout, with llama-cpp-python installed: python -m tools.accuracy MODEL... -f TEXT...
 
 The baseline is the reference backend: the gguf package's dequantised weights, in float64 arithmetic.
 """
@@ -38,28 +38,38 @@ def our_logits(program, tokens, backend, batch, threads):
     return logits
 
 
+def divergences(path, text, options):
+    """For each cache type, minillm's and llama.cpp's."""
+    file = read_gguf(path)
+    tokens = Tokenizer.from_metadata(file.metadata).encode(text, bos=True)[: options.tokens]
+    spec, batch, threads, found = read_spec(file), options.batch, options.threads, []
+    baseline = our_logits(build_program(spec, file, len(tokens)), tokens, "reference", len(tokens), threads)
+    for cache_type in options.cache_type:
+        ours = our_logits(build_program(spec, file, len(tokens), cache_type), tokens, options.backend, batch, threads)
+        theirs = peer_logits(path, tokens, len(tokens), batch, threads, cache_type)
+        found.append([mean_divergence(baseline, logits) for logits in (ours, theirs)])
+    return found
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="+", type=Path)
-    parser.add_argument("-f", "--file", required=True, type=Path, help="UTF-8 text")
+    parser.add_argument("-f", "--file", required=True, type=Path, nargs="+", help="UTF-8 texts")
+    parser.add_argument("--cache-type", default=["f16"], nargs="+", choices=["f16", "q8_0"], help="for both contenders")
     parser.add_argument("-n", "--tokens", type=int, default=512, help="how many of its tokens to use")
     parser.add_argument("-b", "--batch", type=int, default=512, help="tokens a step, for both contenders")
     parser.add_argument("-t", "--threads", type=int, default=1)
     parser.add_argument("--backend", choices=["cpu", "vulkan"], default="cpu")
     options = parser.parse_args()
-    text = options.file.read_text("utf-8-sig")
 
-    print("| File | Matrix types | minillm | llama.cpp | Ratio |\n|---|---|---|---|---|")
+    print("| File | Cache | minillm | llama.cpp | Ratio | Each text's ratio |\n|---|---|---|---|---|---|")
     for path in options.models:
-        file = read_gguf(path)
-        tokenizer = Tokenizer.from_metadata(file.metadata)
-        tokens = tokenizer.encode(text, bos=tokenizer.add_bos)[: options.tokens]
-        program = build_program(read_spec(file), file, len(tokens))
-        baseline = our_logits(program, tokens, "reference", len(tokens), options.threads)
-        ours = mean_divergence(baseline, our_logits(program, tokens, options.backend, options.batch, options.threads))
-        theirs = mean_divergence(baseline, peer_logits(path, tokens, len(tokens), options.batch, options.threads))
-        types = ", ".join(sorted({weights.type.name for weights in program.matrices}))
-        print(f"| {path.stem} | {types} | {ours:.2e} | {theirs:.2e} | {ours / theirs:.2f} |", flush=True)
+        by_text = np.array([divergences(path, text.read_text("utf-8-sig"), options) for text in options.file])
+        for cache_type, pairs in zip(options.cache_type, by_text.transpose(1, 0, 2), strict=True):
+            (ours, theirs), each = pairs.mean(axis=0), ", ".join(f"{a / b:.2f}" for a, b in pairs)
+            print(
+                f"| {path.stem} | {cache_type} | {ours:.2e} | {theirs:.2e} | {ours / theirs:.2f} | {each} |", flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -6,12 +6,14 @@ import numpy as np
 VERSION = f"llama-cpp-python {llama_cpp.__version__}"
 
 
-def peer_logits(path, tokens, context, batch=512, threads=1):
+def peer_logits(path, tokens, context, batch=512, threads=1, cache_type="f16"):
     """Every token's logits, in steps of `batch` tokens."""
     # The binding's YaRN defaults would replace the file's own values; negative ones leave those alone.
     yarn = {"yarn_attn_factor": -1.0, "yarn_beta_fast": -1.0, "yarn_beta_slow": -1.0}
-    team = {"n_threads": threads, "n_threads_batch": threads}
-    model = llama_cpp.Llama(str(path), n_ctx=context, logits_all=True, verbose=False, **team, **yarn)
+    options = {"n_threads": threads, "n_threads_batch": threads}
+    eight_bits = {"type_k": llama_cpp.GGML_TYPE_Q8_0, "type_v": llama_cpp.GGML_TYPE_Q8_0, "flash_attn": True}
+    options |= eight_bits if cache_type == "q8_0" else {}
+    model = llama_cpp.Llama(str(path), n_ctx=context, logits_all=True, verbose=False, **options, **yarn)
     for at in range(0, len(tokens), batch):
         model.eval(tokens[at : at + batch])
     logits = np.array(model.scores[: len(tokens)])

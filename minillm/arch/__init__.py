@@ -11,7 +11,7 @@ from minillm.arch.parameters import FileTensors, Outlines, Parameters, TensorSha
 from minillm.arch.spec import ModelSpec
 from minillm.errors import ModelError
 from minillm.files.gguf import GgufFile
-from minillm.program import Program
+from minillm.program import CacheType, Program
 
 __all__ = ["FAMILIES", "ModelSpec", "build_program", "read_spec", "tensor_shapes"]
 
@@ -27,10 +27,12 @@ def read_spec(file: GgufFile) -> ModelSpec:
     return replace(spec, vocabulary=embedding.shape[1] if embedding and len(embedding.shape) > 1 else 1)
 
 
-def build_program(spec: ModelSpec, file: GgufFile, context: int | None = None) -> Program:
+def build_program(
+    spec: ModelSpec, file: GgufFile, context: int | None = None, cache_type: CacheType = "f16"
+) -> Program:
     """Checks each tensor as the decoder asks for it. `context` chooses between long and short RoPE factors."""
     tensors = FileTensors(file)
-    program = Decoder(spec, Parameters(tensors, spec.epsilon), context or spec.context).forward()
+    program = Decoder(spec, Parameters(tensors, spec.epsilon), context or spec.context, cache_type).forward()
     # Draft layers cannot change the output, nor can scales for rounding activations.
     drafts = tuple(f"blk.{len(spec.layers) + i}." for i in range(spec.draft_layers))
     spare = (name for name in file.tensors if name not in tensors.taken)

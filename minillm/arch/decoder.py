@@ -16,8 +16,8 @@ from minillm.program import Op, Program
 
 
 class Decoder:
-    def __init__(self, spec: ModelSpec, model: Parameters, context: int) -> None:
-        self.spec, self.model, self.context = spec, model, context
+    def __init__(self, spec: ModelSpec, model: Parameters, context: int, cache_type: ops.CacheType = "f16") -> None:
+        self.spec, self.model, self.context, self.cache_type = spec, model, context, cache_type
         self._caches: dict[int, ops.KVCache] = {}  # by layer
         self._rotations: dict[RopeSpec, ops.Rotation] = {}
 
@@ -92,7 +92,7 @@ class Decoder:
             values = linears["attn_v"](x) if "attn_v" in linears else keys
             if spec.value_norm:
                 values = ops.Norm(values, np.ones(size, np.float32), block.epsilon)
-            self._caches[index] = ops.KVCache(place(keys, "attn_k_norm", grows=False), values, size)
+            self._caches[index] = ops.KVCache(place(keys, "attn_k_norm", grows=False), values, size, self.cache_type)
         elif spec.head_norms:
             block.optional("attn_k_norm.weight", size)
         cache = self._caches[index if spec.borrows is None else spec.borrows]

@@ -1,6 +1,5 @@
 """An architecture's metadata keys, read with bounds, and the parts of a ModelSpec that all families share."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 from minillm.arch.spec import AttentionSpec, LayerSpec, Mixer, ModelSpec, RopeSpec
 from minillm.errors import ModelError
 from minillm.files.metadata import Metadata
+from minillm.quant.maths import log
 
 # Far above any real model. Widths are bounded again by the tensors, which must lie inside the file.
 MAX_LAYERS = 1024
@@ -108,7 +108,7 @@ class Keys:
         if kind != "yarn":
             return rope
         # YaRN sharpens attention to make up for the stretch. A file's log multiplier takes some of that back.
-        sharpening = 0.1 * math.log(max(rope.stretch, 1))
+        sharpening = 0.1 * log(max(rope.stretch, 1))
         magnitude = (1 + sharpening) / (1 + sharpening * self.number("rope.scaling.yarn_log_multiplier", 0.0))
         fast = self.number("rope.scaling.yarn_beta_fast", 32.0, least=TINY)
         slow = self.number("rope.scaling.yarn_beta_slow", 1.0, least=TINY)

@@ -7,6 +7,7 @@ import numpy as np
 from minillm.arch.spec import RopeSpec
 from minillm.errors import ModelError
 from minillm.program import Rotation
+from minillm.quant.maths import log, powers
 from minillm.quant.weights import Floats
 
 _MAX_FREQUENCY = 1e6  # radians a position; real models stay near or below 1
@@ -30,7 +31,7 @@ def _rotation(rope: RopeSpec, divisors: Floats | None) -> Rotation:
         first, last = max(math.floor(fast), 0), min(math.ceil(slow), rope.size - 1)
         stretched = np.clip((pairs - first) / max(last - first, 0.001), 0, 1)
     with np.errstate(all="ignore"):
-        frequencies = rope.base ** (-2 * pairs / rope.size) * (stretched / rope.stretch + 1 - stretched)
+        frequencies = powers(rope.base, -2 * pairs / rope.size) * (stretched / rope.stretch + 1 - stretched)
         frequencies /= 1 if divisors is None else divisors
     if not (np.abs(frequencies) < _MAX_FREQUENCY).all():
         raise ModelError("the model's RoPE factors are zero or not numbers; the file is damaged")
@@ -39,4 +40,4 @@ def _rotation(rope: RopeSpec, divisors: Floats | None) -> Rotation:
 
 def _pair_that_turns(rope: RopeSpec, turns: float) -> float:
     """The index of the pair that makes this many full turns over the original context."""
-    return rope.size / 2 * math.log(rope.original_context / (2 * math.pi * turns), rope.base)
+    return rope.size / 2 * log(rope.original_context / (2 * math.pi * turns)) / log(rope.base)

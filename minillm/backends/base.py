@@ -9,13 +9,23 @@ from minillm.picker.cost import Candidate, Shape
 from minillm.program import Program
 from minillm.quant.weights import Floats
 
+REWIND = 256
+
 
 class State(ABC):
     """One sequence's KV cache and recurrent memory. It grows with use, and is freed when dropped.
 
     The caller tracks the length. The KV cache is rewound by starting a span at an earlier position. Recurrent memory
     is rewound by `restore`, or by starting a span at position 0.
+
+    A sliding-window layer keeps only what is needed to go back REWIND positions, or to about a `pinned` one.
     """
+
+    pinned: Sequence[int] = ()
+
+    def resumable(self, length: int) -> int:
+        """The latest position, up to `length`, at which a span can still start."""
+        return length
 
     @abstractmethod
     def snapshot(self) -> Any:
@@ -113,6 +123,7 @@ class KernelBackend(Backend):
     family: str  # names the shipped profile: an instruction set, or a class of GPU
     hardware: str  # names the user's profile: the exact processor or device
     workers: int  # tiles that can run at once: threads, or workgroups
+    attention_rounding = 0.0  # the most that a softmax weight errs, as a share of its page's, if they become integers
 
     @abstractmethod
     def bind_trial(self, program: Program, context: int, force: Candidate | None = None) -> TrialEngine:

@@ -26,8 +26,8 @@ class Samples:
 
     TOKENS = 19
 
-    def __init__(self) -> None:
-        self.rng = np.random.default_rng(0)
+    def __init__(self, rng: "np.random.Generator | None" = None) -> None:
+        self.rng = rng or np.random.default_rng(0)
 
     def floats(self, *shape: int) -> Floats:
         return self.rng.standard_normal(shape, np.float32)
@@ -35,8 +35,14 @@ class Samples:
     def rows(self, width: int = 140) -> Op:
         return given(self.floats(self.TOKENS, width))
 
+    def exact_heads(self, heads: int, size: int, tokens: int = TOKENS) -> Op:
+        """Within [-1, 1], and held exactly by every type of cache."""
+        codes = self.rng.integers(-127, 128, (tokens, heads, size))
+        codes[..., ::32] = self.rng.choice([-127, 127], codes[..., ::32].shape)
+        return given(codes.reshape(tokens, -1) / 128)
 
-def uniform(rng: np.random.Generator, *shape: int, limit: float = 1.0) -> Floats:
+
+def uniform(rng: "np.random.Generator", *shape: int, limit: float = 1.0) -> Floats:
     return (2 * rng.random(shape, np.float32) - 1) * np.float32(limit)
 
 

@@ -46,11 +46,15 @@ class ReferenceEngine(Engine):
     def __init__(self, program: Program, context: int) -> None:
         super().__init__(program, context, batch=512)
         self._matrices = {weights: weights.to_floats() for weights in program.matrices}
+        tables = [op.table for op in program.ops if isinstance(op, ops.Embed)]
+        self._files = {weights.mapping for weights in (*tables, *program.matrices) if weights.mapping}
 
     def new_state(self) -> ReferenceState:
         return ReferenceState()
 
     def _run(self, spans: Sequence[Span]) -> Floats:
+        for file in self._files:
+            file.check()
         with np.errstate(all="ignore"):
             return np.concatenate([self.evaluate(span)[self.program.output] for span in spans]).astype(np.float32)
 
@@ -89,7 +93,7 @@ class ReferenceEngine(Engine):
             case ops.Rope():
                 return _rope(op, positions, x)
             case ops.KVCache():
-                return _remember(op, span, *inputs)
+                return _append(op, span, *inputs)
             case ops.Attention():
                 return _attention(op, positions, *inputs)
             case ops.ShortConv():
@@ -110,9 +114,12 @@ def _rope(op: ops.Rope, positions: NDArray[np.integer], x: Array) -> Array:
     return turned.reshape(x.shape)
 
 
-def _remember(op: ops.KVCache, span: Span, keys: Array, values: Array) -> Array:
+def _append(op: ops.KVCache, span: Span, keys: Array, values: Array) -> Array:
     new = np.stack([keys, values], axis=1).reshape(len(keys), 2, op.heads, op.head_size)
     new = new.clip(-F16_MAX, F16_MAX).astype(np.float16).astype(np.float64)
+    for block in np.split(new, range(32, op.head_size, 32), axis=-1) if op.type == "q8_0" else ():
+        scale = np.abs(block).max(axis=-1, keepdims=True) / 127
+        block[:] = np.rint(block / np.where(scale > 0, scale, 1)) * scale.astype(np.float16)
     span.state.caches[op] = np.concatenate([span.state.caches.get(op, new)[: span.start], new])
     return span.state.caches[op]
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from minillm.commands.options import BackendName, Context, Device, ListDevices
+from minillm.commands.options import BackendName, CacheType, Context, Device, ListDevices
 from minillm.commands.tables import as_csv, as_json, markdown
 from minillm.commands.terminal import note, show
 from minillm.errors import ContextError, InputError
@@ -39,6 +39,7 @@ def bench(
     profile: Annotated[bool, typer.Option("--profile", help="Show where a token's time goes.")] = False,
     quant: Annotated[str | None, typer.Option(help="The stand-in's type, such as Q4_K_M. Default: Q4_0.")] = None,
     context: Context = None,
+    cache_type: CacheType = "f16",
     backend: BackendName = "auto",
     device: Device = None,
     list_devices: ListDevices = False,
@@ -74,7 +75,7 @@ def bench(
     measure = _kernel_rows if kernels else _profile_rows if profile else _speed_rows
     rows: list[Row] = []
     for count in thread_counts:
-        with closing(Runtime(source, backend, count, context or needed, device)) as runtime:
+        with closing(Runtime(source, backend, count, context or needed, device, cache_type=cache_type)) as runtime:
             rows += measure(runtime, tests, repetitions)
     if output == "md":
         show(markdown([(_readable if kernels or profile else _speed_columns)(row) for row in rows]))

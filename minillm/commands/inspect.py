@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from minillm.commands.options import ModelName
+from minillm.commands.options import CacheType, ModelName
 from minillm.commands.terminal import show
 
 
@@ -17,6 +17,7 @@ def inspect(
             "-c", "--ctx-size", min=0, max=2**31 - 1, help="Tokens to count memory for; 0 for the model's own context."
         ),
     ] = 0,
+    cache_type: CacheType = "f16",
     tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor. JSON always does.")] = False,
     output: Annotated[Literal["text", "json"], typer.Option("-o", "--output", help="The report's format.")] = "text",
 ) -> None:
@@ -30,7 +31,7 @@ def inspect(
     from minillm.hub.sources import resolve
     from minillm.measure.summary import summarise
 
-    facts = summarise(read_gguf(resolve(model)), context)
+    facts = summarise(read_gguf(resolve(model)), context, cache_type)
     if output == "json":
         print(json.dumps(facts, indent=2))
         return

@@ -24,6 +24,9 @@ Threads = Annotated[
 ]
 _CONTEXT_HELP = "Most tokens in a sequence; 0 for the model's own. Default: that, up to 16,384."
 Context = Annotated[int | None, typer.Option("-c", "--ctx-size", min=0, help=_CONTEXT_HELP)]
+CacheType = Annotated[
+    Literal["f16", "q8_0"], typer.Option("--cache-type", help="The KV cache's precision. q8_0 halves its memory.")
+]
 BackendName = Annotated[
     Literal["auto", "cpu", "vulkan", "reference"],
     typer.Option("--backend", help="auto takes a real GPU that the model fits, else the CPU. reference is slow NumPy."),

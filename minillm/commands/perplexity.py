@@ -22,6 +22,7 @@ def perplexity(
     chunks: Annotated[int | None, typer.Option(min=1, help="Score only this many chunks.")] = None,
     output: Annotated[Literal["text", "json"], typer.Option("-o", "--output", help="The format.")] = "text",
     threads: shared.Threads = None,
+    cache_type: shared.CacheType = "f16",
     backend: shared.BackendName = "auto",
     device: shared.Device = None,
     list_devices: shared.ListDevices = False,
@@ -38,12 +39,10 @@ def perplexity(
     from minillm.runtime.runtime import Runtime
 
     text = read_text(file).removesuffix("\n")
-    model, *others = (
-        Runtime(name, backend, threads, context, device) for name in (model_name, base_name) if name is not None
-    )
-    base = others[0] if others else None
+    model = Runtime(model_name, backend, threads, context, device, cache_type=cache_type)
+    base = None if base_name is None else Runtime(base_name, backend, threads, context, device)
     pieces = split_chunks(model, text, context, chunks)
-    vocabularies = [each.file.gguf.metadata["tokenizer.ggml.tokens"] for each in (model, *others)]
+    vocabularies = [each.file.gguf.metadata["tokenizer.ggml.tokens"] for each in (model, base or model)]
     if vocabularies[0] != vocabularies[-1]:
         raise InputError("the two models have different vocabularies, so their predictions cannot be compared")
     scores = score(model, pieces, base)

@@ -50,6 +50,7 @@ def run(
     speculate: shared.Speculate = True,
     threads: shared.Threads = None,
     context: shared.Context = None,
+    cache_type: shared.CacheType = "f16",
     backend: shared.BackendName = "auto",
     device: shared.Device = None,
     list_devices: shared.ListDevices = False,
@@ -92,7 +93,7 @@ def run(
         raise InputError("the prompt is empty; give one with -p, -f or stdin")
     template = read_text(template_file) if template_file else None
 
-    with closing(Runtime(model_name, backend, threads, context, device, template)) as runtime:
+    with closing(Runtime(model_name, backend, threads, context, device, template, cache_type)) as runtime:
         if runtime.chat_template is None and (interactive or shapes_chat):
             raise InputError("the model has no chat template; give --chat-template-file, or only a prompt to continue")
         settings, raw = runtime.defaults.updated(options), raw or runtime.chat_template is None

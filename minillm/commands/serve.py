@@ -31,6 +31,7 @@ def serve(
     speculate: shared.Speculate = True,
     threads: shared.Threads = None,
     context: shared.Context = None,
+    cache_type: shared.CacheType = "f16",
     backend: shared.BackendName = "auto",
     device: shared.Device = None,
     list_devices: shared.ListDevices = False,
@@ -63,7 +64,7 @@ def serve(
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # a token is a small write
     address, port = listener.getsockname()[:2]
 
-    with listener, closing(Runtime(model_name, backend, threads, context, device, template)) as runtime:
+    with listener, closing(Runtime(model_name, backend, threads, context, device, template, cache_type)) as runtime:
         if reasoning != "auto":
             runtime.template.require(reasoning=shared.REASONING[reasoning])
         if not api_key and not ipaddress.ip_address(address).is_loopback:

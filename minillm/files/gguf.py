@@ -1,7 +1,6 @@
 """Reads GGUF files, checking every count, offset and shape before a kernel can touch a weight."""
 
 import math
-import mmap
 import os
 import re
 import struct
@@ -13,6 +12,7 @@ import numpy as np
 
 from minillm.errors import ModelError
 from minillm.files.metadata import Metadata
+from minillm.quant.mapping import MappedFile
 from minillm.quant.types import TYPES_BY_ID, TensorType
 from minillm.quant.weights import Weights
 
@@ -62,7 +62,7 @@ class Tensor:
     type: TensorType  # an unknown type has blocks of 0 bytes
     shape: tuple[int, ...]  # in GGUF's order: a row's length comes first
     offset: int  # in the mapping
-    mapping: mmap.mmap = field(repr=False)
+    mapping: MappedFile = field(repr=False)
 
     @property
     def size(self) -> int:
@@ -139,7 +139,7 @@ def _read_one(path: Path) -> GgufFile:
         magic = stream.read(4)
         if magic != b"GGUF":
             raise ModelError(f"{path} is not a GGUF file: {identify(path) or f'it begins {magic!r}'}")
-        return _Parser(path, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)).file()
+    return _Parser(path, MappedFile.open(path)).file()
 
 
 def _short_strings(window: bytes, most: int) -> tuple[list[str], int]:
@@ -163,7 +163,7 @@ def _short_strings(window: bytes, most: int) -> tuple[list[str], int]:
 
 
 class _Parser:
-    def __init__(self, path: Path, mapping: mmap.mmap) -> None:
+    def __init__(self, path: Path, mapping: MappedFile) -> None:
         self.path = path
         self.mapping = mapping
         self.at = 0

@@ -2,7 +2,6 @@
 
 import json
 import math
-import mmap
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 from minillm.errors import ModelError
 from minillm.files.gguf import MAX_HEADER_BYTES, Tensor, identify
 from minillm.quant.formats import FLOAT_TYPES
+from minillm.quant.mapping import MappedFile
 from minillm.quant.types import TYPES
 
 
@@ -48,7 +48,7 @@ def _read_safetensors(path: Path) -> list[Tensor]:
         header_bytes = int.from_bytes(stream.read(8), "little")
         if not 0 < header_bytes <= MAX_HEADER_BYTES:
             raise ModelError(f"{path} is not a safetensors file: {identify(path) or 'its header is damaged'}")
-        mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    mapping = MappedFile.open(path)
     data_start = 8 + header_bytes
     tensors = []
     try:

@@ -36,6 +36,7 @@ class Trial:
     def __init__(self, engine: Engine, test: Test) -> None:
         self._engine, self._test, self._state = engine, test, engine.new_state()
         self._tokens = np.random.default_rng(0).integers(0, engine.program.vocabulary, sum(test)).tolist()
+        self._state.pinned = [test.n_depth]
         for span in self._spans(0, test.n_depth, engine.batch):
             engine.step([span])
         self._snapshot = self._state.snapshot()
@@ -88,7 +89,7 @@ def bytes_a_token(program: Program, test: Test) -> float:
     """What generating one token reads, on average: the weights and the KV cache."""
     length = test.n_depth + test.n_gen / 2
     caches = sum(
-        4 * op.cache.width * min(length, op.window or length) for op in program.ops if isinstance(op, Attention)
+        op.cache.position_bytes * min(length, op.window or length) for op in program.ops if isinstance(op, Attention)
     )
     return caches + sum(w.rows * w.fast_type.row_bytes(w.columns) for w in program.matrices)
 

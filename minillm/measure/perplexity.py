@@ -10,7 +10,6 @@ from minillm.errors import InputError
 from minillm.progress import track
 from minillm.quant.weights import Floats
 from minillm.runtime.runtime import Runtime
-from minillm.runtime.sampling import log_softmax
 from minillm.runtime.sequence import Sequence
 
 _ROWS = 128  # of logits at a time: with a vocabulary of 262,144, each is a megabyte
@@ -68,6 +67,11 @@ def _predictions(model: Runtime, chunk: list[int]) -> Iterator[tuple[Floats, lis
         stop = min(start + _ROWS, last)
         logits = sequence.eval(chunk[start:stop], all_logits=True)
         yield log_softmax(logits[:, : len(model.tokenizer)]), chunk[start + 1 : stop + 1]
+
+
+def log_softmax(logits: Floats) -> Floats:
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
 
 
 def _estimate(parts: list[np.ndarray]) -> Estimate:

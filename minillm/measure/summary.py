@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from minillm import program as ops
+from minillm.backends.base import REWIND
 from minillm.errors import MinillmError, ModelError
 from minillm.files.gguf import GgufFile, Tensor
 from minillm.quant.formats import FAST_TYPES
@@ -19,7 +20,7 @@ Facts = dict[str, Any]  # plain JSON
 _LISTED_ITEMS = 128  # a longer array is a vocabulary, and only its start is shown
 
 
-def summarise(file: GgufFile, context: int | None = None) -> Facts:
+def summarise(file: GgufFile, context: int | None = None, cache_type: ops.CacheType = "f16") -> Facts:
     """Memory is counted for `context` tokens, by default the model's own context."""
     tensors = list(file.tensors.values())
     types = sorted({tensor.type.name for tensor in tensors})
@@ -29,7 +30,7 @@ def summarise(file: GgufFile, context: int | None = None) -> Facts:
         "architecture": _plain(file.metadata.get("general.architecture")),
         "name": _plain(file.metadata.get("general.name")),
         **_totals(tensors),
-        **_assess(file, context or 0),
+        **_assess(file, context or 0, cache_type),
         "types": {name: _totals([tensor for tensor in tensors if tensor.type.name == name]) for name in types},
         "metadata": {key: _plain(value) for key, value in file.metadata.items()},
         "tensors": [{"name": t.name, "type": t.type.name, "shape": list(t.shape), "bytes": t.nbytes} for t in tensors],
@@ -56,11 +57,11 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _assess(gguf: GgufFile, context: int) -> Facts:
+def _assess(gguf: GgufFile, context: int, cache_type: ops.CacheType) -> Facts:
     """Go through the steps of loading, and collect what they object to."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        file = ModelFile(gguf, context)
+        file = ModelFile(gguf, context, None, cache_type)
     notes, problems = [str(warning.message) for warning in caught], list(map(str, file.problems))
     try:
         if hasattr(file, "chat_template"):
@@ -78,8 +79,10 @@ def _memory(program: ops.Program, file: GgufFile, context: int) -> Facts:
     weights = sum(
         t.nbytes if t.type.name in FAST_TYPES else TYPES["Q8_0"].row_bytes(t.size) for t in file.tensors.values()
     )
-    halves = sum(2 * op.width * context for op in program.ops if isinstance(op, ops.KVCache))
+    # A sliding layer also holds a step's new positions, and what a rewind needs.
+    held = {op: min(context, window + 3 * REWIND if window else context) for op, window in program.windows.items()}
+    cache = round(sum(op.position_bytes * positions for op, positions in held.items()))
     floats = sum(math.prod(op.memory_shape) for op in program.ops if isinstance(op, ops.DeltaNet))
     floats += sum(op.taps[1:].size for op in program.ops if isinstance(op, ops.ShortConv))
-    parts = {"weights": weights, "kv_cache": 2 * halves, "recurrent_state": 4 * floats}
+    parts = {"weights": weights, "kv_cache": cache, "recurrent_state": 4 * floats}
     return {"context": context, **parts, "total": sum(parts.values())}

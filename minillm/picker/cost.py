@@ -67,12 +67,20 @@ class CostModel:
         """Seconds for each of one type's candidates, for one n or for each of many.
 
         Times from different machines do not compare, so one source prices them all, and what it lacks costs infinity.
+        A profile from before some kernels existed is the exception: the fallback prices those, at this machine's pace.
         """
         measured = [candidate.key in self.costs for candidate in candidates]
         if self.fallback and not all(measured):
-            if any(key.startswith(f"{candidates[0].type}/") for key in self.costs):
+            seconds = self.fallback.predict(candidates, m, n, k, workers)
+            if known := [candidate for candidate in candidates if candidate.key in self.costs]:
+                own = self.predict(known, m, n, k, workers)
+                with np.errstate(all="ignore"):
+                    pace = own.min(axis=0) / seconds[measured].min(axis=0)
+                seconds *= np.where((pace > 0) & (pace < np.inf), pace, 1)
+                seconds[measured] = own
+            elif any(key.startswith(f"{candidates[0].type}/") for key in self.costs):
                 warnings.warn("ignoring a tuning profile made for other kernels; run `minillm tune`", stacklevel=1)
-            return self.fallback.predict(candidates, m, n, k, workers)
+            return seconds
         guess = not any(known and candidate.fits(k) for known, candidate in zip(measured, candidates, strict=True))
         seconds = np.full((len(candidates), *np.shape(n)), np.inf)
         for index, candidate in enumerate(candidates):
@@ -91,6 +99,14 @@ def _guessed_costs(candidate: Candidate) -> Sequence[float]:
     multiply_add = 1e-11 * (1 + 4 / candidate.mr + 1 / candidate.nr)
     if "coopmat" in candidate.traits:  # matrix units are so fast that feeding them is most of the cost
         multiply_add = 5e-13 * (1 + 64 / candidate.mr + 64 / candidate.nr)
+    staged = "staged" in candidate.traits  # it unpacks once for many tokens, but not while the weights arrive
+    multiply_add -= staged * 1e-11 / candidate.nr
     split = candidate.split_k > 1  # partial sums are written, and added in a second pass
     tile = 1e-8 + split * 4e-10 * candidate.mr * candidate.nr
-    return (multiply_add * (0.95 if "aligned" in candidate.traits else 1), tile, 1e-6 + split * 3e-6, 1e-11, 0)
+    return (
+        multiply_add * (0.95 if "aligned" in candidate.traits else 1),
+        tile,
+        1e-6 + split * 3e-6,
+        1e-11 + staged * 8e-11,
+        0,
+    )

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from minillm.errors import ModelError
 from minillm.quant.formats import FAST_TYPES
+from minillm.quant.mapping import MappedFile
 from minillm.quant.types import TYPES, TensorType
 
 Floats = NDArray[np.float32]
@@ -23,7 +24,7 @@ class Weights:
     type: TensorType
     columns: int
     data: NDArray[np.uint8]  # (rows, row bytes), C-contiguous
-    mapping: mmap.mmap | None = None  # the read-only file mapping that `data` lies in
+    mapping: MappedFile | None = None  # the file that `data` lies in
 
     def __post_init__(self) -> None:
         # Kernels have no bounds checks, and trust this.
@@ -86,6 +87,6 @@ class Weights:
     def release(self) -> None:
         """Drop the file's pages from this process once they are copied. Reading them again still works."""
         if self.mapping is not None and hasattr(mmap, "MADV_DONTNEED"):
-            start = self.data.ctypes.data - np.frombuffer(self.mapping, np.uint8).ctypes.data
+            start = self.mapping.offset_of(self.data)
             before = start % _PAGE_TABLE_SPAN  # a fault maps the neighbouring pages too
             self.mapping.madvise(mmap.MADV_DONTNEED, start - before, before + self.data.nbytes)

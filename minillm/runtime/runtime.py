@@ -5,12 +5,13 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from minillm.backends import bind
 from minillm.errors import ContextError, InputError
 from minillm.files.gguf import read_gguf
 from minillm.hub.sources import resolve
+from minillm.program import CacheType
 from minillm.runtime.model_file import ModelFile
 from minillm.runtime.request import Request
 from minillm.runtime.scheduler import Scheduler
@@ -28,14 +29,23 @@ Count = int | None  # None for the default
 
 class Runtime:
     def __init__(
-        self, source: Source, backend: str, threads: Count, context: Count, device: Count, template: str | None = None
+        self,
+        source: Source,
+        backend: str,
+        threads: Count,
+        context: Count,
+        device: Count,
+        template: str | None = None,
+        cache_type: CacheType = "f16",
     ) -> None:
         for name, value, least in (("threads", threads, 1), ("context", context, 0), ("device", device, 0)):
             if value is not None and not (isinstance(value, int) and least <= value < 2**31):
                 raise InputError(f"{name} must be a whole number from {least} to {2**31 - 1}, not {value!r}")
         if template is not None and not template.strip():
             raise InputError("the chat template is empty")
-        self.file = file = ModelFile(read_gguf(resolve(source)), context, template)
+        if cache_type not in get_args(CacheType):
+            raise InputError(f"cache_type must be {' or '.join(get_args(CacheType))}, not {cache_type!r}")
+        self.file = file = ModelFile(read_gguf(resolve(source)), context, template, cache_type)
         if file.problems:
             raise file.problems[0]
         if file.context > (trained := file.spec.context):

@@ -1,6 +1,5 @@
 """From a row of logits to a token: bias, penalties, top-k, top-p, min-p, temperature, then one random draw."""
 
-import math
 import random
 from bisect import bisect_left, bisect_right
 from collections import Counter
@@ -12,11 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minillm.errors import InputError
+from minillm.quant.maths import exps, few_exps, log
 from minillm.quant.weights import Floats
 from minillm.runtime.settings import Settings
 
 Ids = NDArray[np.intp]
 _BLOCK = 1024
+_UNIT = 2.0**40
 
 
 class Logprob(NamedTuple):
@@ -40,13 +41,18 @@ def largest(logits: Floats, count: int) -> Ids:
     return ids[(-logits[ids]).argsort(kind="stable")[:count]]
 
 
-def log_softmax(logits: Floats) -> Floats:
-    shifted = logits - logits.max(axis=-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+def _block_sums(weights: Floats) -> NDArray[np.int64]:
+    """Of weights up to 1, in whole numbers, so that no machine's order of adding shows."""
+    return np.add.reduceat((weights * _UNIT).astype(np.int64), np.arange(0, len(weights), _BLOCK))
+
+
+def _total(weights: Floats) -> float:
+    return int(_block_sums(weights).sum()) / _UNIT
 
 
 def logprob(logits: Floats, token: int, alternatives: int) -> Logprob:
-    logs = log_softmax(logits)
+    shifted = logits - logits.max()
+    logs = shifted - np.float32(log(_total(exps(shifted))))
     top = largest(logits, alternatives).tolist() if alternatives else []
     return Logprob(token, float(logs[token]), {other: float(logs[other]) for other in top})
 
@@ -96,11 +102,11 @@ class Sampler:
         settings, values = self._settings, logits[ids].tolist()
         if not values:
             return 0  # forbidden, like all the rest
-        weights = [math.exp(value - values[0]) for value in values]  # the likeliest has weight 1
+        weights = few_exps([value - values[0] for value in values])  # the likeliest has weight 1
         mass = list(accumulate(weights))
         floor = max(settings.min_p, weights[bisect_left(mass, settings.top_p * mass[-1])])
         kept = values[: sum(weight >= floor for weight in weights)]
-        ends = list(accumulate(math.exp((value - values[0]) / settings.temperature) for value in kept))
+        ends = list(accumulate(few_exps([(value - values[0]) / settings.temperature for value in kept])))
         return ids.item(bisect_right(ends, self.random.random() * ends[-1]))
 
     def _draw_among_all(self, logits: Floats) -> int:
@@ -109,16 +115,16 @@ class Sampler:
             return 0  # forbidden, like all the rest
         shifted, ids = logits - peak, None
         if settings.top_p < 1 or settings.min_p:
-            weights, floor = np.exp(shifted), settings.min_p
+            weights, floor = exps(shifted), settings.min_p
             if settings.top_p < 1:
-                total = weights.sum()
+                total = _total(weights)
                 # Tokens below an even share of the tail cannot be in the nucleus, so they need no sorting.
                 even_share = 0.99 * (1 - settings.top_p) * total / len(weights)
                 ranked = np.sort(weights[weights >= max(floor, even_share)])[::-1]
-                floor = ranked[min(ranked.cumsum().searchsorted(settings.top_p * total), len(ranked) - 1)]
+                floor = ranked[min(int(ranked.cumsum().searchsorted(settings.top_p * total)), len(ranked) - 1)]
             ids = (weights >= floor).nonzero()[0]
             shifted = shifted[ids]
-        index = _draw(np.exp(shifted / np.float32(settings.temperature)), self.random.random())
+        index = _draw(exps(shifted / np.float32(settings.temperature)), self.random.random())
         return index if ids is None else ids.item(index)
 
 
@@ -128,7 +134,7 @@ def _draw(weights: Floats, uniform: float) -> int:
         ends = weights.cumsum(dtype=np.float64)
         return int(ends.searchsorted(min(uniform, 1 - 1e-12) * ends[-1], side="right"))
     # A running sum is serial and slow, so find the block first.
-    blocks = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)).astype(np.float64)
+    blocks = _block_sums(weights).astype(np.float64)
     ends = blocks.cumsum()
     block = int(ends.searchsorted(uniform * ends[-1], side="right"))
     within = (uniform * ends[-1] - (ends[block - 1] if block else 0)) / blocks[block]

@@ -28,8 +28,8 @@ class Scheduler:
         self._runner = runner
         self.sequences: list[Sequence] = []  # least recently started first
         self._seats: WeakKeyDictionary[Request, _Seat] = WeakKeyDictionary()  # dropping a request frees its seat
-        # A guess must leave the logits as they were, and a wrong one must be cheap to take back.
-        self._speculative = backend.name == "cpu" and not runner.recurrent
+        # A guess must leave the logits as they were.
+        self._speculative = backend.name == "cpu"
         self.batch = runner.engine.batch
 
     def stream(self, request: Request) -> Iterator[str]:
@@ -74,7 +74,7 @@ class Scheduler:
                 # In company a step has no idle arithmetic for guesses to use.
                 alone = len(running) == 1 and seat.sequence.pending == 1
                 seat.draft = seat.lookup.draft(min(room, request.room) - 1) if seat.lookup and alone else []
-                seat.sequence.tokens += seat.draft
+                seat.sequence.guess(seat.draft)
                 span = seat.sequence.next_span(room, 1 + len(seat.draft))
                 work.append((request, seat, span))
                 room -= len(span.tokens)
@@ -104,7 +104,7 @@ class Scheduler:
             sequence = self._sequence_for(prompt, _snapshot_marks(request))
             request.cached_tokens = sequence.computed
             speculate = self._speculative and request.settings.speculate
-            self._seats[request] = _Seat(sequence, PromptLookup(prompt) if speculate else None)
+            self._seats[request] = _Seat(sequence, PromptLookup(prompt, self._runner.recurrent) if speculate else None)
         return self._seats[request]
 
     def _sequence_for(self, prompt: list[int], marks: list[int]) -> Sequence:

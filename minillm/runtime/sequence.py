@@ -11,7 +11,7 @@ from minillm.backends.base import Engine, Span
 from minillm.errors import BackendError, ContextError, InputError
 from minillm.quant.weights import Floats
 
-_SNAPSHOTS = 4  # each is as large as the recurrent memory
+_SNAPSHOTS = 5  # each is as large as the recurrent memory
 
 
 class Runner:
@@ -70,6 +70,7 @@ class Sequence:
         # Recurrent memory cannot be cut back as a KV cache can. It stands at one position, and snapshots hold others.
         self._memory_at: int | None = 0
         self.snapshots: dict[int, Any] = {}
+        self._guessed_at = 0  # the snapshot for the latest guess
         self.marks: list[int] = []  # where later prompts may branch off, in order; each gets a snapshot
 
     def eval(self, ids: Iterable[int], all_logits: bool) -> Floats:
@@ -113,8 +114,9 @@ class Sequence:
         """The latest position, up to `length`, from which the engine can go on."""
         length = min(length, self.computed)
         if not self._runner.recurrent:
-            return length
-        return max(at for at in (0, self._memory_at or 0, *self.snapshots) if at <= length)
+            return self.state.resumable(length)
+        held = (at for at in (0, self._memory_at or 0, *self.snapshots) if at <= length)
+        return max(at for at in held if self.state.resumable(at) == at)
 
     def reusable(self, prompt: list[int]) -> int:
         """How many of a prompt's tokens need no computing. The last always does, for its logits."""
@@ -135,7 +137,20 @@ class Sequence:
         else:
             self.rewind(self.reusable(prompt))
             self.tokens = list(prompt)
-        self.marks = marks
+        self.marks = self.state.pinned = marks
+
+    def guess(self, draft: list[int]) -> None:
+        """Append tokens that a rewind may soon take back."""
+        if (
+            draft
+            and self._runner.recurrent
+            and self._memory_at == self.computed
+            and self.computed not in self.snapshots
+        ):
+            if self._guessed_at not in self.marks:
+                self.snapshots.pop(self._guessed_at, None)
+            self.snapshots[self.computed], self._guessed_at = self.state.snapshot(), self.computed
+        self.tokens += draft
 
     def next_span(self, limit: int, outputs: int) -> Span:
         """Up to `limit` pending tokens, with logits for those among the sequence's last `outputs`."""

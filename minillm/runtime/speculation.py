@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 LONGEST_DRAFT = 15
 EXTRA_TOKEN_COST = 0.25  # of one more token in a CPU step, as a share of a step of one token
+_RECURRENT_MARGIN = 0.8  # a guess also costs a snapshot, and a wrong one has the right ones before it computed again
 _LONGEST_MATCH = 12  # longer matches count as this long
 _PLACES_TRIED = 8
 _MEMORY = 0.9  # how much of its record a match length keeps at each new outcome
@@ -17,7 +18,8 @@ class PromptLookup:
     success for each length of match.
     """
 
-    def __init__(self, prompt: Sequence[int]) -> None:
+    def __init__(self, prompt: Sequence[int], recurrent: bool = False) -> None:
+        self._recurrent = recurrent
         self._tokens = list(prompt)
         self._places: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)  # the positions that follow a pair
         for place in range(2, len(prompt)):
@@ -50,7 +52,7 @@ class PromptLookup:
         while self._matched and len(draft) < min(limit, LONGEST_DRAFT):
             survival *= self._chance[min(self._matched + len(draft), _LONGEST_MATCH)]
             # The margin keeps bets that barely break even, which prose is full of, off the table.
-            if survival / EXTRA_TOKEN_COST < expected / cost + 0.6:
+            if survival / EXTRA_TOKEN_COST < expected / cost + 0.6 + _RECURRENT_MARGIN * self._recurrent:
                 break
             expected, cost = expected + survival, cost + EXTRA_TOKEN_COST
             at = self._source + len(draft)

@@ -122,10 +122,16 @@ def _activations(n: int, k: int, block: int, rng: np.random.Generator) -> tuple[
         x = uniform(rng, n, k)
         return x, x
     codes = rng.integers(-126, 127, (n * k // block, block))
+    pairs = codes.reshape(-1, 2)
+    pairs[abs(pairs.sum(axis=1)) > 126, 1] *= -1  # some kernels bound the sum of each pair too
     remainders = rng.uniform(-0.4, 0.4, codes.shape)
     peaks = np.arange(len(codes)), rng.integers(block, size=len(codes))
+    codes[peaks[0], peaks[1] ^ 1] = 0
     codes[peaks], remainders[peaks] = rng.choice([-127, 127], len(codes)), 0
-    steps = rng.uniform(0.25, 1, (len(codes), 1)) / 127
+    # A block's step is a whole number of 4,096ths of its row's largest.
+    multipliers = rng.integers(1024, 4097, (n, k // block))
+    multipliers[np.arange(n), rng.integers(k // block, size=n)] = 4096
+    steps = (multipliers * rng.uniform(0.5, 1, (n, 1))).reshape(-1, 1) / (4096 * 127)
     x, rounded = ((values * steps).astype(np.float32).reshape(n, k) for values in (codes + remainders, codes))
     return x, rounded
 

@@ -13,7 +13,7 @@ from numpy.random import Generator
 
 from minillm import program as ops
 from minillm.backends.base import KernelBackend
-from minillm.backends.harness import evaluate, given, run_program, uniform
+from minillm.backends.harness import Samples, evaluate, given, run_program, uniform
 from minillm.backends.reference import Array, ReferenceEngine
 from minillm.selftest.check import ULP, Check, Result, compare
 
@@ -34,12 +34,16 @@ class Case(NamedTuple):
 
 def checks(backend: KernelBackend) -> Iterator[Check]:
     yield Check("EXP", partial(_exp if hasattr(backend, "exp") else _exp_through_sigmoid, backend))
-    for name, make in _cases().items():
+    for name, make in _cases(backend.attention_rounding).items():
         yield Check(name, partial(_check, backend, make))
 
 
-def _cases() -> dict[str, Callable[[Generator], Case]]:
-    cases: dict[str, Callable[[Generator], Case]] = {"SOFTMAX": _softmax, "SOFTCAP": _softcap, "ADD": _add}
+def _cases(rounding: float) -> dict[str, Callable[[Generator], Case]]:
+    cases: dict[str, Callable[[Generator], Case]] = {
+        "SOFTMAX": partial(_softmax, rounding),
+        "SOFTCAP": _softcap,
+        "ADD": _add,
+    }
 
     def add(name: str, make: Callable[..., Case], **settings: Any) -> None:
         cases[" ".join([name, *(f"{key}={value}" for key, value in settings.items())])] = partial(make, **settings)
@@ -50,10 +54,12 @@ def _cases() -> dict[str, Callable[[Generator], Case]]:
         add("NORM", _norm, size=size, heads=heads)
     for style, turned in (("norm", 64), ("neox", 64), ("neox", 24)):
         add("ROPE", _rope, style=style, turned=turned, start=4000)
-    add("ATTENTION", _attention, tokens=600, heads=6, kv_heads=2, head_size=64)
-    add("ATTENTION", _attention, tokens=300, heads=2, kv_heads=2, head_size=128, window=70)
-    add("ATTENTION", _attention, tokens=140, heads=4, kv_heads=1, head_size=256, softcap=2)
-    add("ATTENTION", _attention, tokens=140, heads=8, kv_heads=1, head_size=20)
+    attention = partial(_attention, rounding)
+    add("ATTENTION", attention, tokens=600, heads=6, kv_heads=2, head_size=64)
+    add("ATTENTION", attention, tokens=300, heads=2, kv_heads=2, head_size=128, window=70)
+    add("ATTENTION", attention, tokens=140, heads=4, kv_heads=1, head_size=256, softcap=2)
+    add("ATTENTION", attention, tokens=140, heads=8, kv_heads=1, head_size=20)
+    add("ATTENTION", attention, tokens=300, heads=6, kv_heads=2, head_size=80, cache="q8_0")
     add("SHORT_CONV", _short_conv, taps=3, activation="identity")
     add("SHORT_CONV", _short_conv, taps=4, activation="silu")
     add("DELTA_NET", _delta_net, key_heads=2, value_heads=4, head_size=128)
@@ -133,13 +139,16 @@ def _rope(rng: Generator, style: str, turned: int, start: int) -> Case:
     return Case(ops.Rope(given(uniform(rng, _TOKENS, 3 * 64)), 64, rotation), 6 * 1.25 * ULP, start=start)
 
 
-def _softmax(rng: Generator, highest: int = 120) -> Case:
+def _softmax(rounding: float, rng: Generator, highest: int = 120) -> Case:
     """With one-hot keys and values, the queries are the scores and the output is their softmax."""
     scores = rng.uniform(highest - 40, highest, (_TOKENS, _TOKENS))  # exp overflows unless the maximum is taken off
+    if rounding:  # queries become integers too, so give it those that it keeps
+        scores = np.rint(scores * 127 / highest) * highest / 127
+        scores[:, -1] = highest
     scores[::2] *= -1
     one_hot = given(np.eye(_TOKENS))
     output = ops.Attention(given(scores), ops.KVCache(one_hot, one_hot, _TOKENS), scale=1.0)
-    return Case(output, _SMALLEST_NORMAL, relative=(2 * _exp_ulps(highest) + _TOKENS) * ULP)
+    return Case(output, _SMALLEST_NORMAL + rounding, relative=(2 * _exp_ulps(highest) + _TOKENS) * ULP)
 
 
 def _exp_ulps(largest: float) -> float:
@@ -147,12 +156,22 @@ def _exp_ulps(largest: float) -> float:
 
 
 def _attention(
-    rng: Generator, tokens: int, heads: int, kv_heads: int, head_size: int, window: int = 0, softcap: int = 0
+    rounding: float,
+    rng: Generator,
+    tokens: int,
+    heads: int,
+    kv_heads: int,
+    head_size: int,
+    window: int = 0,
+    softcap: int = 0,
+    cache: ops.CacheType = "f16",
 ) -> Case:
     scale = head_size**-0.5
     queries = uniform(rng, tokens, heads * head_size, limit=6)
     keys, values = (given(uniform(rng, tokens, kv_heads * head_size)) for _ in range(2))
-    output = ops.Attention(given(queries), ops.KVCache(keys, values, head_size), scale, window, softcap)
+    if cache == "q8_0":  # so that no rounding of the cache, which each backend does its own way, need be allowed for
+        keys, values = (Samples(rng).exact_heads(kv_heads, head_size, tokens) for _ in range(2))
+    output = ops.Attention(given(queries), ops.KVCache(keys, values, head_size, cache), scale, window, softcap)
     # Each share errs by its score's error and exp's, and so does their sum. Keys and values are at most 1.
     largest = 8 * scale * np.linalg.norm(queries.reshape(tokens, heads, -1), axis=2).max()  # as for a matmul's sums
     share_error = (head_size / 2 * largest + _exp_ulps(2 * largest)) * ULP + 2 * softcap * _SIGMOID_ERROR

@@ -5,7 +5,7 @@ from numpy.testing import assert_array_equal
 
 from minillm.backends import bind
 from minillm.backends.base import Span
-from minillm.backends.cpu.step import PAGE, CpuState
+from minillm.backends.cpu.state import PAGE, CpuState
 from tests.arch.cases import program_of, run
 from tests.models import TINY, tiny_model
 
@@ -70,6 +70,7 @@ def test_unequal_sequences_that_share_a_step(program, whole, threads):
 @pytest.mark.parametrize("mark", [40, PAGE, 2 * PAGE - 3])
 def test_going_back_to_a_snapshot(engine, whole, mark):
     state = engine.new_state()
+    state.pinned = [mark]
     run(engine, 500, LONG[:mark], state)
     snapshot = state.snapshot()
     for _ in range(2):  # using a snapshot does not spoil it

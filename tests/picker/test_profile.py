@@ -42,6 +42,15 @@ def test_a_version_1_profile_overrides_the_shipped_one():
     assert picked_for_one_token() == VARIANTS[-1]
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_profile_from_before_some_kernels_keeps_its_choices_and_gains_them():
+    slower = {key: [9 * cost for cost in costs] for key, costs in shipped_cost_model("avx2").costs.items()}
+    older = {key: costs for key, costs in slower.items() if "staged" not in key} | {"Q4_0/16x4-k2048": CHEAP}
+    save_profile(user_profile("chip"), older | {VARIANTS[0].key: DEAR}, {})
+    assert picked_for_one_token() != VARIANTS[0]
+    assert "staged" in VARIANTS[load_cost_model("avx2", "chip").pick(VARIANTS, 2048, 480, 2048, 2)].name
+
+
 def test_tuning_one_model_keeps_the_types_of_another():
     save_profile(user_profile("chip"), {"Q4_0/gone": CHEAP, "Q8_0/kept": CHEAP}, {})
     save_profile(user_profile("chip"), PREFERS_LAST, {})

@@ -11,15 +11,17 @@ from minillm.backends.cpu.codegen.flow import FloatPointer, Pointer, strips
 from minillm.backends.cpu.codegen.isa import choose_isa
 from minillm.backends.cpu.codegen.library import Library
 from minillm.backends.cpu.codegen.vector import Int
-from minillm.backends.cpu.matrices import tiles
+from minillm.backends.cpu.matrices import blocking
+from minillm.backends.cpu.matrices.blocking import Product
 from minillm.backends.cpu.matrices.choice import variants_of
-from minillm.backends.cpu.matrices.tiles import Product
 
 
-def half_of_the_rows(isa, type_name, panels, tokens, *, job: Product, task: Int):
-    sums = tiles.sums
-    with patch.object(tiles, "sums", lambda layout, starts, *rest: sums(layout, starts[: panels // 2], *rest)):
-        tiles.tile(isa, type_name, panels, tokens, job=job, task=task)
+def half_of_the_rows(isa, type_name, panels, tokens, *, job: Product, task: Int, thread: Int):
+    sums = blocking.sums
+    with patch.object(
+        blocking, "sums", lambda layout, job, starts, *rest: sums(layout, job, starts[: panels // 2], *rest)
+    ):
+        blocking.direct(isa, type_name, panels, tokens, job=job, task=task, thread=thread)
 
 
 def plant_unwritten_rows(monkeypatch, size):

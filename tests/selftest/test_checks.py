@@ -21,6 +21,7 @@ class Imitation:
     """The reference backend in a kernel backend's shape. `fault(op, *inputs)` may change what is computed."""
 
     name = "imitation"
+    attention_rounding = 0
 
     def __init__(self, fault=None):
         self.fault = fault

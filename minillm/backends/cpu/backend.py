@@ -13,21 +13,22 @@ from minillm.backends.cpu.codegen import Kernel, maths, open_library
 from minillm.backends.cpu.codegen.isa import choose_isa
 from minillm.backends.cpu.engine import CpuEngine, CpuTrial
 from minillm.backends.cpu.matrices.choice import Choice, TileChooser, Variant, variants_of
+from minillm.backends.cpu.matrices.layout import SLICE
 from minillm.backends.cpu.native.cores import default_threads
 from minillm.backends.cpu.native.team import Team
 from minillm.backends.cpu.ops import OPERATIONS
+from minillm.backends.cpu.ops.attention import MOST_CODE
 from minillm.backends.cpu.ops.matmul import probe_of_type
 from minillm.backends.cpu.schedule import for_rows
-from minillm.backends.cpu.step import PAGE
+from minillm.backends.cpu.state import PAGE
 from minillm.backends.cpu.timing import MatmulTimer, Roofline
 from minillm.backends.harness import Samples, beside_reference
 from minillm.errors import BackendError, InputError
 from minillm.picker.cost import Candidate, Shape
 from minillm.picker.profile import load_cost_model
-from minillm.program import Op, Program
+from minillm.program import Attention, Op, Program
 from minillm.progress import track
 from minillm.quant.formats import BLOCK_FORMATS
-from minillm.quant.types import TYPES
 from minillm.quant.weights import Floats
 
 MOST_THREADS = 1024
@@ -38,13 +39,14 @@ _ADVICE = "report the output of `minillm selftest -o json`, and meanwhile try MI
 
 class CpuBackend(KernelBackend):
     name = "cpu"
+    attention_rounding = 0.5 / MOST_CODE
 
     def __init__(self, threads: int | None = None, isa: str | None = None) -> None:
         if threads is not None and not 1 <= threads <= MOST_THREADS:
             raise InputError(f"threads must be from 1 to {MOST_THREADS}, not {threads}")
         self.isa = choose_isa(isa)
         self.threads = self.workers = threads or default_threads()
-        self.family = self.isa.name
+        self.family = self.isa.name.removesuffix("-exact")
         self.hardware = f"{llvm.get_host_cpu_name()}-{self.isa.name}"
         self.description = f"CPU {llvm.get_host_cpu_name()} | isa: {self.isa.name} | threads: {self.threads}"
         self._library = open_library(self.isa)
@@ -81,8 +83,15 @@ class CpuBackend(KernelBackend):
 
         @cache
         def choose(type_name: str, m: int, k: int, batch: int) -> Choice:
-            if variants := [self._own(force)] if force and force.type == type_name else self._proven(type_name):
-                return Choice.of(variants, costs.pick(variants, m, np.arange(batch + 1), k, self.threads), m, k)
+            variants = [self._own(force)] if force and force.type == type_name else variants_of(self.isa, type_name)
+            while variants:  # only the tiles that are picked are compiled
+                used, picked = np.unique(
+                    costs.pick(variants, m, np.arange(batch + 1), k, self.threads), return_inverse=True
+                )
+                chosen = [variants[index] for index in used]
+                if force or len(self._proven(chosen)) == len(chosen):
+                    return Choice.of(chosen, picked, m, k)
+                variants = [variant for variant in variants if variant.kernel not in self._failed]
             raise BackendError(f"no {type_name} kernel computes correctly on this CPU; {_ADVICE}")
 
         return choose
@@ -91,17 +100,17 @@ class CpuBackend(KernelBackend):
         return list(variants_of(self.isa, type_name))
 
     def candidates(self, type_name: str) -> list[Candidate]:
-        return list(self._proven(type_name))
+        return list(self._proven(variants_of(self.isa, type_name)))
 
     def _own(self, candidate: Candidate) -> Variant:
         variant = next(v for v in variants_of(self.isa, candidate.type) if v.name == candidate.name)
         return replace(variant, split_k=candidate.split_k)
 
-    def _proven(self, type_name: str) -> list[Variant]:
-        variants = {variant.kernel: variant for variant in variants_of(self.isa, type_name)}
-        for kernel in track(self._untried(variants), f"Compiling {type_name} kernels (first run only)"):
-            self._try(kernel, probe_of_type(type_name, Samples()), variants[kernel])
-        return [variant for kernel, variant in variants.items() if kernel not in self._failed]
+    def _proven(self, variants: list[Variant]) -> list[Variant]:
+        kernels = {variant.kernel: variant for variant in variants}
+        for kernel in track(self._untried(kernels), f"Compiling {variants[0].type} kernels (first run only)"):
+            self._try(kernel, probe_of_type(variants[0].type, Samples()), kernels[kernel])
+        return [variant for kernel, variant in kernels.items() if kernel not in self._failed]
 
     def _prove(self, engine: CpuEngine) -> None:
         for kernel in track(self._untried(engine.kernels), "Checking kernels (first run only)"):
@@ -116,7 +125,9 @@ class CpuBackend(KernelBackend):
         engine = CpuTrial(Program(probe), _PROBE_LENGTH, self.team, self._chooser(force))
         assert kernel in engine.kernels
         actual, expected = beside_reference(engine, [_PROBE_LENGTH])
-        if np.abs(actual - expected).max() <= _TOLERANCE * np.abs(expected).max():
+        # Attention rounds a page's weights, each by half a step at most.
+        tolerance = PAGE**0.5 / MOST_CODE if isinstance(probe, Attention) else _TOLERANCE
+        if np.abs(actual - expected).max() <= tolerance * np.abs(expected).max():
             self._library.keep(engine.kernels)
         else:
             self._failed.add(kernel)
@@ -129,7 +140,7 @@ class CpuBackend(KernelBackend):
         return Roofline(self.team).limits()
 
     def activation_block(self, type_name: str) -> int:
-        return TYPES[type_name].block_size if type_name in BLOCK_FORMATS else 0
+        return SLICE if type_name in BLOCK_FORMATS else 0
 
     def exp(self, x: Floats) -> Floats:
         """The exp that softmax and the activations are built on."""

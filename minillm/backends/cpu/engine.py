@@ -14,7 +14,8 @@ from minillm.backends.cpu.native.team import WALKER, Team
 from minillm.backends.cpu.ops import OPERATIONS
 from minillm.backends.cpu.plan import Plan
 from minillm.backends.cpu.schedule import Schedule
-from minillm.backends.cpu.step import CpuState, Step
+from minillm.backends.cpu.state import CpuState, StateLayout
+from minillm.backends.cpu.step import Step
 from minillm.program import Op, Program
 from minillm.quant.weights import Floats
 
@@ -38,7 +39,9 @@ class CpuEngine(Engine):
         self._output = plan.results[program.output].floats(program.output.width)
 
     def new_state(self) -> CpuState:
-        return CpuState(self.plan.page_bytes, self.plan.rope_tables, self.plan.memory_bytes)
+        return CpuState(
+            StateLayout(self.plan.pools, self.plan.page_bytes, self.plan.rope_tables, self.plan.memory_bytes)
+        )
 
     def _run(self, spans: Sequence[Span]) -> Floats:
         outputs = self.plan.step.fill(spans)

@@ -25,9 +25,10 @@ class Plan:
         self.work: list[Work] = []
         self.results: dict[Op, Buffer] = {}
         self.shared: dict[Any, Any] = {}  # what an operation leaves for later ones, under keys of its own
-        self.page_bytes = 0  # a page holds PAGE positions of every layer's keys and values, and their RoPE tables
-        self.rope_tables: dict[Rotation, int] = {}  # offsets in a page
-        self.memory_bytes = 0  # a sequence's recurrent memory
+        self.pools = sorted({0, *program.windows.values()})  # these four make a StateLayout
+        self.page_bytes = [0] * len(self.pools)
+        self.rope_tables: dict[Rotation, int] = {}
+        self.memory_bytes = 0
         # What no cache or memory depends on serves only the output rows. That is over half of a small Gemma 4.
         self.for_all_rows: set[Op] = set()
         for op in reversed(program.ops):
@@ -55,9 +56,10 @@ class Plan:
         self.work.append(row_work(Kernel(function, settings), extent, out, arguments | usual, parts))
         return out
 
-    def in_page(self, size: int) -> int:
-        """The offset of `size` new bytes in every page."""
-        offset, self.page_bytes = self.page_bytes, self.page_bytes + round_up(size, LINE)
+    def in_page(self, size: int, pool: int = 0) -> int:
+        """The offset of `size` new bytes in every page of a pool."""
+        offset = self.page_bytes[pool]
+        self.page_bytes[pool] += round_up(size, LINE)
         return offset
 
     def in_memory(self, floats: int) -> Operand:

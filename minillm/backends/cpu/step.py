@@ -1,23 +1,23 @@
-"""What changes from one step to the next, and what a sequence keeps between them."""
+"""What changes from one step to the next."""
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import numpy as np
 
-from minillm.backends.base import Span, State
+from minillm.backends.base import Span
 from minillm.backends.cpu.codegen import Record
 from minillm.backends.cpu.codegen.flow import FloatPointer, Pointer
 from minillm.backends.cpu.codegen.vector import F32, Int
 from minillm.backends.cpu.memory import address, allocate
 from minillm.backends.cpu.native.stages import SHARE_BYTES
+from minillm.backends.cpu.state import PAGE
 from minillm.backends.cpu.work import Extent
-from minillm.program import Rotation
 from minillm.rounding import ceil_div, round_up
 
-PAGE = 256  # positions in a page of the KV cache
-RUN_TOKENS = 12  # tokens whose queries share one pass over the cache
+RUN_TOKENS = 20  # tokens whose queries share one pass over the cache
+TILE_SCRATCH_BYTES = 96 << 10  # a thread's
 
 
 class Run(Record):
@@ -26,7 +26,8 @@ class Run(Record):
     first_row: Int
     rows: Int
     position: Int
-    pages: Pointer  # the sequence's table of addresses
+    pages: Pointer  # the sequence's table, with an entry for each page: its address in each pool
+    entry_bytes: Int
 
 
 class Workspace(Record):
@@ -42,45 +43,15 @@ class Workspace(Record):
     finished: Pointer  # a counter beside each
 
 
-class CpuState(State):
-    def __init__(self, page_bytes: int, rope_tables: Mapping[Rotation, int], memory_bytes: int) -> None:
-        self._page_bytes, self._rope_tables = page_bytes, rope_tables
-        self.pages: list[np.ndarray] = []
-        self._page_table = np.zeros(0, np.int64)
-        self.memory = allocate(memory_bytes, dense=True)
-        self.memory_address = address(self.memory)
-
-    def grow(self, length: int) -> np.ndarray:
-        """Make room for `length` positions. Returns the table of the pages' addresses."""
-        while len(self.pages) * PAGE < length:
-            page = allocate(self._page_bytes, dense=True)
-            for rotation, offset in self._rope_tables.items():
-                table = rotation.table(len(self.pages) * PAGE + np.arange(PAGE)).ravel()
-                page[offset : offset + table.size * F32.size].view(np.float32)[:] = table
-            self.pages.append(page)
-        if len(self._page_table) != len(self.pages):
-            self._page_table = np.array([address(page) for page in self.pages], np.int64)
-        return self._page_table
-
-    def snapshot(self) -> np.ndarray:
-        return self.memory.copy()
-
-    def restore(self, snapshot: np.ndarray) -> None:
-        self.memory[:] = snapshot
-
-    def copy_cache(self, source: "CpuState", length: int) -> None:
-        self.grow(length)
-        for index in range(ceil_div(length, PAGE)):
-            self.pages[index][:] = source.pages[index]
-
-
 class Step:
     """A table with a column for each row's facts, the extents of each kind of work, and the Workspace."""
 
     def __init__(self, batch: int, threads: int) -> None:
         self.batch, self._threads = batch, threads
-        self._table = np.zeros((5, batch), np.int64)
-        self.tokens, self.slots, self.pages, self.memories, self.output_sources = self._table
+        self.tile_scratch = allocate(threads * TILE_SCRATCH_BYTES)
+        self.token_readers: list[Callable[[list[int]], None]] = []  # each is given every step's tokens
+        self._table = np.zeros((6, batch), np.int64)
+        self.tokens, self.slots, self.pages, self.entries, self.memories, self.output_sources = self._table
         self._runs, self._finished = np.zeros(batch, Run.dtype()), allocate(2 * threads * SHARE_BYTES)
         self.workspace = np.zeros(1, Workspace.dtype())
         self.workspace[["runs", "finished"]] = address(self._runs), address(self._finished)
@@ -99,24 +70,28 @@ class Step:
 
     def fill(self, spans: Sequence[Span]) -> int:
         """Describe a step to the kernels. Returns the number of output rows."""
-        rows: list[tuple[int, int, int, int]] = []
+        rows: list[tuple[int, ...]] = []
         outputs: list[int] = []
-        runs: list[tuple[int, int, int, int]] = []
+        runs: list[tuple[int, ...]] = []
         page_count = 0
         for index, (state, start, tokens, output_count) in enumerate(spans):
             first_row, stop = len(rows), start + len(tokens)
-            page_table = state.grow(stop)
+            page_table = state.prepare(start, stop)
             if start == 0:
                 state.memory[:] = 0
-            pages, table_address, memory = page_table.tolist(), address(page_table), state.memory_address
-            rows += [(token, at % PAGE, pages[at // PAGE], memory) for at, token in enumerate(tokens, start)]
+            table, entry_bytes, memory = address(page_table), page_table.strides[0], state.memory_address
+            for at, token in enumerate(tokens, start):
+                page, slot = divmod(at, PAGE)
+                rows.append((token, slot, page_table.item(page, 0), table + page * entry_bytes, memory))
             outputs += range(len(rows) - output_count, len(rows))
             self.spans[1 + index] = first_row, len(rows)
             first_output = stop - output_count
             edges = [*range(start, first_output, RUN_TOKENS), *range(first_output, stop, RUN_TOKENS), stop]
-            runs += [(first_row + at - start, end - at, at, table_address) for at, end in pairwise(edges)]
+            runs += [(first_row + at - start, end - at, at, table, entry_bytes) for at, end in pairwise(edges)]
             page_count = max(page_count, ceil_div(stop, PAGE))
-        self._table.T[: len(rows), :4] = rows
+        for read in self.token_readers:
+            read([row[0] for row in rows])
+        self._table.T[: len(rows), :5] = rows
         self.output_sources[: len(outputs)] = outputs
         self._runs[: len(runs)] = runs
         late_row = outputs[0] if outputs else len(rows)

@@ -16,6 +16,7 @@ from minillm.backends.cpu.memory import LINE, address, allocate
 from minillm.backends.cpu.native.team import Team
 from minillm.backends.cpu.ops.matmul import product_work
 from minillm.backends.cpu.schedule import Schedule, for_rows
+from minillm.backends.cpu.step import Step
 from minillm.backends.cpu.work import Buffer, Extent
 from minillm.picker.cost import Shape
 from minillm.quant.random import random_weights
@@ -102,8 +103,8 @@ class MatmulTimer:
         layout, padded_rows = layout_of(isa, type_name), round_up(m, isa.row_multiple)
         size = packed_size(isa, type_name, m, k)
         self._stock(type_name, size)
-        matrix = Matrix(type_name, m, k, self._weights[:size])
-        inputs = Buffer(round_up(matrix.blocks * layout.input_block_bytes, LINE) + LINE)
+        matrix = Matrix.over(self._weights[:size], isa, type_name, m, k)
+        inputs = Buffer(round_up(layout.input_bytes(k), 2 * LINE) + LINE)
         out = Buffer(padded_rows * F32.size + LINE)
         for buffer in (inputs, out):  # ones are valid as codes, scales and sums, and values do not affect the time
             buffer.data = allocate((n + MOST_TILE_TOKENS) * buffer.stride)
@@ -112,8 +113,8 @@ class MatmulTimer:
         repeats = int(np.clip(_LEAST_WORK * self._team.threads / (m * k * (n + 8)), 1, _MOST_REPEATS))
         choice = Choice.of(variants, np.zeros(n + 1, np.int64), m, k)
         entries = [Choice.of(variants, np.full(n + 1, i), m, k).by_tokens[n] for i in range(len(variants))]
-        tokens = np.array([(0, n)], Extent.dtype())
-        work = [product_work(matrix, layout, out, inputs, range(matrix.blocks), tokens, choice) for _ in range(repeats)]
+        step, tokens = Step(1, self._team.threads), np.array([(0, n)], Extent.dtype())
+        work = [product_work(step, matrix, out, inputs, range(matrix.blocks), tokens, choice) for _ in range(repeats)]
         work = [replace(piece, out=None, alone=True) for piece in work]  # a stage each
         schedule = Schedule(work, self._team.library, 1)
         products = [schedule.written(piece.arguments) for piece in work]

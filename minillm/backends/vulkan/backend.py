@@ -11,10 +11,10 @@ from minillm.backends.base import KernelBackend, Limits
 from minillm.backends.vulkan import timing
 from minillm.backends.vulkan.constants import packed_bytes
 from minillm.backends.vulkan.device import open_device
-from minillm.backends.vulkan.engine import BATCH, VulkanEngine, VulkanTrial
+from minillm.backends.vulkan.engine import VulkanEngine, VulkanTrial
 from minillm.backends.vulkan.hardware import DeviceInfo, find_devices, free_memory
 from minillm.backends.vulkan.layout import Matrix, padded
-from minillm.backends.vulkan.state import StatePlan
+from minillm.backends.vulkan.state import BATCH, StatePlan
 from minillm.backends.vulkan.trust import Verdicts
 from minillm.backends.vulkan.variants import MatVec, Variant, variants_for
 from minillm.errors import BackendError, InputError
@@ -90,7 +90,7 @@ class VulkanBackend(KernelBackend):
         for name in sorted({op.table.fast_type.name for op in program.ops if isinstance(op, ops.Embed)}):
             if not self._verdicts.embedding_is_right(name):
                 raise self._wrong(f"{name} dequantisation")
-        if not self._verdicts.other_kernels_are_right():
+        if not self._verdicts.other_kernels_are_right(next((op.type for op in program.windows), "f16")):
             raise self._wrong("attention or norms")
 
     def _wrong(self, what: str) -> BackendError:

@@ -14,13 +14,12 @@ from minillm.backends.vulkan.fusion import Product, fuse
 from minillm.backends.vulkan.layout import Matrix, padded
 from minillm.backends.vulkan.lowering import SHALLOW, TOKEN_BYTES, Lowering, Setup, StepShape
 from minillm.backends.vulkan.products import ADD_SLICES
-from minillm.backends.vulkan.state import StatePlan, VulkanState
+from minillm.backends.vulkan.state import BATCH, StatePlan, VulkanState
 from minillm.backends.vulkan.variants import Variant
 from minillm.program import Program
 from minillm.quant.weights import Floats
 from minillm.rounding import ceil_div
 
-BATCH = 512
 _KEPT_STEPS = 32
 # Multiply-adds in one submission. Systems reset a GPU that is busy for seconds on end, and Ctrl-C acts only in between.
 _SUBMISSION_WORK, _SOFTWARE_SUBMISSION_WORK = 10**11, 10**9
@@ -68,7 +67,7 @@ class VulkanEngine(Engine):
         output_rows: list[int] = []
         span_starts = []
         for state, start, tokens, outputs in spans:
-            state.reserve(start + len(tokens))
+            state.prepare(start, start + len(tokens))
             span_starts.append(len(ids))
             ids.extend(tokens)
             positions.extend(range(start, start + len(tokens)))

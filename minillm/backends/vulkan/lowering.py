@@ -121,6 +121,10 @@ class Lowering:
         entries = self._shape.tokens if self._shape.spans > 1 else 1
         return self._tokens.part(TOKEN_BYTES * self._shape.tokens + 8 * entries * (self._setup.plan.slots[op] + side))
 
+    def _cache_places(self, cache: Op) -> tuple[int, int]:
+        """How far apart tokens' entries are in a table of addresses, and the mask of positions."""
+        return self._shape.spans > 1, self._setup.plan.rings.get(cache, 2**32) - 1
+
     def _product(self, task: Product) -> list[Stage]:
         matrix = self._constants.matrix([op.weights for op in task.matmuls], interleaved=task.gate is not None)
         operands = Operands(
@@ -190,10 +194,10 @@ class Lowering:
             pairs, neox = len(rotation.frequencies), rotation.neox
         threads = 32 if task.size <= 64 else 128 if task.size <= 256 else min(512, self._info.most_threads)
         return Dispatch(
-            Kernel("heads", (threads,)),
+            Kernel("heads", (threads, task.size * (isinstance(op, ops.KVCache) and op.type == "q8_0"))),
             (runs, self._row_count(op), 1),
             (x.region, bias, gain, turns, added, self._tokens, caches, y),
-            (task.size, runs, pairs, neox, x.stride, added_stride, y_stride, self._shape.spans > 1, scale, epsilon),
+            (task.size, runs, pairs, neox, x.stride, added_stride, y_stride, *self._cache_places(op), scale, epsilon),
         )
 
     def _attention(self, op: ops.Attention) -> list[Dispatch]:
@@ -221,10 +225,13 @@ class Lowering:
         regions = (x.region, self._tokens, self._addresses(op.cache), self._addresses(op.cache, 1), partials, y.region)
         numbers = (
             *(shape.tokens, heads, op.cache.heads, parts, op.window or 2**31),
-            *(x.stride, y.stride, shape.spans > 1, float(op.scale), float(op.softcap)),
+            *(x.stride, y.stride, *self._cache_places(op.cache), float(op.scale), float(op.softcap)),
         )
         attend = Dispatch(
-            Kernel("attention", (threads, size, group_heads, group_tokens, batch)), (*grid, parts), regions, numbers
+            Kernel("attention", (threads, size, group_heads, group_tokens, batch, op.cache.type == "q8_0")),
+            (*grid, parts),
+            regions,
+            numbers,
         )
         join = Dispatch(Kernel("join_parts", (THREADS, size)), (heads, shape.tokens, 1), regions, numbers)
         return [attend, join] if partials else [attend]

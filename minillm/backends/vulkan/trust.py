@@ -9,7 +9,7 @@ import numpy as np
 from minillm import program as ops
 from minillm import storage
 from minillm.backends.base import Engine
-from minillm.backends.harness import beside_reference
+from minillm.backends.harness import Samples, beside_reference
 from minillm.backends.vulkan.device import Device
 from minillm.backends.vulkan.engine import VulkanTrial
 from minillm.backends.vulkan.variants import MatVec, Variant
@@ -59,8 +59,8 @@ class Verdicts:
             f"{type_name}/embed", lambda: self._runs(ops.Embed(random_weights(type_name, 9, 512, rng)), [9])
         )
 
-    def other_kernels_are_right(self) -> bool:
-        return self._verdict("others", lambda: self._runs(_other_operations(), [150, 1]))
+    def other_kernels_are_right(self, cache_type: ops.CacheType) -> bool:
+        return self._verdict(f"others/{cache_type}", lambda: self._runs(_other_operations(cache_type), [150, 1]))
 
     def _runs(self, output: Op, steps: list[int]) -> bool:
         def no_products(*_: object) -> tuple[Variant, int]:
@@ -86,15 +86,16 @@ def _product_program(candidate: Candidate, variant: Variant, tokens: int) -> Pro
     return Program(ops.Add(first, *rest) if rest else first)
 
 
-def _other_operations() -> Op:
+def _other_operations(cache_type: ops.CacheType) -> Op:
     """Those that rely on subgroups."""
     rng = np.random.default_rng(0)
-    queries, keys, values = (ops.Embed(random_weights("F32", 151, width, rng)) for width in (128, 64, 64))
+    queries, keys = (ops.Embed(random_weights("F32", 151, width, rng)) for width in (128, 64))
+    values = Samples().exact_heads(1, 64, tokens=151)
     rotation = ops.Rotation(tuple(0.7 ** np.arange(32)), neox=True)
     queries_turned, keys_turned = (
         ops.Rope(ops.Norm(x, np.ones(64, np.float32), 1e-6), 64, rotation) for x in (queries, keys)
     )
-    attention = ops.Attention(queries_turned, ops.KVCache(keys_turned, values, 64), scale=0.125)
+    attention = ops.Attention(queries_turned, ops.KVCache(keys_turned, values, 64, cache_type), scale=0.125)
     return ops.Norm(attention, np.ones(128, np.float32), 1e-6)
 
 

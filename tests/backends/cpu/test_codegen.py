@@ -75,8 +75,13 @@ def test_the_walker_needs_nothing_from_numba_or_python():
 def test_no_kernel_needs_a_library(tmp_path, name):
     models = [("gemma2", "F16"), ("qwen35", "Q4_K"), ("lfm2", "IQ4_NL"), ("llama", "BF16")]
     engines = [CpuBackend(1).bind(program_of(tiny_model(tmp_path, *model)), CONTEXT) for model in models]
-    kernels = {k for engine in engines for k in engine.kernels if k is not WALKER and k.function.__name__ != "tile"}
-    kernels |= {variants_of(ISAS[name], type_name)[-1].kernel for _, type_name in models}
+    kernels = {
+        k
+        for engine in engines
+        for k in engine.kernels
+        if k is not WALKER and k.function.__name__ not in ("direct", "staged")
+    }
+    kernels |= {variants_of(ISAS[name], type_name)[end].kernel for _, type_name in models for end in (0, -1)}
     assert len(kernels) > 25 and [symbol for kernel in kernels for symbol in unresolved(ISAS[name], kernel)] == []
 
 

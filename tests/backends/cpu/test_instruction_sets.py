@@ -1,40 +1,57 @@
 """Every instruction set: run where this CPU has it, and compiled and read everywhere."""
 
+import json
+
 import numpy as np
 import pytest
 
 from minillm import program as ops
 from minillm.backends.base import Span
 from minillm.backends.cpu.backend import CpuBackend
-from minillm.backends.cpu.codegen import compiler
+from minillm.backends.cpu.codegen import Kernel, compiler
+from minillm.backends.cpu.codegen.flow import FloatPointer, Strip, strips
 from minillm.backends.cpu.codegen.isa import ISAS, choose_isa, supported
-from minillm.backends.cpu.codegen.isa.portable import Isa, plus
-from minillm.backends.cpu.codegen.isa.x86 import Avx512
-from minillm.backends.cpu.codegen.vector import I32, U32
+from minillm.backends.cpu.codegen.isa.portable import Exact, Isa, plus
+from minillm.backends.cpu.codegen.isa.x86 import Avx512, AvxVnni
+from minillm.backends.cpu.codegen.vector import I32, U32, Int
 from minillm.backends.cpu.matrices.choice import variants_of
+from minillm.backends.cpu.ops import attention
 from minillm.backends.cpu.ops.matmul import probe_of_type
+from minillm.backends.cpu.schedule import for_rows
 from minillm.backends.harness import Samples
 from minillm.errors import BackendError
 from minillm.quant.formats import BLOCK_FORMATS, FAST_TYPES
 from minillm.quant.weights import Weights
 from minillm.selftest import checks
+from tests.arch import recorded_bits
 
 DOT = {"avx2": "vpmaddubsw", "avxvnni": "{vex}\tvpdpbusd", "avx512": "vpdpbusd", "neon": "sdot"}
 
 
-class EmulatedAvx512(Avx512):
-    """The same lanes, layouts and tiles, with each of the three intrinsics written out as Intel defines it."""
+class Emulated:
+    """The same lanes and layouts, with each of the intrinsics written out as Intel defines it."""
 
-    name, triple, register_class, features = "emulated", choose_isa().triple, "", choose_isa().features
+    triple, register_class, features = choose_isa().triple, "", choose_isa().features
     cpu, native_floats = "x86-64-v3" if "avx2" in supported() else "generic", choose_isa().native_floats
-    dot_halves, look_up = Isa.dot_halves, Isa.look_up
-    block_tiles = ((1, 1), (2, 2))
+    dot_halves, add_halves, look_up = Isa.dot_halves, Isa.add_halves, Isa.look_up
+    block_tiles, staged_tiles = ((1, 1), (2, 2)), ((2, 2),)
 
     def dot(self, running, codes, activations):
         words, signed = codes.view(U32), activations.view(I32)
         for byte in range(4):
             running = plus(running, (words >> 8 * byte & 0xFF).view(I32) * (signed << 24 - 8 * byte >> 24))
         return running
+
+
+class EmulatedAvx512(Emulated, Avx512):
+    name = "emulated-avx512"
+
+
+class EmulatedVnni(Emulated, AvxVnni):
+    name = "emulated-avxvnni"
+
+
+EMULATED = {isa.name: isa for isa in (EmulatedAvx512(), EmulatedVnni())}
 
 
 @pytest.fixture(params=ISAS)
@@ -61,14 +78,45 @@ def test_tiles_use_the_integer_dot_product_and_call_nothing(name, type_name):
     assert ("zmm" in assembly) == (name == "avx512")
 
 
+@pytest.mark.parametrize("name", [*ISAS, *EMULATED])
+@pytest.mark.parametrize("case", recorded_bits.CASES)
+def test_every_set_gives_the_recorded_bits(tmp_path, monkeypatch, name, case):
+    isa = (ISAS | EMULATED)[name]
+    if name not in (*supported(), *EMULATED):
+        pytest.skip(f"this CPU lacks {name}")
+    if not (isa.native_floats or name == "portable-exact"):
+        pytest.skip("it has no fused multiply-add here, and portable-exact stands for it")
+    monkeypatch.setattr("minillm.backends.cpu.backend.choose_isa", lambda _: isa)
+    assert recorded_bits.digest(tmp_path, case) == json.loads(recorded_bits.RECORDED.read_bytes())[case]
+
+
+def test_the_emulated_multiply_add_rounds_once():
+    """In each, the product and the sum lie so near a tie that rounding through a double goes the wrong way."""
+
+    def kernel(isa, *, out: FloatPointer, x: FloatPointer):
+        out[Strip(0, 4)] = Exact.fma(Exact(), *(x[Strip(4 * row, 4)] for row in range(3)))
+
+    near = 1 + 2.0**-12  # its square is a tie between two floats
+    x, out = np.float32([[near, near, -near, -near], [near] * 4, [2.0**-80, -(2.0**-80)] * 2]), np.zeros(4, np.float32)
+    for_rows(CpuBackend(1).team, 1, Kernel(kernel), out=out, x=x)
+    low, high = 1 + 2.0**-11, 1 + 2.0**-11 + 2.0**-23
+    assert out.tolist() == [high, low, -low, -high]
+
+
+@pytest.mark.parametrize("name", ["avxvnni", "avx512", "neon"])
+def test_attention_uses_the_sets_own_16_bit_product(name):
+    module = Kernel(attention.attend, ("f16", False), direct=True).module(ISAS[name])
+    assert ("smlal" if name == "neon" else "vpdpwssd") in compiler.target_machine(ISAS[name]).emit_assembly(module)
+
+
 def test_lesser_sets_pass_the_selftest(backend):
-    if backend.isa is choose_isa():
-        pytest.skip("tests/selftest covers the best set")
+    if backend.isa in (choose_isa(), ISAS["portable-exact"]):
+        pytest.skip("tests/selftest covers the best set, whose bits portable-exact has")
     assert failures(backend) == []
 
 
 def test_avx512s_layouts_pass_the_selftest_on_any_cpu(monkeypatch):
-    monkeypatch.setattr("minillm.backends.cpu.backend.choose_isa", lambda _: EmulatedAvx512())
+    monkeypatch.setattr("minillm.backends.cpu.backend.choose_isa", lambda _: EMULATED["emulated-avx512"])
     assert failures(CpuBackend(2)) == []
 
 
@@ -85,19 +133,38 @@ def test_every_variant_gives_the_same_bits(backend, type_name):
     assert all(np.array_equal(result, results[0]) for result in results[1:])
 
 
-def test_the_cache_rounds_to_f16_as_numpy_does(backend):
-    """With one position, attention returns its value as the cache holds it."""
-    rng = np.random.default_rng(0)
-    halves = np.arange(0x7BFF, dtype=np.uint16)[::31]
+def test_rounding_to_f16_is_numpys(backend):
+    def kernel(isa, *, out: FloatPointer, x: FloatPointer, width: Int):
+        for at in strips(width, isa.lanes):
+            out[at] = isa.from_half(isa.to_half(x[at]))
+
+    rng, halves = np.random.default_rng(0), np.arange(0x7BFF, dtype=np.uint16)[::31]
     ties = (halves.view(np.float16).astype(np.float32) + (halves + 1).view(np.float16).astype(np.float32)) / 2
-    values = np.concatenate([ties, -ties, rng.standard_normal(999) * 10.0 ** rng.uniform(-9, 6, 999)]).astype(
-        np.float32
-    )
+    x = np.float32([*ties, *-ties, *rng.standard_normal(999) * 10.0 ** rng.uniform(-9, 6, 999)]).clip(-65504, 65504)
+    for_rows(backend.team, 1, Kernel(kernel), out=(out := np.empty_like(x)), x=x, width=len(x))
+    assert np.array_equal(out, x.astype(np.float16))
+
+
+@pytest.mark.parametrize("peak", [1e-4, 1, 1e9])
+def test_the_cache_saturates_as_f16_does_and_keeps_14_bits_of_a_heads_peak(backend, peak):
+    """With one position, attention returns its value as the cache holds it."""
+    values = np.float32(np.random.default_rng(0).uniform(-peak, peak, 203))
     value = ops.Embed(Weights.from_floats(values))
     zero = ops.Affine(value, 0)
     engine = backend.bind(ops.Program(ops.Attention(zero, ops.KVCache(zero, value, len(values)), 1)), 1)
-    actual = engine.step([Span(engine.new_state(), 0, [0], 1)])[0]
-    assert np.array_equal(actual, values.clip(-65504, 65504).astype(np.float16))
+    expected = values.clip(-65504, 65504).astype(np.float16).astype(np.float32)
+    assert np.abs(engine.step([Span(engine.new_state(), 0, [0], 1)])[0] - expected).max() <= expected.max() / 31_000
+
+
+@pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
+@pytest.mark.parametrize("size", [2, 64, 1024])
+def test_attentions_integer_sums_cannot_overflow(backend, size, cache_type):
+    """Equal queries, keys and values make every product as large as it can be."""
+    x = ops.Embed(Weights.from_floats(np.array([[1], [-1]]) * np.ones(size)))
+    program = ops.Program(ops.Attention(x, ops.KVCache(x, x, size, cache_type), 30 / size))
+    engine, tokens = backend.bind(program, 300), [1] + [0] * 299
+    actual = engine.step([Span(engine.new_state(), 0, tokens, 299)])
+    np.testing.assert_allclose(actual, np.ones_like(actual), rtol=1e-3)
 
 
 @pytest.mark.parametrize("type_name", ["Q4_0", "Q4_1", "Q8_0"])

@@ -15,7 +15,7 @@ from minillm import program as ops
 from minillm.backends.base import Span
 from minillm.backends.cpu.backend import CpuBackend
 from minillm.backends.cpu.native import cores
-from minillm.backends.cpu.step import PAGE
+from minillm.backends.cpu.state import PAGE
 from minillm.backends.reference import ReferenceBackend
 from minillm.errors import InputError
 from minillm.quant.random import random_weights
@@ -39,7 +39,9 @@ def test_attention_over_many_pages_is_right_and_has_the_same_bits(window):
     cache = ops.KVCache(source(48, 1), source(48, 2), 24)
     program, length = ops.Program(ops.Attention(source(240, 3), cache, 40, window)), 3 * PAGE + 9
     whole = run(CpuBackend(1), program, length, 500)
-    np.testing.assert_allclose(whole, run(ReferenceBackend(), program, length, 500), atol=2e-6)
+    # Each of a page's weights is rounded by up to half a step, and multiplies a value of up to 0.25 and random sign.
+    rounding = PAGE**0.5 * CpuBackend.attention_rounding * 0.25
+    np.testing.assert_allclose(whole, run(ReferenceBackend(), program, length, 500), atol=rounding)
     for threads, batch in [(2, 1), (3, 13), (9, 31), (2, PAGE)]:
         assert np.array_equal(run(CpuBackend(threads), program, length, batch), whole)
 

@@ -57,9 +57,10 @@ class Pointer:
         word = emitter.get().bitcast(self.value, I64.llvm.as_pointer())
         return Vector(emitter.get().atomic_rmw("add", word, _as_word(amount), "acq_rel"), I64)
 
-    def prefetch(self) -> None:
-        to_read, into_every_cache, as_data = I32.llvm(0), I32.llvm(3), I32.llvm(1)
-        intrinsic("llvm.prefetch.p0", ir.VoidType(), [self.value, to_read, into_every_cache, as_data])
+    def prefetch(self, level: int = 1) -> None:
+        """Into the cache of this level, and those beyond it."""
+        to_read, locality, as_data = I32.llvm(0), I32.llvm(4 - level), I32.llvm(1)
+        intrinsic("llvm.prefetch.p0", ir.VoidType(), [self.value, to_read, locality, as_data])
 
 
 def _as_word(x: Int | int | Pointer) -> ir.Value:

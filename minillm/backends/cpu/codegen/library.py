@@ -22,7 +22,8 @@ _SOURCES = ("backends/cpu/**/*.py", "quant/formats.py", "quant/types.py", "round
 
 class Library:
     def __init__(self, isa: Isa, folder: Path) -> None:
-        self.isa, self._folder = isa, folder / _fingerprint(isa)
+        self.isa, self.fingerprint = isa, _fingerprint(isa)
+        self._folder = folder / self.fingerprint
         self._lock = threading.RLock()
         machine = target_machine.__wrapped__(isa)  # a new one, since the engine takes ownership of it
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)

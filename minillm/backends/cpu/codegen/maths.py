@@ -4,13 +4,38 @@ import math
 
 from minillm.backends.cpu.codegen.flow import FloatPointer, strips
 from minillm.backends.cpu.codegen.isa.portable import Isa
-from minillm.backends.cpu.codegen.vector import F32, I32, Int, Vector, constant, maximum, minimum, select
+from minillm.backends.cpu.codegen.vector import (
+    F32,
+    I32,
+    Int,
+    Vector,
+    constant,
+    float_function,
+    maximum,
+    minimum,
+    select,
+)
 
 ROUNDER = 1.5 * 2**23  # adding it rounds a float to the nearest integer, which is left in the low bits
 _LN2_HIGH = 0.693359375  # nine bits, so its product with k is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # (exp(r) - 1 - r) / r**2 on |r| <= ln(2) / 2, highest power first: a minimax fit of exp's relative error, 3.1e-9.
 _EXP_TAIL = (0.0013814467, 0.008368781, 0.041668393, 0.1666652, 0.49999994)
+_EXP2 = (0.0095828635, 0.055906458, 0.24024099, 0.6931242, 1)  # the same for 2**r on |r| <= 1 / 2, with 2.9e-6
+
+
+def nearest(x: Vector) -> Vector:
+    """The nearest I32, for |x| < 2**22."""
+    return (x + ROUNDER).view(I32) - constant(ROUNDER, F32).view(I32)
+
+
+def multiplier_for(peak: Vector) -> Vector:
+    """The least whole number by which int8 codes reach the peak, but for the slack that rounding up to 127.4 leaves."""
+    return maximum(nearest(peak * (1 / 127) + 0.497), 1)
+
+
+def sqrt(x: Vector) -> Vector:
+    return float_function("sqrt", x)
 
 
 def exp(isa: Isa, x: Vector) -> Vector:
@@ -20,10 +45,11 @@ def exp(isa: Isa, x: Vector) -> Vector:
     return mantissa * _power_of_two(k >> 1) * _power_of_two(k - (k >> 1))
 
 
-def exp_of_moderate(isa: Isa, x: Vector) -> Vector:
-    """The same bits as `exp` in fewer steps, for NaN or |x| < 87."""
-    mantissa, k = _split_exp(isa, x)
-    return mantissa * _power_of_two(k)
+def rough_exp2(isa: Isa, x: Vector) -> Vector:
+    """2**x within 3e-6, for x <= 0. It stops at 2**-60, since subnormals are slow on some CPUs. NaN stays NaN."""
+    x = maximum(x, -60)
+    rounded = x + (ROUNDER + 127)  # its low bits are the result's exponent
+    return _polynomial(isa, x - (rounded - (ROUNDER + 127)), _EXP2) * (rounded.view(I32) << 23).view(F32)
 
 
 def _split_exp(isa: Isa, x: Vector) -> tuple[Vector, Vector]:

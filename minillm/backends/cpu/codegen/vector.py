@@ -28,6 +28,7 @@ class Kind(NamedTuple):
 
 
 F32, F16 = Kind(ir.FloatType(), 4, floating=True), Kind(ir.HalfType(), 2, floating=True)
+F64 = Kind(ir.DoubleType(), 8, floating=True)
 I8, I16, I32, I64 = (Kind(ir.IntType(8 * size), size) for size in (1, 2, 4, 8))
 U8, U16, U32 = (Kind(ir.IntType(8 * size), size, signed=False) for size in (1, 2, 4))
 BOOL = Kind(ir.IntType(1), 0, signed=False)
@@ -39,7 +40,7 @@ _Operator = Callable[["Vector", "Value"], "Vector"]
 def _arithmetic(on_floats: str, on_signed: str, on_unsigned: str = "") -> _Operator:
     def apply(x: "Vector", y: "Value") -> "Vector":
         name = on_floats if x.kind.floating else on_signed if x.kind.signed else on_unsigned or on_signed
-        return Vector(getattr(emitter.get(), name)(*(side.value for side in _matched(x, y))), x.kind)
+        return Vector(getattr(emitter.get(), name)(*(side.value for side in matched(x, y))), x.kind)
 
     return apply
 
@@ -47,7 +48,7 @@ def _arithmetic(on_floats: str, on_signed: str, on_unsigned: str = "") -> _Opera
 def _relation(symbol: str) -> _Operator:
     def compare(x: "Vector", y: "Value") -> "Vector":
         name = "fcmp_ordered" if x.kind.floating else "icmp_signed" if x.kind.signed else "icmp_unsigned"
-        return Vector(getattr(emitter.get(), name)(symbol, *(side.value for side in _matched(x, y))), BOOL)
+        return Vector(getattr(emitter.get(), name)(symbol, *(side.value for side in matched(x, y))), BOOL)
 
     return compare
 
@@ -78,6 +79,9 @@ class Vector:
 
     def __rtruediv__(self, other: float) -> "Vector":
         return constant(other, self.kind, self.lanes) / self
+
+    def __invert__(self) -> "Vector":
+        return Vector(emitter.get().not_(self.value), self.kind)
 
     def __neg__(self) -> "Vector":
         return self * -1
@@ -145,25 +149,25 @@ def constant(values: float | Sequence[float], kind: Kind, lanes: int = 1) -> Vec
     return Vector(kind.times(lanes)(values if lanes == 1 else [values] * lanes), kind)
 
 
-def _matched(first: Vector, *others: Value) -> list[Vector]:
+def matched(first: Vector, *others: Value) -> list[Vector]:
     lanes = max(x.lanes for x in (first, *others) if isinstance(x, Vector))
     return [x.splat(lanes) if isinstance(x, Vector) else constant(x, first.kind, lanes) for x in (first, *others)]
 
 
 def select(condition: Vector, chosen: Vector, otherwise: Value) -> Vector:
-    left, right = _matched(chosen.splat(max(chosen.lanes, condition.lanes)), otherwise)
+    left, right = matched(chosen.splat(max(chosen.lanes, condition.lanes)), otherwise)
     return Vector(emitter.get().select(condition.value, left.value, right.value), chosen.kind)
 
 
 def maximum(x: Vector, floor: Value) -> Vector:
     """NaN in x survives."""
-    x, floor = _matched(x, floor)
+    x, floor = matched(x, floor)
     return select(floor > x, floor, x)
 
 
 def minimum(x: Vector, ceiling: Value) -> Vector:
     """NaN in x survives."""
-    x, ceiling = _matched(x, ceiling)
+    x, ceiling = matched(x, ceiling)
     return select(ceiling < x, ceiling, x)
 
 
@@ -180,7 +184,7 @@ def instruction(name: str, kind: Kind, *operands: Vector) -> Vector:
 
 
 def float_function(name: str, first: Vector, *others: Value) -> Vector:
-    operands = _matched(first, *others)
+    operands = matched(first, *others)
     lanes = operands[0].lanes
     return instruction(f"llvm.{name}.{f'v{lanes}' if lanes > 1 else ''}f32", F32, *operands)
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
 from minillm.backends.cpu.codegen import Isa, Kernel
-from minillm.backends.cpu.matrices import tiles
+from minillm.backends.cpu.codegen.isa.portable import Tiles
+from minillm.backends.cpu.matrices import blocking
 from minillm.picker.cost import Candidate
 from minillm.quant.formats import FLOAT_TYPES
 from minillm.rounding import ceil_div
@@ -18,21 +20,27 @@ MOST_TILE_TOKENS = 8  # buffers have this many spare rows, which a last tile may
 @dataclass(frozen=True)
 class Variant(Candidate):
     panels: int = 1
+    task_rows: int = 1
 
     @property
     def kernel(self) -> Kernel:
-        return Kernel(tiles.tile, (self.type, self.panels, self.nr), direct=True)
+        function = blocking.staged if "staged" in self.traits else blocking.direct
+        return Kernel(function, (self.type, self.panels, self.nr), direct=True)
 
 
 def variants_of(isa: Isa, type_name: str) -> list[Variant]:
-    shapes = isa.float_tiles if type_name in FLOAT_TYPES else isa.block_tiles
+    shapes, staged_shapes = isa.float_tiles, Tiles()
+    if type_name not in FLOAT_TYPES:
+        shapes, staged_shapes = isa.block_tiles, isa.staged_tiles
     # selftest reports three of the tiles under the size letters of llama.cpp's log.
     letters = {shapes[0]: ("S",), shapes[len(shapes) // 2]: ("M",), shapes[-1]: ("L",)}
     variants = []
-    for panels, nr in shapes:
-        mr, traits = panels * isa.lanes, letters.get((panels, nr), ())
-        token_block = tiles.task_shape(mr, nr)[1]
-        variants.append(Variant(type_name, f"{mr}x{nr}", mr, nr, token_block=token_block, traits=traits, panels=panels))
+    for staged, (panels, nr) in [*product([False], shapes), *product([True], staged_shapes)]:
+        mr, traits = panels * isa.lanes, ("staged",) if staged else letters.get((panels, nr), ())
+        name, (rows, tokens) = f"{mr}x{nr}{'-staged' * staged}", blocking.task_shape(isa, nr, staged)
+        variants.append(
+            Variant(type_name, name, mr, nr, token_block=tokens, traits=traits, panels=panels, task_rows=rows)
+        )
     return variants
 
 
@@ -50,7 +58,7 @@ class Choice(NamedTuple):
 
     @classmethod
     def of(cls, variants: Sequence[Variant], picked: np.ndarray, m: int, k: int) -> "Choice":
-        rows, tokens = np.array([tiles.task_shape(variant.mr, variant.nr) for variant in variants])[picked].T
+        rows, tokens = np.array([(variant.task_rows, variant.token_block) for variant in variants])[picked].T
         by_tokens = np.stack([picked, ceil_div(m, rows) * ceil_div(np.arange(len(picked)), tokens)], axis=1)
         return cls([v.kernel for v in variants], by_tokens, max(variants[0].split_k, k_slices(m, k)))
 

@@ -4,20 +4,25 @@ Weights are packed in panels of `lanes` rows. Each 4-byte word (or f16) of a blo
 panel's other rows. One load then brings four codes of every row, each row in its own lane, so no sum crosses lanes.
 Scales keep their bits, and come first. Codes are rearranged, at the same bits a weight, into slices of 32 that are all
 laid out alike, so that one short loop serves a block of 256 and fits the CPU's cache of decoded instructions.
+
+A row of activations has one f32 step. Each slice of it is int8 codes, and a whole number that multiplies the step. That
+is as fine as a float scale for each slice, and on AVX2 the multiplier rides on an instruction that is needed anyway.
 """
 
 from functools import cache, cached_property, reduce
 from itertools import groupby, pairwise
 from operator import itemgetter, or_
+from typing import Any
 
 from minillm.backends.cpu.codegen import Isa
 from minillm.backends.cpu.codegen.flow import Pointer
-from minillm.backends.cpu.codegen.vector import I8, I16, U8, U16, U32, Int, Vector
+from minillm.backends.cpu.codegen.vector import I8, U8, U16, U32, Int, Vector
 from minillm.quant.formats import BLOCK_FORMATS, Field, Piece, Plane
 from minillm.quant.types import TYPES
 
 QUAD = 4  # codes in a lane
 SLICE = 32  # codes
+MOST_MULTIPLIER = 4096  # keeps a multiplied sum of 32 products of bytes within 31 bits
 EACH_BYTE = 0x01010101
 # A matrix's panels are dealt out to this many parts, far apart. A core reads several streams a third faster than one.
 STREAMS = 4
@@ -30,25 +35,38 @@ class Layout:
         self.isa, self.type_name = isa, type_name
         self.block_size, self.block_bytes = TYPES[type_name].block_size, TYPES[type_name].block_bytes
         self.panel_block_bytes = self.block_bytes * isa.lanes
-        self.input_block_bytes = 4  # float weights meet float activations
         if type_name not in BLOCK_FORMATS:
             return
         self.form = form = BLOCK_FORMATS[type_name]
         self.groups = self.block_size // form.group_size
-        self.slices = self.block_size // SLICE
+        self.slices, self.slice_groups = self.block_size // SLICE, SLICE // form.group_size
         self.panel_slice_bytes = self.panel_block_bytes // self.slices  # scales included
         self.codes_at = min(plane[0].byte for plane in form.codes.planes)
         self.slice_bytes = SLICE * form.codes.bits // 8
         self._after_codes = self.block_bytes - self.codes_at - self.slices * self.slice_bytes
+        self.has_mins = form.dmin_at is not None
         signed = form.codes.signed or form.table is not None
-        self.zero = 128 if signed and isa.unsigned_codes else form.codes.zero
+        # With neighbouring activations bounded together, a byte of weight cannot overflow AVX2's 16-bit sums, and
+        # needs no work on its sign. That rounds a little coarser than a slice could, but finer than a block of 256.
+        self.bounded_pairs = form.table is not None and self.slices > 1
+        self.zero = 128 if signed and isa.prefers_unsigned(self.bounded_pairs) else form.codes.zero
+        self.code_kind = I8 if signed and not self.zero else U8
         self.largest_code = 128 if signed else form.codes.zero or 2**form.codes.bits - 1  # in magnitude, less the zero
+        self.depth = min(form.group_size // QUAD, isa.dot_depth(self.largest_code))  # quads in one running sum
+        assert self.depth in (1, form.group_size // QUAD) or not self.zero, "a group's start must be used exactly once"
+        self.multiplies_early = isa.finish_multiplies and self.depth > 1  # then the multiplier is two I16s, else an F32
 
-        # A block of activations is int8 codes, an f32 scale, and sums of each group's codes. The sums are
-        # `Isa.start_sums` where codes have a zero, I16s where groups have mins, and one scaled f32 for a lone dmin.
-        self.input_scale_at, self.input_sums_at = self.block_size, self.block_size + 4
-        sum_bytes = 4 if self.zero else 2 if form.mins else 4 if form.dmin_at else 0
-        self.input_block_bytes = self.input_sums_at + self.groups * sum_bytes
+        # A slice of activations is its codes, its multiplier, and a word for each group: `Isa.start_sums` where codes
+        # have a zero, or the multiplied sum as f32 where groups have mins.
+        self.multiplier_at, self.sums_at = SLICE, SLICE + 4
+        self.input_slice_bytes = self.sums_at + 4 * self.slice_groups
+
+    def input_at(self, index: Any) -> Any:
+        """Where a slice starts in a row of activations. The step comes first."""
+        return 4 + index * self.input_slice_bytes
+
+    def input_bytes(self, k: int) -> int:
+        return 4 * k if self.block_size == 1 else self.input_at(k // SLICE)
 
     def packed_at(self, offset: int) -> int:
         """Where a byte of the file's block goes in a panel's. Scales that follow the codes move before them."""
@@ -130,10 +148,3 @@ class Block:
     def values(self, field: Field, quad: int) -> Vector:
         """As `quad`, less the zero."""
         return self.quad(field, quad).view(I8) - field.zero if field.zero else self.quad(field, quad)
-
-
-def two_of_four(quads: Vector, first: int, second: int) -> Vector:
-    """Two of each lane's four bytes, as its two I16s."""
-    order = [-1, first, -1, second] if quads.kind.signed else [first, -1, second, -1]
-    halves = quads.pick([lane + i if i >= 0 else -1 for lane in range(0, quads.lanes, QUAD) for i in order]).view(I16)
-    return halves >> 8 if quads.kind.signed else halves

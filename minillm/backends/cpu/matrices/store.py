@@ -12,6 +12,7 @@ import numpy as np
 from minillm.backends.cpu.codegen import Isa, Kernel, Operand
 from minillm.backends.cpu.codegen.flow import Pointer, loop, strips
 from minillm.backends.cpu.codegen.vector import U16, U32, Int, Vector
+from minillm.backends.cpu.matrices import disk
 from minillm.backends.cpu.matrices.layout import EACH_BYTE, QUAD, SLICE, STREAMS, Block, layout_of
 from minillm.backends.cpu.memory import address, allocate
 from minillm.backends.cpu.native.team import Team
@@ -29,7 +30,12 @@ class Matrix(NamedTuple):
     type: str
     m: int
     k: int
+    panel_bytes: int
     data: np.ndarray  # panel p is in part p % STREAMS; rows of zeros pad the last ones
+
+    @classmethod
+    def over(cls, data: np.ndarray, isa: Isa, type_name: str, m: int, k: int) -> "Matrix":
+        return cls(type_name, m, k, isa.lanes * TYPES[type_name].row_bytes(k), data)
 
     @property
     def blocks(self) -> int:
@@ -44,22 +50,45 @@ def packed_size(isa: Isa, type_name: str, m: int, k: int) -> int:
 
 class WeightStore:
     def __init__(self, team: Team, matrices: Sequence[Weights]) -> None:
-        """Pack matrices into one region, in the order given."""
-        self.isa = isa = team.library.isa
+        self.isa, self._team = team.library.isa, team
         self.packed: dict[Weights, Matrix] = {}
-        sizes = {w: packed_size(isa, w.fast_type.name, w.rows, w.columns) for w in matrices}
-        region, waiting = allocate(sum(sizes.values()), dense=True), defaultdict[str, list](list)
+        self._sizes = {w: packed_size(self.isa, w.fast_type.name, w.rows, w.columns) for w in matrices}
+        in_files = [weights for weights in self._sizes if weights.mapping]
+        size = sum(map(self._sizes.__getitem__, in_files))
+        if disk.LEAST_BYTES <= size < disk.bound():
+            entry = disk.Entry(in_files, size, team.library.fingerprint, team.threads)
+            if (stored := entry.load()) is None and entry.save(self._pack(in_files)):
+                self.packed.clear()  # frees this copy before the shared one is mapped
+                stored = entry.load()
+            if stored is not None:
+                self._lay_out(in_files, stored)
+        self._pack([weights for weights in self._sizes if weights not in self.packed])
+
+    def _lay_out(self, matrices: list[Weights], region: np.ndarray) -> None:
+        for weights in matrices:
+            data, region = region[: self._sizes[weights]], region[self._sizes[weights] :]
+            self.packed[weights] = Matrix.over(data, self.isa, weights.fast_type.name, weights.rows, weights.columns)
+
+    def _pack(self, matrices: list[Weights]) -> np.ndarray:
+        """Into one region, in the order given."""
+        region, waiting = (
+            allocate(sum(map(self._sizes.__getitem__, matrices)), dense=True),
+            defaultdict[str, list](list),
+        )
+        self._lay_out(matrices, region)
         slow = any(weights.type != weights.fast_type for weights in matrices)
-        for weights, size in track(list(sizes.items()), "Converting weights to Q8_0") if slow else sizes.items():
-            matrix = self.packed[weights] = Matrix(weights.fast_type.name, weights.rows, weights.columns, region[:size])
-            region = region[size:]
-            at_once = round_up(1 + _PACKED_AT_ONCE // weights.fast_type.row_bytes(weights.columns), isa.row_multiple)
+        for weights in track(matrices, "Converting weights to Q8_0") if slow else matrices:
+            matrix, row_bytes = self.packed[weights], weights.fast_type.row_bytes(weights.columns)
+            at_once = round_up(1 + _PACKED_AT_ONCE // row_bytes, self.isa.row_multiple)
             for first in range(0, weights.rows, at_once):
                 waiting[matrix.type].append((weights.take(slice(first, first + at_once)).in_fast_type(), matrix, first))
                 if sum(piece.data.nbytes for piece, _, _ in waiting[matrix.type]) > _PACKED_AT_ONCE // 4:
-                    _pack_rows(team, waiting[matrix.type])
+                    _pack_rows(self._team, waiting[matrix.type])
         for pieces in filter(None, waiting.values()):
-            _pack_rows(team, pieces)
+            _pack_rows(self._team, pieces)
+        for file in {weights.mapping for weights in matrices if weights.mapping}:
+            file.check()
+        return region
 
 
 def _pack_rows(team: Team, pieces: list[tuple[Weights, Matrix, int]]) -> None:

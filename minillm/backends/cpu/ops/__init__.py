@@ -8,13 +8,14 @@ A kernel that takes one row at a time has its parameters as its record, and its 
 from types import ModuleType
 
 from minillm import program as ops
-from minillm.backends.cpu.ops import attention, delta_net, embed, matmul, norm, pointwise, rope, short_conv
+from minillm.backends.cpu.ops import attention, delta_net, embed, kv_cache, matmul, norm, pointwise, rope, short_conv
 
 OPERATIONS: dict[type[ops.Op], ModuleType] = {
     **dict.fromkeys((ops.Affine, ops.Add, ops.Gate, ops.Softcap, ops.Slice, ops.OutputRows), pointwise),
-    **dict.fromkeys((ops.KVCache, ops.Attention), attention),
+    ops.Attention: attention,
     ops.DeltaNet: delta_net,
     ops.Embed: embed,
+    ops.KVCache: kv_cache,
     ops.Matmul: matmul,
     ops.Norm: norm,
     ops.Rope: rope,

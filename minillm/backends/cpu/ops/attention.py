@@ -1,46 +1,36 @@
-"""KVCache and Attention.
+"""Attention, a page of the cache at a time: scores, softmax and mixed values, with both products in exact integers.
 
-Each page of the cache gives a query a partial result. Pages start at fixed positions and are merged in order, so
-batching and threads cannot change a bit.
+A page gives a query a partial result. Pages start at fixed positions and are folded together in order, so batching and
+threads cannot change a bit.
 """
 
-from itertools import pairwise
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from functools import partial
+from itertools import product
 
 from minillm import program as ops
-from minillm.backends.cpu.codegen import Isa, Operand, Record, maths
+from minillm.backends.cpu.codegen import Isa, Record, maths
 from minillm.backends.cpu.codegen.flow import FloatPointer, Pointer, Strip, Variable, loop, strips, when
-from minillm.backends.cpu.codegen.vector import F16, F32, I32, Float, Int, Vector, constant, maximum, minimum, select
-from minillm.backends.cpu.matrices.tiles import add_floats, zeros
+from minillm.backends.cpu.codegen.vector import F32, I16, I32, Float, Int, Vector, constant, maximum, minimum, select
 from minillm.backends.cpu.memory import LINE
 from minillm.backends.cpu.native.stages import SHARE_BYTES
+from minillm.backends.cpu.ops import kv_cache
+from minillm.backends.cpu.ops.kv_cache import KEYS, VALUES, CacheLayout, Half
 from minillm.backends.cpu.plan import Plan
-from minillm.backends.cpu.step import PAGE, RUN_TOKENS, Run, Workspace
+from minillm.backends.cpu.state import PAGE
+from minillm.backends.cpu.step import RUN_TOKENS, Run, Workspace
 from minillm.backends.cpu.work import Buffer, Extent, Work, tasks
 from minillm.backends.harness import Samples
-from minillm.rounding import ceil_div, round_up
+from minillm.rounding import ceil_div
 
-_F16_MAX = 65504
-_NEGLIGIBLE = -50  # a score this far below the peak counts as zero, since subnormals are slow on some CPUs
-_SUMMARY = 16  # floats after each partial result, for its peak and sum
-
-
-class CacheLayout(Record):
-    """One layer's place in every page. A head's values follow its keys, so that attention reads one stream.
-
-    Keys are a (PAGE, head size) matrix and values a (head size, PAGE) one, both f16, with `lanes` rows interleaved.
-    """
-
-    offset: Int
-    heads: Int
-    head_size: Int
-    padded_size: Int  # the values' rows
-
-    def keys(self, page: Pointer, head: Int) -> Pointer:
-        return page + self.offset + head * (self.head_size + self.padded_size) * PAGE * F16.size
-
-    def values(self, page: Pointer, head: Int) -> Pointer:
-        return self.keys(page, head) + self.head_size * PAGE * F16.size
+_MOST_QUERIES, _PANELS = 5, 2  # in a tile
+_LANES = 16  # of the softmax, on every instruction set, since they fix the order of its sums
+# A query's result is its columns, and then these.
+_PEAK, _SUM, _STEP, _SUMMARY = 0, 1, 2, 16
+MOST_CODE = 32766  # of a softmax weight
+_MOST_WEIGHT = (2**31 - 1) // kv_cache.LARGEST[VALUES] - PAGE  # of a page's rounded weights together
+_LOWEST = -1e38
 
 
 class Heads(Record):
@@ -61,168 +51,234 @@ class Heads(Record):
         return select(few, self.workspace.page_count, 1)
 
 
-def store(isa: Isa, *, page: Pointer, slot: Int, cache: CacheLayout, keys: FloatPointer, values: FloatPointer) -> None:
-    def half(x: Vector) -> Vector:
-        return isa.to_half(minimum(maximum(x, -_F16_MAX), _F16_MAX))
-
-    def place(matrix: Pointer, row: Int, column: Int, columns: Int | int) -> Pointer:
-        return matrix + ((row & -isa.lanes) * columns + column * isa.lanes + (row & isa.lanes - 1)) * F16.size
-
-    for head in loop(cache.heads):
-        for at in strips(cache.head_size, isa.lanes):
-            assert isinstance(at.start, Vector)
-            source = at.after(head * cache.head_size)
-            place(cache.values(page, head), at.start, slot, PAGE).store(half(values[source]))
-            key, first = half(keys[source]), place(cache.keys(page, head), slot, at.start, cache.head_size)
-            for lane in range(at.lanes):
-                (first + lane * isa.lanes * F16.size).store(key.pick([lane]))
-
-
 def count_heads(isa: Isa, *, job: Heads, threads: Int) -> Int:
     return (job.runs.stop - job.runs.first) * job.cache.heads * job.pieces()
 
 
-def attend(isa: Isa, capped: bool, *, job: Heads, task: Int, tasks: Int, thread: Int) -> None:
+def attend(isa: Isa, cache_type: str, capped: bool, *, job: Heads, task: Int, tasks: Int, thread: Int) -> None:
     """One KV head against a run's queries, over all its pages or just one."""
-    work, cache, split, most = job.workspace, job.cache, job.pieces() > 1, isa.float_tiles[-1][1]
-    unit, piece = task // job.pieces(), task % job.pieces()
-    run, head = Run.read(work.runs, job.runs.first + unit // cache.heads), unit % cache.heads
-    first_page, stop_page = maximum(run.position + 1 - job.window, 0) // PAGE, ceil_div(run.position + run.rows, PAGE)
-    count, size, query_floats = run.rows * job.group, cache.head_size, cache.padded_size + _SUMMARY
-    page_floats = (count + most) * query_floats
-    queries = work.scratch.after(thread * work.scratch_stride)
-    scores = queries.after((RUN_TOKENS * job.group + most) * size)
+    work, split, unit, piece = job.workspace, job.pieces() > 1, task // job.pieces(), task % job.pieces()
+    run = Run.read(work.runs, job.runs.first + unit // job.cache.heads)
+    head = _Head(isa, cache_type, capped, job, run, unit % job.cache.heads, thread)
+    first = select(split, maximum(piece, head.first_page), head.first_page)
+    stop = select(split, minimum(piece + 1, head.stop_page), head.stop_page)
     partials = work.partials.after(select(split, unit, thread) * work.partials_stride)
-
-    def home(query: Int) -> Int:
-        return (run.first_row + query // job.group) * job.stride + (head * job.group + query % job.group) * size
-
-    def attend_page(page: Pointer, slot: Int, results: FloatPointer) -> None:
-        """A tile of queries at a time. `slot` is the run's position within the page."""
-        done = Variable(count & 0)
-        for passes_done in loop(passes := ceil_div(count, most)):  # of equal size, since a narrow tile is a slow one
-            first = done.get()
-            done.set(first + (taken := ceil_div(count - first, passes - passes_done)))
-            seen = maximum(minimum(slot + (first + taken - 1) // job.group + 1, PAGE), 0)
-            inputs, out = queries.after(first * size), results.after(first * query_floats)
-            _products(isa, taken, _Rows(scores, PAGE, seen), cache.keys(page, head), _Rows(inputs, size, size))
-            for query in loop(taken):
-                stop, summary = slot + (first + query) // job.group + 1, out.after(query * query_floats)
-                shares = scores.after(query * PAGE)
-                summary[cache.padded_size], summary[cache.padded_size + 1] = _softmax(
-                    isa, capped, job, shares, stop, seen
-                )
-            _products(isa, taken, _Rows(out, query_floats, size), cache.values(page, head), _Rows(scores, PAGE, seen))
-
-    first = select(split, maximum(piece, first_page), first_page)
-    stop = select(split, minimum(piece + 1, stop_page), stop_page)
     with when(first < stop):
-        for query in loop(count):
-            for at in strips(size, isa.lanes):
-                queries[at.after(query * size)] = job.queries[at.after(home(query))]
+        head.round_queries()
         for page in loop(stop, start=first):
-            results = partials.after((page - first_page) * page_floats)
-            attend_page(Pointer.at(run.pages.word(page)), run.position - page * PAGE, results)
-        # Whichever thread finishes last merges.
-        pages, counter = stop_page - first_page, work.finished + select(split, unit, thread) * SHARE_BYTES
-        with when(counter.fetch_add(stop - first) + stop - first >= pages):
-            counter.fetch_add(-pages)
-            for query in loop(count):
-                _merge(isa, job.out.after(home(query)), partials.after(query * query_floats), pages, page_floats, cache)
+            page_floats = select(split, head.count * head.floats, 0)
+            head.attend(page, partials.after((page - head.first_page) * page_floats))
+            # A thread that has every page folds each as it comes. Otherwise whichever finishes last folds them all.
+            folded = Variable(page)
+            with when(split):
+                pages, counter = head.stop_page - head.first_page, work.finished + unit * SHARE_BYTES
+                folded.set(head.stop_page)
+                with when(counter.fetch_add(1) + 1 >= pages):
+                    counter.fetch_add(-pages)
+                    folded.set(head.first_page)
+            for each in loop(select(split, head.stop_page, page + 1), start=folded.get()):
+                head.fold(each, partials.after((each - head.first_page) * page_floats))
+                with when(each + 1 >= head.stop_page):
+                    head.write()
 
 
-class _Rows(NamedTuple):
-    start: FloatPointer
-    stride: Int | int
-    used: Int
+class _Head:
+    """One task's queries, and the thread's working memory for them."""
+
+    def __init__(self, isa: Isa, cache_type: str, capped: bool, job: Heads, run: Run, index: Int, thread: Int) -> None:
+        self.isa, self.cache_type, self.capped, self.job, self.run, self.index = (
+            isa,
+            cache_type,
+            capped,
+            job,
+            run,
+            index,
+        )
+        self.cache, self.size, self.floats = job.cache, job.cache.padded_size, job.cache.padded_size + _SUMMARY
+        self.count = run.rows * job.group
+        self.first_page = maximum(run.position + 1 - job.window, 0) // PAGE
+        self.stop_page = ceil_div(run.position + run.rows, PAGE)
+        # `_scratch_floats` adds these up.
+        self.scores = job.workspace.scratch.after(thread * job.workspace.scratch_stride)
+        self.weights = self.scores.after(_MOST_QUERIES * PAGE)
+        self.results = self.weights.after(_MOST_QUERIES * PAGE // 2)
+        self.codes = self.results.after(self.count * self.floats)
+
+    def _home(self, query: Int) -> Int:
+        job, head = self.job, self.index * self.job.group + query % self.job.group
+        return (self.run.first_row + query // job.group) * job.stride + head * self.cache.head_size
+
+    def _visible(self, query: Int, page: Int) -> tuple[Int, Int]:
+        """The slots of a page that a query sees."""
+        stop = self.run.position + query // self.job.group + 1 - page * PAGE
+        return maximum(stop - self.job.window, 0), minimum(stop, PAGE)
+
+    def _summary(self, results: FloatPointer, query: Int) -> FloatPointer:
+        return results.after(query * self.floats + self.size)
+
+    def round_queries(self) -> None:
+        for query in loop(self.count):
+            x, summary = self.job.queries.after(self._home(query)), self._summary(self.results, query)
+            for start, block in kv_cache.scaled_blocks(
+                self.isa, x.__getitem__, self.cache.head_size, KEYS, summary.after(_STEP)
+            ):
+                (self.codes + (query * self.size + start) * I16.size).store(maths.nearest(block).to(I16))
+                self.results[Strip(query * self.floats + start, block.lanes)] = constant(0, F32)
+            summary[_PEAK], summary[_SUM] = constant(_LOWEST, F32), constant(0, F32)
+            summary[_STEP] *= self.job.scale
+
+    def attend(self, page: Int, partials: FloatPointer) -> None:
+        """Each query's partial result for one page, a tile of queries at a time."""
+        isa, cache, last = self.isa, self.cache, page + 1 >= self.stop_page
+
+        def halves(page: Int, head: Int) -> list[Half]:
+            entry = self.run.pages + page * self.run.entry_bytes
+            return [cache.half(entry, head, side, self.cache_type) for side in (KEYS, VALUES)]
+
+        here = halves(page, self.index)
+        following = halves(select(last, self.first_page, page + 1), select(last, self.index + 1, self.index))[KEYS]
+        done = Variable(self.count & 0)
+        # The next page is prefetched as four streams, evenly over the time that this one takes.
+        turns, start, cursor = ceil_div(self.count, _MOST_QUERIES), following.steps, Variable(self.count & 0)
+        quarter, stream_bytes = cache.half_bytes // 2, isa.lanes * _LANES * kv_cache.CODE_BYTES[self.cache_type] // 2
+        advance = ceil_div(quarter * isa.lanes, self.size * _LANES * turns)
+
+        def ahead() -> list[Pointer]:
+            cursor.set((at := cursor.get()) + advance)
+            return [
+                start + at + stream * quarter + line for line in range(0, stream_bytes, LINE) for stream in range(4)
+            ]
+
+        for turn in loop(turns):  # of equal size, since a narrow tile is slow
+            first = done.get()
+            done.set(first + (taken := ceil_div(self.count - first, turns - turn)))
+            seen = maximum(self._visible(first + taken - 1, page)[1], 0) + (_LANES - 1) & -_LANES
+            codes = self.codes + first * self.size * I16.size
+            self._products(KEYS, here[KEYS], taken, codes, seen, self.scores, ahead)
+            for query in loop(taken):
+                low, high = self._visible(first + query, page)
+                whole = (low < 1) & (high >= PAGE)
+                for masked, condition in ((False, whole), (True, ~whole)):
+                    with when(condition):
+                        self._softmax(first + query, query, here, seen, (low, high) if masked else None, partials)
+            out = partials.after(first * self.floats)
+            self._products(VALUES, here[VALUES], taken, self.weights, seen, out, ahead)
+
+    def _products(
+        self, side: int, half: Half, count: Int, x: Pointer, seen: Int, out: Pointer, ahead: Callable[[], list[Pointer]]
+    ) -> None:
+        """`count` queries times the keys that they see, or their weights times the values."""
+        isa = self.isa
+        rows, used, columns, stride = (
+            (seen, self.size, self.size, PAGE) if side == KEYS else (self.size, seen, PAGE, self.floats)
+        )
+        for queries in range(1, _MOST_QUERIES + 1):
+            with when((count >= queries) & (count <= queries)):
+                for row in loop(rows, _PANELS * isa.lanes):
+                    sums = {cell: Variable(isa.start_halves()) for cell in product(range(queries), range(_PANELS))}
+                    for first in loop(used, _LANES):
+                        read = partial(kv_cache.pairs, isa, self.cache_type, self.cache, half, side, column=first)
+                        readers, lines = [read(row + p * isa.lanes) for p in range(_PANELS)], ahead()
+                        for pair in range(_LANES // 2):
+                            for line in lines[pair * len(lines) // 8 : (pair + 1) * len(lines) // 8]:
+                                line.prefetch(level=2)
+                            panels = [reader(pair) for reader in readers]
+                            for q in range(queries):
+                                two = (x + (first + q * columns) * I16.size + 4 * pair).load(I32).splat(isa.lanes)
+                                running = [sums[q, p].get() for p in range(_PANELS)]
+                                for p, total in enumerate(isa.add_halves(running, panels, two.view(I16))):
+                                    sums[q, p].set(total)
+                    for (q, p), variable in sums.items():
+                        (out + (row + q * stride + p * isa.lanes) * I32.size).store(isa.finish_halves(variable.get()))
+
+    def _softmax(
+        self,
+        query: Int,
+        row: Int,
+        halves: list[Half],
+        seen: Int,
+        visible: tuple[Int, Int] | None,
+        partials: FloatPointer,
+    ) -> None:
+        """From a row of integer scores to one of integer weights, which include the values' steps. In powers of 2."""
+        isa, cap, scores = self.isa, self.job.cap, self.scores.after(row * PAGE)
+        step = self._summary(self.results, query)[_STEP]
+        factor = constant(1 / math.log(2), F32) if self.capped else step * (1 / math.log(2))
+
+        def masked(x: Vector, start: Int, otherwise: float) -> Vector:
+            if visible is None:
+                return x
+            slots = constant(range(_LANES), I32) + start.to(I32)
+            return select((slots >= visible[0].to(I32)) & (slots < visible[1].to(I32)), x, otherwise)
+
+        peaks = Variable(constant(_LOWEST, F32, _LANES))
+        for start in loop(seen, _LANES):
+            at = Strip(start, _LANES)
+            score = scores[at].view(I32).to(F32) * halves[KEYS].steps[at]
+            scores[at] = score = masked(
+                maths.tanh(isa, score * (step / cap)) * cap if self.capped else score, start, _LOWEST
+            )
+            peaks.set(maximum(peaks.get(), score))
+        peak = peaks.get().fold(maximum)
+        shares, weights, heaviest = (Variable(constant(0, F32, _LANES)) for _ in range(3))
+        for start in loop(seen, _LANES):
+            at = Strip(start, _LANES)
+            share = maths.rough_exp2(isa, (scores[at] - peak) * factor)
+            scores[at] = weight = masked(share * halves[VALUES].steps[at], start, 0)
+            shares.set(shares.get() + masked(share, start, 0))
+            weights.set(weights.get() + weight)
+            heaviest.set(maximum(heaviest.get(), weight))
+        weight_step = maximum(weights.get().fold() * (1 / _MOST_WEIGHT), heaviest.get().fold(maximum) * (1 / MOST_CODE))
+        per_step = select(weight_step > 1e-36, 1 / weight_step, 0)
+        for start in loop(seen, _LANES):
+            rounded = isa.fma(scores[Strip(start, _LANES)], per_step, maths.ROUNDER).view(I32)
+            (self.weights + (row * PAGE + start) * I16.size).store(rounded.to(I16))
+        summary = self._summary(partials, query)
+        summary[_PEAK], summary[_SUM], summary[_STEP] = peak * factor, shares.get().fold(), weight_step
+
+    def fold(self, page: Int, partials: FloatPointer) -> None:
+        for query in loop(self.count):
+            low, high = self._visible(query, page)
+            with when(low < high):
+                old, new = self._summary(self.results, query), self._summary(partials, query)
+                peak = maximum(new[_PEAK], old[_PEAK])
+                both = maths.rough_exp2(self.isa, old[_PEAK].interleave(new[_PEAK]) - peak)
+                kept, added = both.pick([0]), both.pick([1])
+                old[_PEAK], old[_SUM], step = peak, old[_SUM] * kept + new[_SUM] * added, new[_STEP] * added
+                for start in loop(self.size, kv_cache.BLOCK):
+                    at = Strip(query * self.floats + start, kv_cache.BLOCK)
+                    self.results[at] = self.isa.fma(partials[at].view(I32).to(F32), step, self.results[at] * kept)
+
+    def write(self) -> None:
+        for query in loop(self.count):
+            out, inverse = self.job.out.after(self._home(query)), 1 / self._summary(self.results, query)[_SUM]
+            for at in strips(self.cache.head_size, self.isa.lanes):
+                out[at] = self.results[at.after(query * self.floats)] * inverse
 
 
-def _products(isa: Isa, count: Int, out: _Rows, matrix: Pointer, x: _Rows) -> None:
-    """`count` rows of x times a cached matrix, whose rows are as long as x's stride."""
-    column_bytes = isa.lanes * F16.size
-    for (_, fewer), (panels, queries) in pairwise([(0, 0), *isa.float_tiles]):
-        with when((count > fewer) & (count <= queries)):
-            for row in loop(out.used, panels * isa.lanes):
-                totals = zeros(isa, panels, queries)
-                starts = [matrix + (row + p * isa.lanes) * x.stride * F16.size for p in range(panels + 1)]
-                for first, width in strips(x.used, LINE // column_bytes):
-                    for p in range(panels):  # the next tile, in order
-                        (starts[-1] + first * (panels * column_bytes) + p * LINE).prefetch()
-                    for at in (first + column for column in range(width)):
-                        inputs: list[Pointer] = [x.start.after(q * x.stride + at) for q in range(queries)]
-                        add_floats(isa, "F16", totals, [start + at * column_bytes for start in starts[:-1]], inputs)
-                for (p, q), total in totals.items():
-                    out.start[Strip(row + q * out.stride + p * isa.lanes, isa.lanes)] = total.get()
+def _scratch_floats(size: int, queries: int) -> int:
+    return _MOST_QUERIES * PAGE * 3 // 2 + queries * (size + _SUMMARY + size // 2)
 
 
-def _softmax(isa: Isa, capped: bool, job: Heads, scores: FloatPointer, stop: Int, count: Int) -> tuple[Vector, Vector]:
-    """Turn a query's scores in a page into exp(score - peak), zero outside its window. Gives the peak and the sum."""
-    lanes, first = 2 * isa.lanes, maximum(stop - job.window, 0)  # two independent chains
-    peaks = Variable(constant(-float("inf"), F32, lanes))
-    for start in loop(count, lanes):
-        at, positions = Strip(start, lanes), constant(range(lanes), I32) + start.to(I32)
-        score = maths.tanh(isa, scores[at] * (job.scale / job.cap)) * job.cap if capped else scores[at] * job.scale
-        scores[at] = select((positions >= first.to(I32)) & (positions < stop.to(I32)), score, -float("inf"))
-        peaks.set(maximum(peaks.get(), scores[at]))
-    peak, sums = peaks.get().fold(maximum), Variable(constant(0, F32, lanes))
-    for start in loop(count, lanes):
-        scores[Strip(start, lanes)] = share = _share(isa, scores[Strip(start, lanes)], peak)
-        sums.set(sums.get() + share)
-    return peak, sums.get().fold()
-
-
-def _share(isa: Isa, score: Vector, peak: Vector) -> Vector:
-    below = score - maximum(peak, -1e38)  # a page that is all masked has a peak of -inf
-    share = maths.exp_of_moderate(isa, maximum(below, _NEGLIGIBLE))
-    return select(below < _NEGLIGIBLE, constant(0, F32), share)
-
-
-def _merge(
-    isa: Isa, out: FloatPointer, partials: FloatPointer, pages: Int, page_stride: Int, cache: CacheLayout
-) -> None:
-    """Combine one query's partial results, in page order. Strides and offsets count floats."""
-    peak, total = Variable(constant(-float("inf"), F32)), Variable(constant(0, F32))
-    for page in loop(pages * page_stride, page_stride):
-        peak.set(maximum(peak.get(), partials[page + cache.padded_size]))
-    for page in loop(pages * page_stride, page_stride):
-        weight = _share(isa, partials[page + cache.padded_size], peak.get())
-        partials[page + cache.padded_size] = weight
-        total.set(isa.fma(weight, partials[page + cache.padded_size + 1], total.get()))
-    inverse = 1 / total.get()
-    for at in strips(cache.head_size, isa.lanes):
-        mixed = Variable(constant(0, F32, at.lanes))
-        for page in loop(pages * page_stride, page_stride):
-            mixed.set(isa.fma(partials[at.after(page)], partials[page + cache.padded_size], mixed.get()))
-        out[at] = mixed.get() * inverse
-
-
-def lower(plan: Plan, op: ops.KVCache | ops.Attention, first: Buffer, second: Buffer) -> Buffer:
-    step, most = plan.step, plan.isa.float_tiles[-1][1]
-    if isinstance(op, ops.KVCache):
-        padded_size = round_up(op.head_size, plan.isa.row_multiple)
-        offset = plan.in_page(op.heads * (op.head_size + padded_size) * PAGE * F16.size)
-        plan.shared[op] = CacheLayout(offset=offset, heads=op.heads, head_size=op.head_size, padded_size=padded_size)
-        page, slot = Operand(0, 1, step.pages), Operand(0, 1, step.slots)
-        return plan.by_row(op, store, page=page, slot=slot, cache=plan.shared[op], keys=first, values=second)
-    out, cache, queries = plan.buffer(op), plan.shared[op.cache], RUN_TOKENS * op.group + most
-    step.reserve(queries * cache.padded_size + most * PAGE, queries * (cache.padded_size + _SUMMARY))
+def lower(plan: Plan, op: ops.Attention, queries: Buffer, stored: Buffer) -> Buffer:
+    step, out, cache, most = plan.step, plan.buffer(op), plan.shared[op.cache], RUN_TOKENS * op.group
+    step.reserve(_scratch_floats(cache.padded_size, most), most * (cache.padded_size + _SUMMARY))
     heads = Heads(
         runs=step.all_runs if op in plan.for_all_rows else step.late_runs,
         workspace=step.workspace,
         cache=cache,
         out=out,
-        queries=first,
+        queries=queries,
         stride=out.stride // F32.size,
         group=op.group,
         window=op.window or 2**31 - 1,
         scale=op.scale,
         cap=op.softcap,
     )
-    kernels = tasks(count_heads, attend, op.softcap > 0)
-    plan.work.append(Work("attention", out, kernels, heads, after=second, alone=True))
+    kernels = tasks(count_heads, attend, op.cache.type, op.softcap > 0)
+    plan.work.append(Work("attention", out, kernels, heads, after=stored, alone=True))
     return out
 
 
-def probe(op: ops.KVCache | ops.Attention, samples: Samples) -> ops.Op:
-    cache, capped = ops.KVCache(samples.rows(), samples.rows(), 70), isinstance(op, ops.Attention) and op.softcap > 0
-    return ops.Attention(samples.rows(420), cache, 0.1, window=PAGE - 3, softcap=2 * capped)
+def probe(op: ops.Attention, samples: Samples) -> ops.Op:
+    return kv_cache.probe(op.cache, samples, softcap=2 * (op.softcap > 0))

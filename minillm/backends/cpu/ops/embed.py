@@ -1,5 +1,9 @@
 """Embed: each token's row of a table, dequantised."""
 
+from functools import partial
+
+import numpy as np
+
 from minillm import program as ops
 from minillm.backends.cpu.codegen import Isa, Operand
 from minillm.backends.cpu.codegen.flow import FloatPointer, Pointer, Strip, loop, strips
@@ -40,7 +44,11 @@ def embed(isa: Isa, type_name: str, *, out: FloatPointer, row: Pointer, width: I
 
 def lower(plan: Plan, op: ops.Embed) -> Buffer:
     table = op.table.in_fast_type()
-    return plan.by_row(op, embed, table.type.name, row=Operand(table.data, table.data.shape[1], plan.step.tokens))
+    row = Operand(table.data, table.data.shape[1], plan.step.tokens)
+    if file := table.mapping:  # a table may be too large to copy, and its file may be overwritten
+        row = Operand(np.zeros((plan.step.batch, row.stride), np.uint8), row.stride)
+        plan.step.token_readers.append(partial(file.read_rows, file.offset_of(table.data), out=row.base))
+    return plan.by_row(op, embed, table.type.name, row=row)
 
 
 def probe(op: ops.Embed, samples: Samples) -> ops.Op:

@@ -5,7 +5,7 @@ from minillm.backends.cpu.codegen import Isa, Operand
 from minillm.backends.cpu.codegen.flow import FloatPointer, Strip, loop, strips
 from minillm.backends.cpu.codegen.vector import F32, Int
 from minillm.backends.cpu.plan import Plan
-from minillm.backends.cpu.step import PAGE
+from minillm.backends.cpu.state import PAGE
 from minillm.backends.cpu.work import Buffer
 from minillm.backends.harness import Samples
 

@@ -3,10 +3,12 @@
 // one cache head, and walks the past THREADS positions at a time.
 #include "common.glsl"
 #include "attention.glsl"
+#include "cache.glsl"
 
 layout(constant_id = 2) const uint HEADS = 1;
 layout(constant_id = 3) const uint TOKENS = 1;
 layout(constant_id = 4) const uint BATCH = 1;  // loads in flight; it divides OCTETS
+layout(constant_id = 5) const bool Q8 = false;
 
 const uint QUERIES = HEADS * TOKENS, OCTETS = (HEAD_SIZE + 7) / 8;
 const uint LANES = THREADS / OCTETS;  // threads that share the positions for one octet of the values
@@ -32,13 +34,27 @@ void load_queries() {
     barrier();
 }
 
-void score(ConstUvec4s keys, uint start) {
+// Eight halves; or eight codes and their scale.
+uvec4 load_octet(uvec2 cache, uint position, uint octet) {
+    uint row = (position & p.position_mask) * p.cache_heads + HEAD(0) / (p.heads / p.cache_heads);
+    if (!Q8) return ConstUvec4s(cache).at[row * OCTETS + octet];
+    uint start = row * q8_row_words(HEAD_SIZE), scales = Words(cache).at[start + 2 * OCTETS + octet / 8];
+    start += 2 * octet;
+    return uvec4(Words(cache).at[start], Words(cache).at[start + 1], scales >> (octet / 4 % 2 * 16), 0);
+}
+
+vec4 four_of(uvec4 octet, uint side) {
+    if (!Q8) return from_halves(side == 0 ? octet.xy : octet.zw);
+    return vec4(ivec4(uvec4(octet[side]) << uvec4(24, 16, 8, 0)) >> 24) * unpackHalf2x16(octet.z).x;
+}
+
+void score(uvec2 keys, uint position) {
     UNROLLED(q, QUERIES) scores[q] = 0;
     for (uint first = 0; first < OCTETS; first += BATCH) {
         uvec4 key[BATCH];
-        UNROLLED(i, BATCH) key[i] = keys.at[start + first + i];
+        UNROLLED(i, BATCH) key[i] = load_octet(keys, position, first + i);
         UNROLLED(i, BATCH) UNROLLED(side, 2) {
-            vec4 four = from_halves(side == 0 ? key[i].xy : key[i].zw);
+            vec4 four = four_of(key[i], side);
             UNROLLED(q, QUERIES) {
                 vec4 query = queries[(q * OCTETS + first + i) * 2 + side];
                 UNROLLED(j, 4) scores[q] = fma(four[j], query[j], scores[q]);
@@ -67,15 +83,15 @@ void weigh() {
     barrier();
 }
 
-void add_values(ConstUvec4s values, uint start, uint stride, uint count) {
+void add_values(uvec2 values, uint start, uint count) {
     for (uint first = THREAD / OCTETS; first < count && THREAD < LANES * OCTETS; first += BATCH * LANES) {
         uvec4 value[BATCH];
-        UNROLLED(i, BATCH) value[i] = values.at[start + min(first + i * LANES, count - 1) * stride + THREAD % OCTETS];
+        UNROLLED(i, BATCH) value[i] = load_octet(values, start + min(first + i * LANES, count - 1), THREAD % OCTETS);
         UNROLLED(i, BATCH) UNROLLED(q, QUERIES) {
             uint position = first + i * LANES;
             float weight = position < count ? weights[min(position, THREADS - 1) * QUERIES + q] : 0;
-            sums[2 * q] += weight * from_halves(value[i].xy);
-            sums[2 * q + 1] += weight * from_halves(value[i].zw);
+            sums[2 * q] += weight * four_of(value[i], 0);
+            sums[2 * q + 1] += weight * four_of(value[i], 1);
         }
     }
 }
@@ -103,10 +119,8 @@ void finish(uint q) {
 
 void main() {
     uint position = p.tokens.at[TOKEN(0)].position;
-    ConstUvec4s keys = ConstUvec4s(p.keys.at[TOKEN(0) * p.cache_step]);
-    ConstUvec4s values = ConstUvec4s(p.values.at[TOKEN(0) * p.cache_step]);
+    uvec2 keys = p.keys.at[TOKEN(0) * p.cache_step], values = p.values.at[TOKEN(0) * p.cache_step];
     load_queries();
-    uint stride = p.cache_heads * OCTETS, head_start = HEAD(0) / (p.heads / p.cache_heads) * OCTETS;
     uint oldest = position + 1 - min(p.window, position + 1), end = position + min(TOKENS, p.token_count - TOKEN(0));
     uint part_size = ceil_div(end - oldest, p.parts * THREADS) * THREADS;
     oldest += gl_WorkGroupID.z * part_size;
@@ -119,14 +133,14 @@ void main() {
     }
     for (uint first = oldest; first < end; first += THREADS) {
         uint mine = first + THREAD;
-        if (mine < end) score(keys, mine * stride + head_start);
+        if (mine < end) score(keys, mine);
         UNROLLED(q, QUERIES) {
             if (p.cap > 0) scores[q] = softcap(scores[q], p.cap);
             uint age = position + q / HEADS - mine;  // the future wraps around, to beyond any window
             if (mine >= end || age >= p.window) scores[q] = NO_SCORE;
         }
         weigh();
-        add_values(values, first * stride + head_start, stride, min(THREADS, end - first));
+        add_values(values, first, min(THREADS, end - first));
     }
     UNROLLED(q, QUERIES) finish(q);
 }

@@ -7,7 +7,7 @@ layout(push_constant) uniform Arguments {
     Floats partials;  // (tokens, heads, parts) records: a head's weighted values, its top score and its total weight
     Floats y;
     uint token_count, heads, cache_heads, parts, window;
-    uint query_stride, y_stride, cache_step;
+    uint query_stride, y_stride, cache_step, position_mask;
     float scale, cap;
 } p;
 

@@ -8,11 +8,11 @@ import llvmlite.binding as llvm
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 from minillm.backends.cpu.codegen.isa.arm import Neon
-from minillm.backends.cpu.codegen.isa.portable import Isa
+from minillm.backends.cpu.codegen.isa.portable import Exact, Isa
 from minillm.backends.cpu.codegen.isa.x86 import Avx2, Avx512, AvxVnni
 from minillm.errors import BackendError
 
-ISAS = {isa.name: isa for isa in (Avx512(), AvxVnni(), Avx2(), Neon(), Isa())}  # best first
+ISAS = {isa.name: isa for isa in (Avx512(), AvxVnni(), Avx2(), Neon(), Isa(), Exact())}  # best first
 
 
 @cache

@@ -11,7 +11,8 @@ class Neon(Isa):
     needs = "ASIMDDP"
     register_class = "w"
     native_floats = True
-    block_tiles = ((4, 1), (4, 2), (2, 4), (4, 4))
+    block_tiles = ((4, 1), (4, 2), (2, 4))
+    staged_tiles = ((4, 4), (4, 6))
     float_tiles = ((4, 1), (4, 2), (4, 3), (4, 4), (4, 6))
 
     def dot(self, running: Vector | None, codes: Vector, activations: Vector) -> Vector:
@@ -21,3 +22,9 @@ class Neon(Isa):
 
     def look_up(self, table: Vector, codes: Vector) -> Vector:
         return instruction("llvm.aarch64.neon.tbl1.v16i8", table.kind, table, codes)
+
+    def start_halves(self) -> Vector:
+        return constant(0, I32, 2 * self.lanes)  # `smlal` keeps each product in a lane of its own
+
+    def add_halves(self, running: list[Vector], x: list[Vector], y: Vector) -> list[Vector]:
+        return [total + each.to(I32) * y.to(I32) for total, each in zip(running, x, strict=True)]

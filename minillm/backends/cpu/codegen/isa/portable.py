@@ -1,7 +1,23 @@
 """What an instruction set provides, written in generic vector code that LLVM can compile for any CPU."""
 
+import platform
+
 from minillm.backends.cpu.codegen import vector
-from minillm.backends.cpu.codegen.vector import F16, F32, I16, I32, U8, U16, U32, Value, Vector, select
+from minillm.backends.cpu.codegen.vector import (
+    F16,
+    F32,
+    F64,
+    I16,
+    I32,
+    I64,
+    U8,
+    U16,
+    U32,
+    Value,
+    Vector,
+    constant,
+    select,
+)
 
 Tiles = tuple[tuple[int, int], ...]
 
@@ -19,16 +35,21 @@ class Isa:
     needs = ""  # features of the CPU that runs it
     lanes = 4
     register_class = ""  # for `pin`
-    native_floats = False  # has fused multiply-add and f16 conversions
-    unsigned_codes = False  # `dot` needs codes without a sign, so signed ones are moved up by 128
+    native_floats = platform.machine().lower() in ("aarch64", "arm64")  # has fused multiply-add and f16 conversions
+    finish_multiplies = False  # `finish_dot` can multiply at no cost
     # Register tiles, as (panels of `lanes` rows, tokens). Panels are 1, 2 or 4.
     block_tiles: Tiles = ((2, 1), (1, 2), (1, 4))
+    staged_tiles: Tiles = ((2, 4),)
     float_tiles: Tiles = ((4, 1), (4, 2), (2, 4))
 
     @property
     def row_multiple(self) -> int:
         """Matrices are padded to this many rows, so that every tile divides them."""
         return max(32, 4 * self.lanes)
+
+    @property
+    def vector_bytes(self) -> int:
+        return 4 * self.lanes
 
     def pin(self, x: Vector) -> Vector:
         return vector.pin(x, self.register_class) if self.register_class else x
@@ -59,6 +80,10 @@ class Isa:
         """How many `dot`s a running sum can take before `finish_dot`."""
         return 8
 
+    def prefers_unsigned(self, bounded_pairs: bool) -> bool:
+        """Whether signed codes should be moved up by 128."""
+        return False
+
     def start_sums(self, activations: Vector, zero: int) -> Vector:
         """The 32 bits that start a running sum so that `zero` comes off every code."""
         return activations.fold() * -zero
@@ -69,13 +94,28 @@ class Isa:
         pairs = (even_codes * even + odd_codes * odd).view(I32)  # each within 2 * 128 * 127
         return plus(running, ((pairs << 16) >> 16) + (pairs >> 16))
 
-    def finish_dot(self, running: Vector, scale: Vector | None) -> Vector:
-        """A running sum as I32, times `scale`, which holds the same I16 twice in each lane."""
-        return running if scale is None else running * (scale.view(I32) >> 16)
+    def dots(self, running: list[Vector | None], codes: list[Vector], activations: Vector) -> list[Vector]:
+        """`dot` for each panel, in the order that suits the CPU."""
+        return [self.pin(self.dot(*pair, activations)) for pair in zip(running, codes, strict=True)]
+
+    def finish_dot(self, running: Vector, multiplier: Vector | None) -> Vector:
+        """A running sum as I32, times a multiplier where `finish_multiplies`."""
+        return running
 
     def dot_halves(self, x: Vector, y: Vector) -> Vector:
         """Each lane's two products of I16s, added."""
         return (x.to(I32) * y.to(I32)).sum_runs(2)
+
+    def start_halves(self) -> Vector:
+        return constant(0, I32, self.lanes)
+
+    def add_halves(self, running: list[Vector], x: list[Vector], y: Vector) -> list[Vector]:
+        """Add `dot_halves` to each panel's running sum, which `finish_halves` makes I32s of."""
+        products = [self.pin(self.dot_halves(each, y)) for each in x]
+        return [self.pin(total + each) for total, each in zip(running, products, strict=True)]
+
+    def finish_halves(self, running: Vector) -> Vector:
+        return running.sum_runs(running.lanes // self.lanes)
 
     def look_up(self, table: Vector, codes: Vector) -> Vector:
         """table[code] for each byte, from a table of 16."""
@@ -84,6 +124,24 @@ class Isa:
             is_set = (codes.view(U8) & 1 << bit) > 0
             options = [select(is_set, odd, even) for even, odd in zip(options[::2], options[1::2], strict=True)]
         return options[0]
+
+
+class Exact(Isa):
+    """Portable code with every other set's bits, on a CPU with no fused multiply-add. Emulating that is slow."""
+
+    name = "portable-exact"
+
+    def fma(self, x: Vector, y: Value, z: Value) -> Vector:
+        if self.native_floats:
+            return super().fma(x, y, z)
+        x, y, z = (each.to(F64) for each in vector.matched(x, y, z))
+        product = x * y  # exact
+        total = product + z
+        late = total - product
+        error = (product - (total - late)) + (z - late)  # what the sum lost, exactly
+        # Rounding an inexact sum towards the neighbour with an odd last bit keeps the second rounding right.
+        bits, inward = total.view(I64), (error.view(I64) >> 63) - (total.view(I64) >> 63) & 1
+        return select((error < 0) | (error > 0), bits - inward | 1, bits).view(F64).to(F32)
 
 
 def plus(total: Vector | None, x: Vector) -> Vector:

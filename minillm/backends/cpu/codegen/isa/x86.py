@@ -26,12 +26,19 @@ class Avx2(_X86):
     """`vpmaddubsw` adds products in pairs, so a lane's running sum is two I16s, widened as rarely as possible."""
 
     name = "avx2"
-    block_tiles: Tiles = ((4, 1), (4, 2), (2, 2), (2, 3), (2, 4), (2, 5), (1, 6), (1, 8))
+    finish_multiplies = True
+    block_tiles: Tiles = ((4, 1), (4, 2), (2, 3), (2, 4), (1, 8))
+    staged_tiles: Tiles = ((2, 4), (2, 5))
 
     def dot_depth(self, largest_code: int) -> int:
         return min(8, 32767 // (2 * 127 * largest_code))
 
+    def prefers_unsigned(self, bounded_pairs: bool) -> bool:
+        return bounded_pairs
+
     def start_sums(self, activations: Vector, zero: int) -> Vector:
+        if zero == 128:  # each product is widened at once, so this starts the widened sum
+            return activations.fold() * -zero
         # The sums may wrap on the way. With each half's own start, they end in range.
         return (activations.fold(lanes=4).sum_runs(2) * -zero).to(I16)
 
@@ -40,8 +47,13 @@ class Avx2(_X86):
             codes, activations = _with_sign_of(codes, codes), _with_sign_of(activations, codes)
         return plus(running, instruction("llvm.x86.avx2.pmadd.ub.sw", I16, codes, activations))
 
-    def finish_dot(self, running: Vector, scale: Vector | None) -> Vector:
-        return self.dot_halves(running, constant(1, I16, 16) if scale is None else scale)
+    def dots(self, running: list[Vector | None], codes: list[Vector], activations: Vector) -> list[Vector]:
+        # Two multiplications and then their two additions fill Zen's four pipes better than one of each in turn.
+        products = [self.pin(self.dot(None, each, activations)) for each in codes]
+        return [self.pin(plus(*pair)) for pair in zip(running, products, strict=True)]
+
+    def finish_dot(self, running: Vector, multiplier: Vector | None) -> Vector:
+        return self.dot_halves(running, constant(1, I16, 16) if multiplier is None else multiplier.view(I16))
 
 
 def _with_sign_of(x: Vector, sign: Vector) -> Vector:
@@ -52,13 +64,20 @@ class AvxVnni(_X86):
     name = "avxvnni"
     features = "+avxvnni"
     needs = f"{_X86.needs} avxvnni"
-    unsigned_codes = True
-    block_tiles: Tiles = ((4, 1), (2, 2), (1, 6), (2, 4), (2, 5))
+    block_tiles: Tiles = ((4, 1), (2, 2), (2, 4))
+    staged_tiles: Tiles = ((2, 6),)
+
+    def prefers_unsigned(self, bounded_pairs: bool) -> bool:
+        return True
 
     def dot(self, running: Vector | None, codes: Vector, activations: Vector) -> Vector:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
         running = constant(0, I32, self.lanes) if running is None else running
         return instruction(name, I32, running, codes.view(I32), activations.view(I32))
+
+    def add_halves(self, running: list[Vector], x: list[Vector], y: Vector) -> list[Vector]:
+        name = f"llvm.x86.avx512.vpdpwssd.{32 * self.lanes}"
+        return [self.pin(instruction(name, I32, a, b.view(I32), y.view(I32))) for a, b in zip(running, x, strict=True)]
 
 
 class Avx512(AvxVnni):
@@ -68,7 +87,8 @@ class Avx512(AvxVnni):
     needs = f"{_X86.needs} avx512f avx512bw avx512cd avx512dq avx512vl avx512vnni"
     lanes = 16
     register_class = "v"
-    block_tiles: Tiles = ((4, 1), (2, 1), (4, 2), (2, 4), (2, 6), (4, 4))
+    block_tiles: Tiles = ((4, 1), (2, 1), (4, 2), (2, 4), (2, 6))
+    staged_tiles: Tiles = ((4, 4), (4, 6))
     float_tiles: Tiles = ((4, 1), (4, 2), (4, 3), (4, 4), (4, 6))
     _multiply_halves = "llvm.x86.avx512.pmaddw.d.512"
     _shuffle_bytes = "llvm.x86.avx512.pshuf.b.512"

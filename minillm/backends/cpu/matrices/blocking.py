@@ -1,0 +1,167 @@
+"""The loops around the tiles. Each kernel here runs one task of a product: a block of rows by a block of tokens.
+
+Tiles may run past the last row and token, into padding.
+"""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
+
+from minillm.backends.cpu.codegen import Isa, Record
+from minillm.backends.cpu.codegen.flow import Pointer, loop, strips
+from minillm.backends.cpu.codegen.vector import F32, Int, Vector, constant, minimum
+from minillm.backends.cpu.matrices import tiles
+from minillm.backends.cpu.matrices.layout import STREAMS, Block, Layout, layout_of
+from minillm.backends.cpu.matrices.tiles import Packed, Staged, Totals
+from minillm.backends.cpu.memory import LINE
+from minillm.backends.cpu.step import TILE_SCRATCH_BYTES
+from minillm.backends.cpu.work import Extent
+from minillm.rounding import ceil_div, round_up
+
+_BYTES_IN_FLIGHT = 1792  # a mat-vec's prefetches, over all its panels. With more, they queue and it slows by a tenth.
+_STAGED_BYTES = 20 << 10  # leaves room in a 32 KiB L1 cache for the activations that go past
+_FACTOR_BYTES = 2 << 10  # a panel's scales and mins for one block
+
+
+class Product(Record):
+    """A product over the blocks of k from `first_block`. Strides count bytes."""
+
+    tokens: Extent
+    out: Pointer
+    out_stride: Int
+    inputs: Pointer
+    input_stride: Int
+    weights: Pointer
+    stream_stride: Int
+    panel_stride: Int  # within a stream
+    rows: Int
+    first_block: Int
+    stop_block: Int
+    scratch: Pointer
+    tiles: Pointer  # kernels
+    choices: Pointer  # for each number of tokens: the index of the picker's tile, and the number of tasks
+
+    def task(self, task: Int, rows: int, tokens: int) -> tuple[Int, Int, Int, Int]:
+        """Its first row, and where its rows stop; and the same for its tokens."""
+        row_blocks = ceil_div(self.rows, rows)
+        row, token = task % row_blocks * rows, self.tokens.first + task // row_blocks * tokens
+        return row, minimum(row + rows, self.rows), token, minimum(token + tokens, self.tokens.stop)
+
+    def panels(self, isa: Isa, row: Int, count: int) -> list[Pointer]:
+        panel = row // isa.lanes
+        first = self.weights + panel % STREAMS * self.stream_stride + panel // STREAMS * self.panel_stride
+        return [first + p * self.stream_stride for p in range(count)]
+
+    def write(self, layout: Layout, token: Int, row: Int, total: Vector) -> None:
+        if layout.block_size > 1:
+            total *= (self.inputs + token * self.input_stride).load(F32)
+        (self.out + token * self.out_stride + row * F32.size).store(total)
+
+
+def task_shape(isa: Isa, tokens: int, staged: bool) -> tuple[int, int]:
+    """Rows and tokens."""
+    return isa.row_multiple, round_up(128 if staged else 32, tokens)
+
+
+def direct(isa: Isa, type_name: str, panels: int, tokens: int, *, job: Product, task: Int, thread: Int) -> None:
+    """Sums stay in registers along all of k. Best for few tokens, where reading the weights is most of the work."""
+    layout = layout_of(isa, type_name)
+    first_row, stop_row, first_token, stop_token = job.task(task, *task_shape(isa, tokens, False))
+    for row in loop(stop_row, panels * isa.lanes, first_row):
+        for token in loop(stop_token, tokens, first_token):
+            x = [job.inputs + (token + t) * job.input_stride for t in range(tokens)]
+            totals = sums(layout, job, job.panels(isa, row, panels), x, job.scratch + thread * TILE_SCRATCH_BYTES)
+            for (p, t), total in totals.items():
+                job.write(layout, token + t, row + p * isa.lanes, total.get())
+
+
+def sums(layout: Layout, job: Product, w: list[Pointer], x: list[Pointer], scratch: Pointer) -> Totals:
+    isa, totals = layout.isa, tiles.zeros(layout.isa, len(w), len(x))
+    lookahead, size = _BYTES_IN_FLIGHT * min(len(x), 3) // len(w), layout.panel_block_bytes
+    if layout.block_size == 1:
+        for strip in strips(job.stop_block - job.first_block, LINE // size):  # a cache line of each panel a turn
+            first = job.first_block + strip.start
+            w_here, x_here = [at + first * size for at in w], [at + first * F32.size for at in x]
+            for column in range(strip.lanes):
+                for p in range(column, len(w), strip.lanes):
+                    (w_here[p] + lookahead).prefetch()
+                here = [at + column * size for at in w_here], [at + column * F32.size for at in x_here]
+                tiles.add_floats(isa, layout.type_name, totals, *here)
+        return totals
+    for block in loop(job.stop_block, start=job.first_block):
+        for index, slices in _slices(layout, w, block, scratch):
+            starts = [panel.block.address + lookahead + index * layout.panel_slice_bytes for panel in slices]
+            ahead = [start + line for line in range(0, layout.panel_slice_bytes, LINE) for start in starts]
+            inputs = [at + layout.input_at(block * layout.slices + index) for at in x]
+            tiles.add_slice(layout, totals, slices, inputs, ahead)
+    return totals
+
+
+def _slices(layout: Layout, w: list[Pointer], block: Int, scratch: Pointer) -> Iterator[tuple[Int | int, list[Packed]]]:
+    """A loop over one block's slices, in each of the panels."""
+    blocks = {
+        Block(layout, at + block * layout.panel_block_bytes, layout.isa.lanes): scratch + p * _FACTOR_BYTES
+        for p, at in enumerate(w)
+    }
+    for each, factors in blocks.items():
+        tiles.unpack_factors(each, factors)
+    for index in loop(layout.slices) if layout.slices > 1 else [0]:
+        yield index, [Packed(each, index, factors) for each, factors in blocks.items()]
+
+
+class _InMemory(NamedTuple):
+    address: Pointer
+    lanes: int
+
+    def get(self) -> Vector:
+        return self.address.load(F32, self.lanes)
+
+    def set(self, x: Vector) -> None:
+        self.address.store(x)
+
+
+def staged(isa: Isa, type_name: str, panels: int, tokens: int, *, job: Product, task: Int, thread: Int) -> None:
+    """A piece of k is unpacked into the L1 cache once, and many tokens run over it.
+
+    Float totals wait in memory, which leaves every register to the integer sums.
+    """
+    layout, (task_rows, task_tokens) = layout_of(isa, type_name), task_shape(isa, tokens, True)
+    first_row, stop_row, first_token, stop_token = job.task(task, task_rows, task_tokens)
+    size, mr, factors = Staged.size(layout), panels * isa.lanes, job.scratch + thread * TILE_SCRATCH_BYTES
+    piece = max(1, _STAGED_BYTES // (panels * size * layout.slices))  # blocks
+    stage = factors + panels * _FACTOR_BYTES
+    results = stage + piece * layout.slices * panels * size
+    assert (
+        panels * (_FACTOR_BYTES + piece * layout.slices * size) + task_rows * task_tokens * F32.size
+        <= TILE_SCRATCH_BYTES
+    )
+
+    def totals_at(row: Int, token: Int, count: int) -> Totals:
+        start = results + ((row - first_row) * task_tokens + (token - first_token) * mr) * F32.size
+        cells = product(range(panels), range(count))
+        return {(p, t): _InMemory(start + (t * panels + p) * isa.vector_bytes, isa.lanes) for p, t in cells}
+
+    def staged_at(index: Int) -> list[Staged]:
+        return [Staged(layout, stage + (index * panels + p) * size) for p in range(panels)]
+
+    for row in loop(stop_row, mr, first_row):
+        for token in loop(first_token + round_up(stop_token - first_token, tokens), start=first_token):
+            for total in totals_at(row, token, 1).values():
+                total.set(constant(0, F32, isa.lanes))
+    for first in loop(job.stop_block, piece, job.first_block):
+        count = minimum(job.stop_block - first, piece)
+        for row in loop(stop_row, mr, first_row):
+            w = job.panels(isa, row, panels)
+            for block in loop(count):
+                for index, slices in _slices(layout, w, first + block, factors):
+                    for target, source in zip(staged_at(block * layout.slices + index), slices, strict=True):
+                        target.fill(source)
+            for token in loop(stop_token, tokens, first_token):
+                x = [job.inputs + (token + t) * job.input_stride for t in range(tokens)]
+                for index in loop(count * layout.slices):
+                    inputs = [at + layout.input_at(first * layout.slices + index) for at in x]
+                    tiles.add_slice(layout, totals_at(row, token, tokens), staged_at(index), inputs, [])
+    for row in loop(stop_row, mr, first_row):
+        for token in loop(stop_token, start=first_token):
+            for (p, _), total in totals_at(row, token, 1).items():
+                job.write(layout, token, row + p * isa.lanes, total.get())

@@ -1,0 +1,149 @@
+"""KVCache: keys and values as integers, in pages.
+
+A head's key or value is 16-bit codes and one f32 step, which is finer than the f16 that it is first rounded to. As
+q8_0, each 32 codes are bytes, and share a number that multiplies them back to 16 bits.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from minillm import program as ops
+from minillm.backends.cpu.codegen import Isa, Operand, Record, maths
+from minillm.backends.cpu.codegen.flow import FloatPointer, Pointer, Strip, Variable, loop
+from minillm.backends.cpu.codegen.vector import F32, I8, I16, I32, Int, Vector, constant, maximum, minimum, select
+from minillm.backends.cpu.plan import Plan
+from minillm.backends.cpu.state import PAGE
+from minillm.backends.cpu.work import Buffer
+from minillm.backends.harness import Samples
+from minillm.rounding import round_up
+
+BLOCK = 32
+KEYS, VALUES = 0, 1
+CODE_BYTES = {"f16": 2, "q8_0": 1}
+# By Cauchy-Schwarz, a query and a key no longer than this have a product within 31 bits, even after q8_0's rounding.
+LONGEST = 45_000
+LARGEST = {KEYS: 252 * 127, VALUES: 126 * 127}  # a value leaves a bit to the softmax weights that multiply it
+_F16_MAX = 65504
+
+
+class Half(NamedTuple):
+    """A head's keys, or its values, in one page."""
+
+    steps: FloatPointer  # one a position
+    multipliers: Pointer  # q8_0's: an I16 for each block and position
+    codes: Pointer
+
+
+class CacheLayout(Record):
+    """One layer's place in every page of a pool.
+
+    Keys are a (PAGE, padded size) matrix and values a (padded size, PAGE) one. Both lie in panels of `lanes` rows, in
+    which each row's pair of columns is followed by the next row's. So a load brings a pair for each lane.
+    """
+
+    pool: Int
+    offset: Int
+    heads: Int
+    head_size: Int
+    padded_size: Int
+    half_bytes: Int
+
+    def half(self, entry: Pointer, head: Int, side: int, cache_type: str) -> Half:
+        """`entry` is a page's addresses, one in each pool."""
+        start = Pointer.at(entry.word(self.pool)) + self.offset + (2 * head + side) * self.half_bytes
+        codes = start + (self.half_bytes - self.padded_size * (PAGE * CODE_BYTES[cache_type]))
+        return Half(FloatPointer(start.value), start + PAGE * F32.size, codes)
+
+    def place(self, isa: Isa, side: int, position: Int, column: Int) -> Int:
+        """Counted in codes."""
+        row, column, columns = (position, column, self.padded_size) if side == KEYS else (column, position, PAGE)
+        return (row & -isa.lanes) * columns + (column & -2) * isa.lanes + (row & isa.lanes - 1) * 2 + (column & 1)
+
+
+def scaled_blocks(
+    isa: Isa, read: Callable[[Strip], Vector], size: Int, side: int, step: FloatPointer
+) -> Iterator[tuple[Int, Vector]]:
+    """A loop over one head's blocks, in steps that are as fine as its length allows. Writes the step."""
+
+    def block(start: Int) -> Vector:
+        return select(constant(range(BLOCK), I32) < (size - start).to(I32), read(Strip(start, BLOCK)), 0)
+
+    peaks, squares = Variable(constant(0, I32, BLOCK)), Variable(constant(0, F32, BLOCK))
+    for start in loop(size, BLOCK):
+        x = block(start)
+        peaks.set(maximum(peaks.get(), abs(x).view(I32)))  # as integers, NaN is the largest
+        squares.set(squares.get() + x * x)
+    # The peak becomes a multiple of 127, so that q8_0 wastes nothing on its block.
+    peak, top = peaks.get().fold(maximum).view(F32), constant(LARGEST[side], F32)
+    if side == KEYS:
+        fitting = maths.nearest(peak * (LONGEST / 127) / maths.sqrt(squares.get().fold()) - 0.5).to(F32) * 127
+        top = select(peak > 1e-18, minimum(fitting, top), top)
+    step[0], per_step = peak / top, select(peak > 1e-18, top / peak, 0)
+    for start in loop(size, BLOCK):
+        yield start, block(start) * per_step
+
+
+def store(
+    isa: Isa,
+    cache_type: str,
+    *,
+    entry: Pointer,
+    slot: Int,
+    cache: CacheLayout,
+    keys: FloatPointer,
+    values: FloatPointer,
+) -> None:
+    for head in loop(cache.heads):
+        for side, x in enumerate((keys, values)):
+
+            def read(at: Strip, x: FloatPointer = x, first: Int = head * cache.head_size) -> Vector:
+                return isa.from_half(isa.to_half(minimum(maximum(x[at.after(first)], -_F16_MAX), _F16_MAX)))
+
+            half, size = cache.half(entry, head, side, cache_type), CODE_BYTES[cache_type]
+            for start, block in scaled_blocks(isa, read, cache.head_size, side, half.steps.after(slot)):
+                if cache_type == "q8_0":
+                    multiplier = maths.multiplier_for(abs(block).view(I32).fold(maximum).view(F32))
+                    (half.multipliers + (start // BLOCK * PAGE + slot) * I16.size).store(multiplier.to(I16))
+                    block *= 1 / multiplier.to(F32)
+                # A neighbouring position may be another thread's, so each store holds only this one's codes.
+                codes, run = maths.nearest(block).to(I8 if size == 1 else I16), 2 if side == KEYS else 1
+                first = half.codes + cache.place(isa, side, slot, start) * size
+                for column in range(0, BLOCK, run):
+                    lane = column % isa.lanes
+                    offset = column * isa.lanes if side == KEYS else (column - lane) * PAGE + 2 * lane
+                    (first + offset * size).store(codes.pick(range(column, column + run)))
+
+
+def pairs(
+    isa: Isa, cache_type: str, cache: CacheLayout, half: Half, side: int, row: Int, column: Int
+) -> Callable[[int], Vector]:
+    """Reads a panel as I16s, from a column on: the function gives each row's nth pair, within one block."""
+    codes = (
+        half.codes + (row * (cache.padded_size if side == KEYS else PAGE) + column * isa.lanes) * CODE_BYTES[cache_type]
+    )
+    if cache_type == "f16":
+        return lambda pair: (codes + pair * isa.vector_bytes).load(I16, 2 * isa.lanes)
+    position, dimension = (row, column) if side == KEYS else (column, row)
+    at = half.multipliers + (dimension // BLOCK * PAGE + position) * I16.size
+    of_rows = at.load(I16, isa.lanes).pick([lane // 2 for lane in range(2 * isa.lanes)])
+
+    def widened(pair: int) -> Vector:
+        multipliers = of_rows if side == KEYS else (at + pair * I32.size).load(I32).splat(isa.lanes).view(I16)
+        return (codes + pair * 2 * isa.lanes).load(I8, 2 * isa.lanes).to(I16) * multipliers
+
+    return widened
+
+
+def lower(plan: Plan, op: ops.KVCache, keys: Buffer, values: Buffer) -> Buffer:
+    padded, pool = round_up(op.head_size, BLOCK), plan.pools.index(plan.program.windows[op])
+    size = PAGE * (F32.size + padded * CODE_BYTES[op.type] + padded // BLOCK * I16.size * (op.type == "q8_0"))
+    place = {"pool": pool, "offset": plan.in_page(2 * op.heads * size, pool), "half_bytes": size}
+    cache = plan.shared[op] = CacheLayout(heads=op.heads, head_size=op.head_size, padded_size=padded, **place)
+    entry, slot = Operand(0, 1, plan.step.entries), Operand(0, 1, plan.step.slots)
+    return plan.by_row(op, store, op.type, entry=entry, slot=slot, cache=cache, keys=keys, values=values)
+
+
+def probe(op: ops.KVCache, samples: Samples, softcap: float = 0) -> ops.Op:
+    """Only attention can read a cache."""
+    cache = ops.KVCache(samples.exact_heads(2, 70), samples.exact_heads(2, 70), 70, op.type)
+    return ops.Attention(samples.exact_heads(6, 70), cache, 0.1, window=PAGE - 3, softcap=softcap)

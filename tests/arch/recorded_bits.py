@@ -1,0 +1,44 @@
+"""One hash for each family and format, of logits and of what is sampled from them, which every CPU must give.
+
+`python -m tests.arch.recorded_bits` checks them without pytest, as tools/check_arm.sh needs. With `--record` it writes
+them, which is right only when the arithmetic was meant to change.
+"""
+
+import hashlib
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import minillm
+from minillm.quant.formats import FAST_TYPES
+from tests.models import TINY, tiny_model
+
+RECORDED = Path(__file__).with_suffix(".json")
+TOKENS = [(1 + 37 * i * i + 11 * i) % 509 for i in range(300)]  # past a page of the cache
+CASES = [f"{family} Q4_0 f16" for family in TINY] + [f"llama {name} f16" for name in FAST_TYPES if name != "Q4_0"]
+CASES += ["llama Q4_0 q8_0", "gemma4 Q4_K q8_0"]
+
+
+def digest(folder, case):
+    family, type_name, cache_type = case.split()
+    path = tiny_model(folder, family, type_name, vocabulary=1500)
+    with minillm.load(path, backend="cpu", threads=2, cache_type=cache_type) as model:
+        session = model.session()
+        rows = [session.eval(TOKENS[:200]), session.eval(TOKENS[200:297], all_logits=True)]
+        rows += [session.eval([token]) for token in TOKENS[297:]]
+        answers = [
+            model.generate_batch([TOKENS[:5]], max_tokens=6, seed=1, logprobs=2, top_k=top_k, min_p=0)[0].logprobs
+            for top_k in (40, 0)
+        ]
+    return hashlib.sha256(b"".join(row.tobytes() for row in rows) + repr(answers).encode()).hexdigest()[:16]
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        digests = {case: digest(scratch, case) for case in CASES}
+    if "--record" in sys.argv:
+        RECORDED.write_text(json.dumps(digests, indent=0) + "\n", encoding="utf-8")
+    wrong = [case for case, recorded in json.loads(RECORDED.read_bytes()).items() if digests[case] != recorded]
+    print(f"{len(CASES) - len(wrong)} of {len(CASES)} cases have the recorded bits", *wrong, sep="\n")
+    sys.exit(bool(wrong))
