@@ -2,7 +2,7 @@
 
     python benchmarks/compare.py tinyllama:Q4_0 model.gguf --llama-bench "ik=path/to/llama-bench -rtr 0" ...
 
-A model is a GGUF file or a stand-in's NAME:QUANT, and @DEPTH after it sets its own depth.
+A model is a GGUF file or a stand-in's NAME:QUANT, and @DEPTH after it sets its own depth. Commas in -p sweep it.
 llama-cpp-python is always a peer; install it with pip, which
 compiles it for the machine. Give `--llama-bench NAME=COMMAND` once for each setting worth trying: a peer is always
 judged at its best setting. Run nothing else meanwhile.
@@ -34,10 +34,11 @@ Contender = Callable[[], float]  # runs the test once, and returns tokens a seco
 KEEP = 0.85  # after the first round, a setting this far behind its peer's best is not run again
 
 
-def llama_cpp_python(path: Path, threads: int, test: Test, flash_attention: bool) -> Contender:
+def llama_cpp_python(path: Path, threads: int, test: Test, flash_attention: bool, cache_type: str = "f16") -> Contender:
     """Calls llama_decode directly, as llama-bench does, so that none of the binding's Python is timed."""
     size = max(512, test.n_prompt)
     options = {"n_threads": threads, "n_threads_batch": threads, "n_batch": size, "flash_attn": flash_attention}
+    options |= dict.fromkeys(("type_k", "type_v"), getattr(llama_cpp, f"GGML_TYPE_{cache_type.upper()}"))
     llama = llama_cpp.Llama(str(path), n_ctx=max(size, sum(test)), verbose=False, **options)
     tokens = np.random.default_rng(0).integers(0, llama.n_vocab(), sum(test), np.int32)
 
@@ -80,11 +81,14 @@ def llama_bench(command: str, path: Path, threads: int, test: Test) -> float:
 
 
 def compare(path: Path, test: Test, options: argparse.Namespace) -> dict:
-    with closing(Runtime(path, "cpu", options.threads, sum(test), None)) as runtime:
+    with closing(Runtime(path, "cpu", options.threads, sum(test), None, None, options.cache_type)) as runtime:
         trial = Trial(runtime.runner.engine, test)
         contenders: dict[tuple[str, str], Contender] = {}
-        for flash in (True, False):
-            contenders["llama.cpp", f"flash_attn={flash}"] = llama_cpp_python(path, options.threads, test, flash)
+        # The peer may have either cache, whichever is faster. Its q8_0 needs flash attention.
+        for setting in dict.fromkeys([(True, "f16"), (False, "f16"), (True, options.cache_type)]):
+            contenders["llama.cpp", "flash_attn={} {}".format(*setting)] = llama_cpp_python(
+                path, options.threads, test, *setting
+            )
         for name, command in (entry.split("=", 1) for entry in options.llama_bench):
             setting = " ".join(shlex.split(command)[1:])
             contenders[name, setting] = partial(llama_bench, command, path, options.threads, test)
@@ -104,26 +108,29 @@ def compare(path: Path, test: Test, options: argparse.Namespace) -> dict:
         best = max(complete, key=lambda setting: statistics.median(settings[setting]))
         ratio = statistics.median(ours / theirs for ours, theirs in zip(own, settings[best], strict=True))
         peers[peer] = {"speed": statistics.median(settings[best]), "ratio": ratio, "setting": best}
-    return {"test": str(test), "speed": statistics.median(own), "peers": peers}
+    return {"test": str(test), "n_prompt": test.n_prompt, "speed": statistics.median(own), "peers": peers}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", default=["tinyllama:Q4_0"])
-    parser.add_argument("-p", "--n-prompt", type=int, default=512)
+    parser.add_argument("-p", "--n-prompt", type=lambda text: list(map(int, text.split(","))), default=[512])
     parser.add_argument("-n", "--n-gen", type=int, default=128)
     parser.add_argument("-d", "--n-depth", type=int, default=0)
     parser.add_argument("-t", "--threads", type=int, default=2)
     parser.add_argument("-r", "--repetitions", type=int, default=3)
+    parser.add_argument("--cache-type", choices=["f16", "q8_0"], default="f16")
     parser.add_argument("--llama-bench", action="append", default=[], metavar="NAME=COMMAND")
-    parser.add_argument("--chart", type=Path, help="draw the results in this SVG file (needs matplotlib)")
+    parser.add_argument(
+        "--chart", type=Path, help="draw speed against prompt length in this SVG file (needs matplotlib)"
+    )
     options = parser.parse_args()
 
     results = []
     for name, _, depth in (model.partition("@") for model in options.models):
         path = Path(name) if Path(name).is_file() else standin(*name.split(":"))
         n_depth = int(depth or options.n_depth)
-        for test in (Test(options.n_prompt, 0, n_depth), Test(0, options.n_gen, n_depth)):
+        for test in (*(Test(count, 0, n_depth) for count in options.n_prompt), Test(0, options.n_gen, n_depth)):
             if test.tokens:
                 results.append({"model": Path(name).name.removesuffix(".gguf")} | compare(path, test, options))
                 print(json.dumps(results[-1]), file=sys.stderr, flush=True)
@@ -144,18 +151,22 @@ def draw(results: list[dict], threads: int, path: Path) -> None:
     import matplotlib.pyplot as plt
 
     plt.rcParams["svg.fonttype"] = "none"
-    peers, rows = list(results[0]["peers"]), np.arange(len(results))
-    figure, axes = plt.subplots(figsize=(8, 1.2 + 0.22 * len(results) * len(peers)), layout="constrained")
-    for index, peer in enumerate(peers):
-        ratios, height = [result["peers"][peer]["ratio"] for result in results], 0.8 / len(peers)
-        bars = axes.barh(rows - 0.4 + (index + 0.5) * height, ratios, height, label=f"over {peer}")
-        axes.bar_label(bars, fmt="%.2fx", padding=3, fontsize=8)
-    axes.axvline(1, color="black", linewidth=1)
-    axes.set_yticks(rows, [f"{result['model']}  {result['test']}" for result in results])
-    axes.invert_yaxis()
-    axes.margins(x=0.1, y=0.02)
-    axes.set_xlabel(f"minillm's speed over the peer's, {threads} threads")
-    figure.legend(loc="outside upper right", ncols=len(peers), frameon=False)
+    prompts = [result for result in results if result["n_prompt"]]
+    lengths = [result["n_prompt"] for result in prompts]
+    lines = {"minillm": [result["speed"] for result in prompts]}
+    lines |= {peer: [result["peers"][peer]["speed"] for result in prompts] for peer in prompts[0]["peers"]}
+    figure, axes = plt.subplots(figsize=(7, 3.6), layout="constrained")
+    for name, speeds in lines.items():
+        axes.plot(lengths, speeds, marker="o", label=name)
+        for point in zip(lengths, speeds, strict=True):
+            axes.annotate(f"{point[1]:,.0f}", point, xytext=(0, 6), textcoords="offset points", ha="center", fontsize=8)
+    axes.set(
+        xscale="log", xlabel="Tokens in the prompt", ylabel="Tokens a second", ylim=(0, 1.15 * max(lines["minillm"]))
+    )
+    axes.set_title(f"{prompts[0]['model']}, {threads} threads")
+    axes.set_xticks(lengths, [f"{length:,}" for length in lengths])
+    axes.minorticks_off()
+    axes.legend(frameon=False)
     figure.savefig(path, metadata={"Date": None})
 
 

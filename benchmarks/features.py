@@ -49,9 +49,9 @@ def summary(ratios: list[float]) -> str:
 
 
 @app.command()
-def batching(model: Model = None, threads: int = 2, tokens: int = 48, rounds: int = 5) -> None:
-    """Four requests at once against one, through a real server. The default model is the Q4_0 stand-in."""
-    options = ["--port", "0", "--backend", "cpu", "-t", str(threads), "--no-speculate"]
+def batching(model: Model = None, requests: int = 8, threads: int = 2, tokens: int = 48, rounds: int = 5) -> None:
+    """Several requests at once against one, through a real server. The default model is the Q4_0 stand-in."""
+    options = ["--port", "0", "--backend", "cpu", "-t", str(threads), "-np", str(requests), "--no-speculate"]
     command = [sys.executable, "-m", "minillm", "serve", model or str(standin()), *options]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
@@ -72,13 +72,13 @@ def batching(model: Model = None, threads: int = 2, tokens: int = 48, rounds: in
                     sys.exit("a request's text changed in company")
                 return sum(count for _, count in answers) / seconds
 
-            alone = [ask(index) for index in range(4)]
-            pairs = [(speed([turn % 4]), speed([0, 1, 2, 3])) for turn in range(rounds)]
+            alone = [ask(index) for index in range(requests)]
+            pairs = [(speed([turn % requests]), speed([*range(requests)])) for turn in range(rounds)]
         finally:
             server.terminate()
-    one, four = map(median, zip(*pairs, strict=True))
-    print(f"one request {one:.1f} tokens/s; four together {four:.1f}, each with the text it gives alone")
-    print(f"four against one: {summary([four / one for one, four in pairs])}")
+    one, many = map(median, zip(*pairs, strict=True))
+    print(f"one request {one:.1f} tokens/s; {requests} together {many:.1f}, each with the text it gives alone")
+    print(f"{requests} against one: {summary([many / one for one, many in pairs])}")
 
 
 @app.command()

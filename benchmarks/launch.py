@@ -15,6 +15,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
+
 from minillm.standin import standin
 
 PROMPT = "Once upon a time"
@@ -40,11 +42,24 @@ def launch(command: list, **environment: str) -> tuple[float, float]:
     return seconds, usage.ru_maxrss / 1024
 
 
+def shared_mebibytes(path: Path, count: int = 4) -> float:
+    """The proportional set sizes, added up, of processes that start together and have each generated a little."""
+    script = "import sys, minillm; m = minillm.load(sys.argv[1]); print(len([*m.generate('a', max_tokens=4)])); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    runs = [subprocess.Popen([sys.executable, "-uc", script, path], **pipes) for _ in range(count)]
+    for run in runs:
+        run.stdout.readline()
+    total = sum(psutil.Process(run.pid).memory_full_info().pss for run in runs)
+    for run in runs:
+        run.communicate(b"\n")
+    return total / 2**20
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", type=Path)
     parser.add_argument("-r", "--repetitions", type=int, default=9)
-    parser.add_argument("--first-run", action="store_true", help="also time a launch with an empty kernel cache")
+    parser.add_argument("--first-run", action="store_true", help="also time a launch with an empty cache")
     options = parser.parse_args()
     path = options.model or standin()
     minillm = [sys.executable, "-m", "minillm"]
@@ -61,6 +76,7 @@ def main() -> None:
         seconds, peaks = zip(*results, strict=True)
         print(f"{name}: {statistics.median(seconds):.2f} s, peak {max(peaks):.0f} MiB")
     print(f"median ratio of times: {statistics.median(ours[0] / theirs[0] for ours, theirs, _ in rounds):.2f}")
+    print(f"four processes together: {shared_mebibytes(path):.0f} MiB")
     if options.first_run:
         with tempfile.TemporaryDirectory() as empty:
             print("first run: {:.1f} s, peak {:.0f} MiB".format(*launch(commands["minillm"], MINILLM_CACHE=empty)))

@@ -154,7 +154,8 @@ class Rope(Op):
 class KVCache(Op):
     """Append keys and values to a sequence's cache, as f16 that saturates. Only Attention can read the result.
 
-    As q8_0, each 32 values of a head are then rounded to int8 codes that share a scale.
+    As q8_0, each 32 values of a head are then rounded to int8 codes that share a scale. Keys have outliers, so a whole
+    block of theirs is mixed by a Hadamard matrix first, which leaves a quarter of the error.
     """
 
     keys: Op

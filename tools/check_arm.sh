@@ -1,15 +1,16 @@
 #!/usr/bin/env bash
 # Runs both Arm instruction sets under emulation, against the recorded bits of every family and format.
 #
-#     tools/check_arm.sh [FOLDER]
+#     tools/check_arm.sh [CASE]...
 #
-# For x86-64 Debian 12 with qemu-user and mmdebstrap, as root. FOLDER keeps Debian's Arm Python between runs.
+# For x86-64 Debian 12 with qemu-user and mmdebstrap, as root. All the cases take about five minutes.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-root=${1:-build/arm}
+root=$PWD/build/arm # keeps Debian's Arm Python between runs
+cases=("$@")
 
 if [ ! -e "$root/ready" ]; then
-  mkdir -p "$root"
+  rm -rf "$root" && mkdir -p "$root"
   mmdebstrap --quiet --variant=extract --architectures=arm64 --include=python3,libstdc++6 bookworm "$root"
   .venv/bin/pip install --quiet --target "$root/packages" --only-binary :all: --python-version 3.11 \
     --platform manylinux2014_aarch64 --platform manylinux_2_28_aarch64 \
@@ -18,7 +19,9 @@ if [ ! -e "$root/ready" ]; then
 fi
 
 export PYTHONPATH=$root/packages MINILLM_CACHE=$root/cache
-run() { MINILLM_ISA=$1 qemu-aarch64 -cpu "$2" -L "$root" "$root/usr/bin/python3.11" -m tests.arch.recorded_bits; }
+run() {
+  MINILLM_ISA=$1 qemu-aarch64 -cpu "$2" -L "$root" "$root/usr/bin/python3.11" -m tests.arch.recorded_bits "${cases[@]}"
+}
 run neon neoverse-n1 &
 run portable cortex-a53
 wait $!

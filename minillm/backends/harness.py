@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minillm.backends.base import Engine, KernelBackend, Span
-from minillm.backends.reference import Array, ReferenceEngine
+from minillm.backends.reference import HADAMARD, Array, ReferenceEngine
 from minillm.program import Embed, Op, Program
 from minillm.quant.weights import Floats, Weights
 
@@ -35,11 +35,14 @@ class Samples:
     def rows(self, width: int = 140) -> Op:
         return given(self.floats(self.TOKENS, width))
 
-    def exact_heads(self, heads: int, size: int, tokens: int = TOKENS) -> Op:
-        """Within [-1, 1], and held exactly by every type of cache."""
+    def exact_heads(self, heads: int, size: int, tokens: int = TOKENS, q8_0_keys: bool = False) -> Op:
+        """Of about [-1, 1], and held exactly by a cache."""
         codes = self.rng.integers(-127, 128, (tokens, heads, size))
         codes[..., ::32] = self.rng.choice([-127, 127], codes[..., ::32].shape)
-        return given(codes.reshape(tokens, -1) / 128)
+        values = codes / 128
+        for first in range(0, size - 31, 32) if q8_0_keys else ():
+            values[..., first : first + 32] @= HADAMARD / 8
+        return given(values.reshape(tokens, -1))
 
 
 def uniform(rng: "np.random.Generator", *shape: int, limit: float = 1.0) -> Floats:

@@ -12,6 +12,7 @@ from minillm.quant.weights import Floats
 
 Array = NDArray[np.float64]
 F16_MAX = 65504.0
+HADAMARD = (-1.0) ** np.bitwise_count(np.arange(32)[:, None] & np.arange(32))
 
 
 def sigmoid(x: Array) -> Array:
@@ -118,10 +119,15 @@ def _append(op: ops.KVCache, span: Span, keys: Array, values: Array) -> Array:
     new = np.stack([keys, values], axis=1).reshape(len(keys), 2, op.heads, op.head_size)
     new = new.clip(-F16_MAX, F16_MAX).astype(np.float16).astype(np.float64)
     for block in np.split(new, range(32, op.head_size, 32), axis=-1) if op.type == "q8_0" else ():
-        scale = np.abs(block).max(axis=-1, keepdims=True) / 127
-        block[:] = np.rint(block / np.where(scale > 0, scale, 1)) * scale.astype(np.float16)
+        mixed = _as_q8_0(block[:, 0] @ HADAMARD / 4) @ HADAMARD / 8 if block.shape[-1] == 32 else _as_q8_0(block[:, 0])
+        block[:, 0], block[:, 1] = mixed, _as_q8_0(block[:, 1])
     span.state.caches[op] = np.concatenate([span.state.caches.get(op, new)[: span.start], new])
     return span.state.caches[op]
+
+
+def _as_q8_0(block: Array) -> Array:
+    scale = np.abs(block).max(axis=-1, keepdims=True) / 127
+    return np.rint(block / np.where(scale > 0, scale, 1)) * scale.astype(np.float16)
 
 
 def _attention(op: ops.Attention, positions: NDArray[np.integer], queries: Array, cache: Array) -> Array:

@@ -170,7 +170,7 @@ def _attention(
     queries = uniform(rng, tokens, heads * head_size, limit=6)
     keys, values = (given(uniform(rng, tokens, kv_heads * head_size)) for _ in range(2))
     if cache == "q8_0":  # so that no rounding of the cache, which each backend does its own way, need be allowed for
-        keys, values = (Samples(rng).exact_heads(kv_heads, head_size, tokens) for _ in range(2))
+        keys, values = (Samples(rng).exact_heads(kv_heads, head_size, tokens, mixed) for mixed in (True, False))
     output = ops.Attention(given(queries), ops.KVCache(keys, values, head_size, cache), scale, window, softcap)
     # Each share errs by its score's error and exp's, and so does their sum. Keys and values are at most 1.
     largest = 8 * scale * np.linalg.norm(queries.reshape(tokens, heads, -1), axis=2).max()  # as for a matmul's sums

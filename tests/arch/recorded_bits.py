@@ -1,7 +1,7 @@
 """One hash for each family and format, of logits and of what is sampled from them, which every CPU must give.
 
-`python -m tests.arch.recorded_bits` checks them without pytest, as tools/check_arm.sh needs. With `--record` it writes
-them, which is right only when the arithmetic was meant to change.
+`python -m tests.arch.recorded_bits [CASE]...` checks them without pytest, as tools/check_arm.sh needs. With `--record`
+it writes them, which is right only when the arithmetic was meant to change.
 """
 
 import hashlib
@@ -35,10 +35,11 @@ def digest(folder, case):
 
 
 if __name__ == "__main__":
+    cases = [case for case in CASES if case in sys.argv] or CASES
     with tempfile.TemporaryDirectory() as scratch:
-        digests = {case: digest(scratch, case) for case in CASES}
-    if "--record" in sys.argv:
+        digests = {case: digest(scratch, case) for case in cases}
+    if sys.argv[1:] == ["--record"]:
         RECORDED.write_text(json.dumps(digests, indent=0) + "\n", encoding="utf-8")
-    wrong = [case for case, recorded in json.loads(RECORDED.read_bytes()).items() if digests[case] != recorded]
-    print(f"{len(CASES) - len(wrong)} of {len(CASES)} cases have the recorded bits", *wrong, sep="\n")
+    wrong = [case for case in cases if digests[case] != json.loads(RECORDED.read_bytes())[case]]
+    print(f"{len(cases) - len(wrong)} of {len(cases)} cases have the recorded bits", *wrong, sep="\n")
     sys.exit(bool(wrong))

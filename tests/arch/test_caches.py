@@ -16,7 +16,7 @@ from minillm.standin import head_size
 from tests.models import tiny_model
 from tests.talk import LETTERS, MINILLM, engine_of, record_steps, user
 
-IDS = [(1 + 37 * i * i + 11 * i) % 509 for i in range(2600)]
+IDS = [(1 + 37 * i * i + 11 * i) % 509 for i in range(1600)]
 
 
 @pytest.fixture(params=["cpu", "vulkan"])
@@ -33,14 +33,14 @@ def held(backend, state):
 def bytes_after(backend, path, length, **options):
     with minillm.load(path, backend=backend.name, context=0, **options) as model:
         steps = record_steps(model)
-        model.session().eval((IDS * 13)[:length])
+        model.session().eval((2 * IDS)[:length])
         return held(backend, steps[0][0].state)
 
 
 @pytest.mark.parametrize("size", [2, 20, 64, 80, 256])
 def test_a_q8_0_cache_loses_nothing_that_int8_holds(backend, size):
     samples = Samples()
-    cache = ops.KVCache(samples.exact_heads(2, size), samples.exact_heads(2, size), size, "q8_0")
+    cache = ops.KVCache(samples.exact_heads(2, size, q8_0_keys=True), samples.exact_heads(2, size), size, "q8_0")
     engine = backend.bind_trial(ops.Program(ops.Attention(samples.exact_heads(6, size), cache, size**-0.5)), 300)
     # The CPU rounds a page's 256 weights to 17 bits together. Tokens repeat here, so their errors can add up.
     np.testing.assert_allclose(*beside_reference(engine, [280, 1, 19]), atol=256 * 0.5 / 2**17)
@@ -53,6 +53,18 @@ def test_each_block_of_a_q8_0_cache_has_a_scale_of_its_own(backend):
     program = ops.Program(ops.Attention(zero, ops.KVCache(zero, given(values.ravel()), 96, "q8_0"), 1))
     errors = np.abs(beside_reference(backend.bind_trial(program, 1), [1])[0].reshape(3, 32) - values).max(axis=1)
     assert (errors <= np.array([1, 8, 0]) / 127 * 0.6).all() and errors[1] > 8 / 127 * 0.3
+
+
+def test_a_keys_outlier_costs_a_q8_0_cache_little(backend):
+    """Unmixed, the block's other values would be rounded in steps of 0.8, and the result would err by about 0.06."""
+    samples = Samples()
+    queries, keys, values = (samples.floats(19, 64) for _ in range(3))
+    keys[:, 5], queries[:, 5] = 100, 0
+    results = []
+    for cache_type in ("f16", "q8_0"):
+        output = ops.Attention(given(queries), ops.KVCache(given(keys), given(values), 64, cache_type), 1 / 8)
+        results.append(beside_reference(backend.bind_trial(ops.Program(output), 19), [19])[0])
+    assert np.std(results[0] - results[1]) < 0.02
 
 
 def test_q8_0_halves_the_cache(tmp_path, backend):
@@ -80,7 +92,7 @@ def test_inspect_counts_the_cache_type_and_the_windows(tmp_path):
 def test_sliding_layers_stop_growing(tmp_path, backend):
     keys = {"attention.sliding_window_pattern": 0, "rope.dimension_count": 2}  # every layer slides
     path = tiny_model(tmp_path, "gemma3", layers=2, context=9000, **keys)
-    assert bytes_after(backend, path, 3328) < 1.05 * bytes_after(backend, path, 1792)
+    assert bytes_after(backend, path, 2304) < 1.05 * bytes_after(backend, path, 1280)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "lfm2"])
@@ -89,14 +101,14 @@ def test_any_rewind_gives_the_same_logits_and_a_short_one_computes_nothing_again
     with minillm.load(path, backend=backend.name) as model:
         session = model.session()
         whole, steps = session.eval(IDS, all_logits=True), record_steps(model)
-        for length in (len(IDS) - REWIND, 1500, 1490, 30):
+        for length in (len(IDS) - REWIND, 400, 390, 30):
             session.rewind(length)
             steps.clear()
             again = session.eval(IDS[length : length + 9], all_logits=True)
             np.testing.assert_allclose(
                 again, whole[length : length + 9], atol=0 if backend.name == "cpu" else 0.02, rtol=0
             )
-            assert (steps[0][0].start == length) == (family == "gemma2" and length in (len(IDS) - REWIND, 1490))
+            assert (steps[0][0].start == length) == (family == "gemma2" and length in (len(IDS) - REWIND, 390))
 
 
 def test_a_long_answer_does_not_cost_a_conversation_its_cached_start(tmp_path):

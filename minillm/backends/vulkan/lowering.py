@@ -192,9 +192,10 @@ class Lowering:
             rotation = task.rope.rotation
             turns = self._constants.turns(rotation, self._shape.depth)
             pairs, neox = len(rotation.frequencies), rotation.neox
+        rounded = isinstance(op, ops.KVCache) and op.type == "q8_0"
         threads = 32 if task.size <= 64 else 128 if task.size <= 256 else min(512, self._info.most_threads)
         return Dispatch(
-            Kernel("heads", (threads, task.size * (isinstance(op, ops.KVCache) and op.type == "q8_0"))),
+            Kernel("heads", (threads, task.size * rounded, rounded and task.cache_side == 0)),
             (runs, self._row_count(op), 1),
             (x.region, bias, gain, turns, added, self._tokens, caches, y),
             (task.size, runs, pairs, neox, x.stride, added_stride, y_stride, *self._cache_places(op), scale, epsilon),

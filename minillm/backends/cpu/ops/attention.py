@@ -120,7 +120,12 @@ class _Head:
         for query in loop(self.count):
             x, summary = self.job.queries.after(self._home(query)), self._summary(self.results, query)
             for start, block in kv_cache.scaled_blocks(
-                self.isa, x.__getitem__, self.cache.head_size, KEYS, summary.after(_STEP)
+                self.isa,
+                x.__getitem__,
+                self.cache.head_size,
+                KEYS,
+                1 / 8 * (self.cache_type == "q8_0"),
+                summary.after(_STEP),
             ):
                 (self.codes + (query * self.size + start) * I16.size).store(maths.nearest(block).to(I16))
                 self.results[Strip(query * self.floats + start, block.lanes)] = constant(0, F32)

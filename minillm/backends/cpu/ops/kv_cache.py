@@ -61,12 +61,19 @@ class CacheLayout(Record):
 
 
 def scaled_blocks(
-    isa: Isa, read: Callable[[Strip], Vector], size: Int, side: int, step: FloatPointer
+    isa: Isa, read: Callable[[Strip], Vector], size: Int, side: int, mix: float, step: FloatPointer
 ) -> Iterator[tuple[Int, Vector]]:
-    """A loop over one head's blocks, in steps that are as fine as its length allows. Writes the step."""
+    """A loop over one head's blocks, in steps that are as fine as its length allows. Writes the step.
+
+    With `mix`, each whole block is first multiplied by that times a Hadamard matrix.
+    """
 
     def block(start: Int) -> Vector:
-        return select(constant(range(BLOCK), I32) < (size - start).to(I32), read(Strip(start, BLOCK)), 0)
+        mixed = x = select(constant(range(BLOCK), I32) < (size - start).to(I32), read(Strip(start, BLOCK)), 0)
+        for bit in (1, 2, 4, 8, 16) if mix else ():
+            signs = constant([-1.0 if lane & bit else 1.0 for lane in range(BLOCK)], F32)
+            mixed = mixed * signs + mixed.pick([lane ^ bit for lane in range(BLOCK)])
+        return select(size - start >= BLOCK, mixed * mix, x) if mix else x
 
     peaks, squares = Variable(constant(0, I32, BLOCK)), Variable(constant(0, F32, BLOCK))
     for start in loop(size, BLOCK):
@@ -99,8 +106,9 @@ def store(
             def read(at: Strip, x: FloatPointer = x, first: Int = head * cache.head_size) -> Vector:
                 return isa.from_half(isa.to_half(minimum(maximum(x[at.after(first)], -_F16_MAX), _F16_MAX)))
 
+            mix = 1 / 4 * (cache_type == "q8_0" and side == KEYS)  # queries take the other 1 / 8
             half, size = cache.half(entry, head, side, cache_type), CODE_BYTES[cache_type]
-            for start, block in scaled_blocks(isa, read, cache.head_size, side, half.steps.after(slot)):
+            for start, block in scaled_blocks(isa, read, cache.head_size, side, mix, half.steps.after(slot)):
                 if cache_type == "q8_0":
                     multiplier = maths.multiplier_for(abs(block).view(I32).fold(maximum).view(F32))
                     (half.multipliers + (start // BLOCK * PAGE + slot) * I16.size).store(multiplier.to(I16))
@@ -145,5 +153,7 @@ def lower(plan: Plan, op: ops.KVCache, keys: Buffer, values: Buffer) -> Buffer:
 
 def probe(op: ops.KVCache, samples: Samples, softcap: float = 0) -> ops.Op:
     """Only attention can read a cache."""
-    cache = ops.KVCache(samples.exact_heads(2, 70), samples.exact_heads(2, 70), 70, op.type)
+    cache = ops.KVCache(
+        samples.exact_heads(2, 70, q8_0_keys=op.type == "q8_0"), samples.exact_heads(2, 70), 70, op.type
+    )
     return ops.Attention(samples.exact_heads(6, 70), cache, 0.1, window=PAGE - 3, softcap=softcap)

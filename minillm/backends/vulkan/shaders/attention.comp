@@ -28,7 +28,12 @@ void load_queries() {
         uint q = i / (OCTETS * 2), column = i % (OCTETS * 2) * 4;
         uint start = min(TOKEN(q), p.token_count - 1) * p.query_stride + HEAD(q) * HEAD_SIZE;
         vec4 four = vec4(0);
-        UNROLLED(j, 4) if (HEAD_SIZE % 8 == 0 || column + j < HEAD_SIZE) four[j] = p.queries.at[start + column + j];
+        if (Q8 && column / 32 < HEAD_SIZE / 32) {
+            start += column / 32 * 32;
+            for (uint row = 0; row < 32; row++) four += hadamard_signs(column, row) * p.queries.at[start + row] / 8;
+        } else UNROLLED(j, 4) if (HEAD_SIZE % 8 == 0 || column + j < HEAD_SIZE) {
+            four[j] = p.queries.at[start + column + j];
+        }
         queries[i] = four * p.scale;
     }
     barrier();

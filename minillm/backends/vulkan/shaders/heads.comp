@@ -6,7 +6,9 @@
 #include "reduce.glsl"
 
 layout(constant_id = 1) const uint Q8_SIZE = 0;  // the head size, where the cache is q8_0
-shared vec2 to_round[(Q8_SIZE + 63) / 64 * 32 + 1];
+layout(constant_id = 2) const bool MIXED = false;
+shared float unmixed[Q8_SIZE + 8];
+shared vec4 to_round[(Q8_SIZE + 7) / 8 * 2 + 1];
 
 layout(push_constant) uniform Arguments {
     uvec2 first_group;
@@ -43,21 +45,27 @@ float turned(uint column, uint position) {
     return second ? left * sine + right * cosine : left * cosine - right * sine;
 }
 
+// Compared as integers, NaN is the largest, so it reaches the scale.
 float block_peak(uint block) {
-    vec2 peaks = vec2(0);
-    for (uint i = 16 * block; i < min(16 * block + 16, 2 * code_words(Q8_SIZE)); i++) {
-        peaks = mix(max(peaks, abs(to_round[i])), to_round[i], isnan(to_round[i]));
-        if (any(isnan(peaks))) return peaks.x + peaks.y;
-    }
-    return max(peaks.x, peaks.y);
+    uvec4 peaks = uvec4(0);
+    for (uint word = 8 * block; word < min(8 * block + 8, code_words(Q8_SIZE)); word++)
+        peaks = max(peaks, floatBitsToUint(to_round[word]) & 0x7fffffffu);
+    return uintBitsToFloat(max(max(peaks.x, peaks.y), max(peaks.z, peaks.w)));
 }
 
 void store_q8(Words cache, uint start) {
     barrier();
     for (uint word = THREAD; word < code_words(Q8_SIZE); word += THREADS) {
+        vec4 four = vec4(0);
+        if (MIXED && word / 8 < Q8_SIZE / 32) {
+            for (uint row = 0; row < 32; row++) four += hadamard_signs(4 * word, row) * unmixed[word / 8 * 32 + row] / 4;
+        } else UNROLLED(i, 4) four[i] = unmixed[4 * word + i];
+        to_round[word] = four;
+    }
+    barrier();
+    for (uint word = THREAD; word < code_words(Q8_SIZE); word += THREADS) {
         float peak = block_peak(word / 8);
-        vec4 four = vec4(to_round[2 * word], to_round[2 * word + 1]);
-        uvec4 codes = (uvec4(ivec4(roundEven(four * (peak > 0 ? 127 / peak : 0)))) & 255) << uvec4(0, 8, 16, 24);
+        uvec4 codes = (uvec4(ivec4(roundEven(to_round[word] * (peak > 0 ? 127 / peak : 0)))) & 255) << uvec4(0, 8, 16, 24);
         cache.at[start + word] = codes.x | codes.y | codes.z | codes.w;
         if (word % 16 == 0)
             cache.at[start + code_words(Q8_SIZE) + word / 16] = to_halves(vec2(peak, block_peak(word / 8 + 1)) / 127);
@@ -78,7 +86,7 @@ void main() {
     for (uint column = 2 * THREAD; column < padded; column += 2 * THREADS) {
         vec2 y = norm * vec2(turned(column, position), turned(column + 1, position));
         if (Q8_SIZE > 0) {
-            to_round[column / 2] = unpackHalf2x16(to_halves(y));
+            UNROLLED(i, 2) unmixed[column + i] = unpackHalf2x16(to_halves(y))[i];
         } else if (PRESENT(p.caches)) {
             Words(cache).at[(row * padded + column) / 2] = to_halves(y);
         } else UNROLLED(i, 2) if (column + i < p.size) {
