@@ -108,7 +108,7 @@ def test_any_rewind_gives_the_same_logits_and_a_short_one_computes_nothing_again
             np.testing.assert_allclose(
                 again, whole[length : length + 9], atol=0 if backend.name == "cpu" else 0.02, rtol=0
             )
-            assert (steps[0][0].start == length) == (family == "gemma2" and length in (len(IDS) - REWIND, 390))
+            assert (steps[0][0].start == length) == (family == "gemma2" and length != 400)
 
 
 def test_a_long_answer_does_not_cost_a_conversation_its_cached_start(tmp_path):
