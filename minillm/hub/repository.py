@@ -1,6 +1,7 @@
 """One model repository on the Hugging Face hub, and its copy in the cache that other runtimes share."""
 
 import errno
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -31,6 +32,19 @@ class Repository:
         folders = [path for path in self._folder.glob("snapshots/*") if path.is_dir()]
         return sorted(folders, key=lambda path: -path.stat().st_mtime_ns)
 
+    def current_snapshots(self) -> list[Path]:
+        """The revision that `main` was when the hub was last asked. A cache that does not say has no stale one."""
+        try:
+            main = (self._folder / "refs" / "main").read_text("utf-8").strip()
+        except (OSError, ValueError):
+            return self.snapshots()
+        return [path for path in self.snapshots() if path.name == main]
+
+    def warn_if_stale(self, snapshot: Path) -> None:
+        if snapshot not in self.current_snapshots():
+            revision = f"revision {snapshot.name[:7]} of {self.name}"
+            warnings.warn(f"the hub cannot be reached, so this is {revision}, which is not main", stacklevel=2)
+
     @property
     def default_file(self) -> str | None:
         """What the bare name meant when the hub was last asked."""
@@ -57,8 +71,8 @@ class Repository:
 
         if absent := [name for name in names if name not in sizes]:
             raise ModelError(f"the repository {self.name} lacks {absent[0]}")
-        latest = self.snapshots()[:1]
-        require_space(self._folder, sum(sizes[name] for name in names if not (latest and (latest[0] / name).exists())))
+        held = self.snapshots()  # revisions share the files that did not change
+        require_space(self._folder, sum(sizes[name] for name in names if not any((at / name).exists() for at in held)))
         with self._explained():
             for name in names:
                 path = hf_hub_download(self.name, name, endpoint=self._endpoint, cache_dir=self._folder.parent)

@@ -19,9 +19,11 @@ _HUB_NAME = re.compile(
 _FILE_LINK = re.compile(  # as a browser shows it, or the page's download button gives it
     r"(https://(?:hf|huggingface)\.co/[^/]+/[^/]+)/(?:blob|resolve)/main/([^?]+\.gguf)(?:\?download=true)?"
 )
-_NOT_MODELS = re.compile(r"mmproj|imatrix\.gguf$|(^|/)(imatrix|\.)", re.IGNORECASE)
+_NOT_MODELS = re.compile(r"mmproj|imatrix\.gguf$|(^|/)(imatrix|\.|(mtp|eagle3|dflash|dspark)[-_./])", re.IGNORECASE)
+# A draft for speculation if other models lie beside it. Whole models that keep their draft layers have MTP in capitals.
+_MAYBE_DRAFT = re.compile(r"[-_.](mtp|(?i:eagle3|dflash|dspark))[-_.]")
 _SETTINGS_FILES = """config.json generation_config.json tokenizer_config.json special_tokens_map.json added_tokens.json
-    chat_template.jinja tokenizer.model tokenizer.json model.safetensors.index.json"""
+    chat_template.jinja chat_template.json tokenizer.model tokenizer.json model.safetensors.index.json"""
 
 
 def resolve(source: str | os.PathLike[str]) -> Path:
@@ -35,7 +37,7 @@ def locate(source: str | os.PathLike[str], *, safetensors: bool = False) -> tupl
     text = os.fspath(source)
     if not text:
         raise ModelError("the model's name is empty")
-    stem, _, quant = text.rpartition(":")
+    stem, _, tag = text.rpartition(":")
     path = Path(os.path.expanduser(text))
     if path.suffix == ".safetensors" and path.exists() and path.with_name("config.json").exists():
         path = path.parent
@@ -44,20 +46,26 @@ def locate(source: str | os.PathLike[str], *, safetensors: bool = False) -> tupl
     if path.exists():
         return path, path.stem, None
     if stem and os.path.isdir(folder := os.path.expanduser(stem)):
-        return _in_folder(Path(folder), quant, safetensors)
+        return _in_folder(Path(folder), _quant(tag), safetensors)
     link = _FILE_LINK.fullmatch(text)
     named = _HUB_NAME.fullmatch(link.expand(r"\1:\2") if link else text) if isinstance(source, str) else None
     if not named or (named["repository"].lower().endswith(".gguf") and not named["host"]):
         raise ModelError(
             f"{text} does not exist; give a GGUF file, a model folder, or a Hugging Face user/repo[:QUANT]"
         )
-    return _on_hub(Repository(named["repository"]), named["quant"], safetensors), named["repository"], named["quant"]
+    quant = _quant(named["quant"])
+    return _on_hub(Repository(named["repository"]), quant, safetensors), named["repository"], quant
+
+
+def _quant(tag: str | None) -> str | None:
+    """Ollama and Docker call the default `latest`."""
+    return None if not tag or tag.lower() == "latest" else tag
 
 
 def _in_folder(folder: Path, quant: str | None, safetensors: bool) -> tuple[Path, str, str | None]:
     name = folder.resolve().name
     files = [path.name for path in folder.iterdir()]
-    models = _gguf_models(files)
+    models = _gguf_models(files, quant)
     has_safetensors = "config.json" in files and any(file.endswith(".safetensors") for file in files)
     if has_safetensors and (safetensors or not quant or not _matching(models, quant)):
         return folder, name, quant
@@ -65,17 +73,24 @@ def _in_folder(folder: Path, quant: str | None, safetensors: bool) -> tuple[Path
 
 
 def _on_hub(repository: Repository, quant: str | None, safetensors: bool) -> Path:
-    if cached := _in_cache(repository, quant or repository.default_file or DEFAULT_QUANTS[0], quant, safetensors):
-        return cached
+    wanted, current = quant or repository.default_file or DEFAULT_QUANTS[0], repository.current_snapshots()
+    for snapshot in current:
+        if cached := _in_snapshot(snapshot, wanted, quant, safetensors):
+            return cached
     try:
         sizes = repository.list_files()
     except UnreachableError:
-        # Another quant than the default will do only when the hub cannot be asked.
-        for snapshot in [] if quant or safetensors else repository.snapshots():
-            with suppress(ModelError):
-                return snapshot / _choose(_whole_models(snapshot), None, repository.name)
+        # Another quant than the default, or an older revision, will do only when the hub cannot be asked.
+        for snapshot in dict.fromkeys([*current, *repository.snapshots()]):
+            cached = _in_snapshot(snapshot, wanted, quant, safetensors)
+            if not (cached or quant or safetensors):
+                with suppress(ModelError):
+                    cached = snapshot / _choose(_whole_models(snapshot, None), None, repository.name)
+            if cached:
+                repository.warn_if_stale(snapshot)
+                return cached
         raise
-    models = _gguf_models(sizes)
+    models = _gguf_models(sizes, quant)
     has_safetensors = "model.safetensors" in sizes or "model.safetensors.index.json" in sizes
     if safetensors and not has_safetensors:
         raise ModelError(f"{repository.name} has no safetensors weights to convert; a GGUF repository runs as it is")
@@ -91,16 +106,13 @@ def _on_hub(repository: Repository, quant: str | None, safetensors: bool) -> Pat
     return snapshot / chosen
 
 
-def _in_cache(repository: Repository, wanted_gguf: str, quant: str | None, safetensors: bool) -> Path | None:
-    for snapshot in repository.snapshots():
-        if not safetensors and len(matches := _matching(_whole_models(snapshot), wanted_gguf)) == 1:
-            return snapshot / matches[0]
-        # Weights are downloaded last, so with them the folder is complete.
-        has_tokenizer = any((snapshot / name).exists() for name in ("tokenizer.json", "tokenizer.model"))
-        needed = [snapshot / "config.json", *weight_files(snapshot)]
-        if has_tokenizer and all(path.exists() for path in needed) and (not quant or _convertible(quant)):
-            return snapshot
-    return None
+def _in_snapshot(snapshot: Path, wanted_gguf: str, quant: str | None, safetensors: bool) -> Path | None:
+    if not safetensors and len(matches := _matching(_whole_models(snapshot, wanted_gguf), wanted_gguf)) == 1:
+        return snapshot / matches[0]
+    # Weights are downloaded last, so with them the folder is complete.
+    has_tokenizer = any((snapshot / name).exists() for name in ("tokenizer.json", "tokenizer.model"))
+    whole = has_tokenizer and all(path.exists() for path in [snapshot / "config.json", *weight_files(snapshot)])
+    return snapshot if whole and (not quant or _convertible(quant)) else None
 
 
 def _download_safetensors(repository: Repository, sizes: dict[str, int]) -> Path:
@@ -115,15 +127,15 @@ def _convertible(quant: str) -> bool:
     return quant.upper() in CONVERTED_TYPES
 
 
-def _gguf_models(files: Collection[str]) -> list[str]:
-    """The first file of each model."""
-    return sorted(
-        {shard_names(name)[0] for name in files if name.lower().endswith(".gguf") and not _NOT_MODELS.search(name)}
-    )
+def _gguf_models(files: Collection[str], wanted: str | None) -> list[str]:
+    """The first file of each model. One that is wanted by its whole name is never taken for a draft."""
+    firsts = sorted({shard_names(name)[0] for name in files if name.lower().endswith(".gguf")})
+    models = [name for name in firsts if name == wanted or not _NOT_MODELS.search(name)]
+    return [name for name in models if name == wanted or not _MAYBE_DRAFT.search(name)] or models
 
 
-def _whole_models(snapshot: Path) -> list[str]:
-    models = _gguf_models([path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")])
+def _whole_models(snapshot: Path, wanted: str | None) -> list[str]:
+    models = _gguf_models([path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")], wanted)
     return [model for model in models if all((snapshot / name).exists() for name in shard_names(model))]
 
 

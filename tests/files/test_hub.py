@@ -119,6 +119,7 @@ QUANTS = [
     ("name", "expected"),
     [
         ("user/repo", "m-Q4_K_M.gguf"),
+        ("user/repo:latest", "m-Q4_K_M.gguf"),
         ("hf.co/user/repo:q4_0", "m-Q4_0.gguf"),
         ("https://huggingface.co/user/repo:F16", "m.f16.gguf"),
         ("user/repo:UD-Q4_K_XL", "m-UD-Q4_K_XL.gguf"),
@@ -155,6 +156,63 @@ def test_another_cached_quant_stands_in_only_when_the_hub_is_away(hub):
     assert resolve("user/repo").name == "m-Q4_K_M.gguf"
 
 
+def cache_file(tmp_path, commit, name, main=False):
+    """As another program leaves it in the shared cache."""
+    folder = tmp_path / "hub" / "models--user--repo"
+    path = folder / "snapshots" / commit / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(name)
+    if main:
+        (folder / "refs").mkdir(exist_ok=True)
+        (folder / "refs" / "main").write_text(commit)
+    return path
+
+
+DRAFTS = ["mtp-m", "eagle3-m", "dflash-m", "dspark-m", "MTP/m"]
+
+
+@pytest.mark.parametrize("draft", [*DRAFTS, "m-mtp", "m-DFlash"])
+def test_a_draft_is_not_taken_for_the_model(hub, draft):
+    hub.offer("m-Q8_0.gguf", f"{draft}-Q8_0.gguf", f"{draft}-Q4_K_M.gguf")
+    assert resolve("user/repo").name == resolve("user/repo:q8_0").name == "m-Q8_0.gguf"
+    with pytest.raises(ModelError, match="no Q4_K_M model"):
+        resolve("user/repo:Q4_K_M")
+    assert hub.fetched == {"m-Q8_0.gguf"}
+    assert resolve(f"user/repo:{draft}-Q4_K_M.gguf").read_text() == f"{draft}-Q4_K_M.gguf"
+    assert resolve(resolve("user/repo").parent).name == "m-Q8_0.gguf"
+
+
+@pytest.mark.parametrize("draft", DRAFTS)
+def test_a_cached_draft_does_not_stand_for_the_model(hub, tmp_path, draft):
+    hub.offer("m-Q4_K_M.gguf")
+    cache_file(tmp_path, COMMIT, f"{draft}-Q4_K_M.gguf", main=True)
+    assert resolve("user/repo").read_text() == "m-Q4_K_M.gguf"
+
+
+@pytest.mark.parametrize("names", [["m-MTP-Q4_K_M.gguf", "m-Q8_0.gguf"], ["m-mtp-Q4_K_M.gguf", "m-mtp-Q8_0.gguf"]])
+def test_a_model_that_keeps_its_draft_layers_is_a_model(hub, names):
+    hub.offer(*names)
+    assert resolve("user/repo").name == names[0]
+
+
+@pytest.mark.parametrize("main", "bc")
+def test_the_revision_that_main_names_is_loaded(hub, tmp_path, main):
+    paths = {letter: cache_file(tmp_path, letter * 40, "m-Q4_K_M.gguf", letter == main) for letter in "bc"}
+    assert resolve("user/repo") == resolve("user/repo:q4_k_m") == paths[main]
+    assert not hub.requests
+
+
+def test_another_revision_stands_in_only_when_the_hub_is_away_and_says_so(hub, tmp_path):
+    hub.offer(*QUANTS)
+    old = cache_file(tmp_path, "b" * 40, "m-Q4_0.gguf")
+    cache_file(tmp_path, COMMIT, "README.md", main=True)
+    hub.refusal = (503, "")
+    with pytest.warns(UserWarning, match="revision bbbbbbb of user/repo, which is not main"):
+        assert resolve("user/repo:Q4_0") == old
+    hub.refusal = None
+    assert resolve("user/repo:Q4_0").parent.name == COMMIT
+
+
 def test_every_shard_is_fetched(hub):
     shards = [f"Q8_0/m-Q8_0-0000{i}-of-00003.gguf" for i in (1, 2, 3)]
     hub.offer(*shards[:2])
@@ -175,6 +233,7 @@ def test_safetensors_are_converted_once_and_then_work_offline(hub, tmp_path):
     assert hub.fetched == {file.name for file in (tmp_path / "source").iterdir()}
     assert read_gguf(path).tensors["blk.0.attn_q.weight"].type.name == "Q8_0"
     written = path.stat().st_mtime_ns
+    assert resolve("user/repo:latest") == path
     hub.stop()
     assert resolve("user/repo").stat().st_mtime_ns == written
     assert read_gguf(resolve("user/repo:q4_1")).tensors["blk.0.attn_q.weight"].type.name == "Q4_1"
@@ -252,6 +311,7 @@ def test_a_folder_of_gguf_files(tmp_path):
     for name in ("mmproj-f16.gguf", "._m-f16.gguf", "m-f16.gguf"):
         (tmp_path / name).touch()
     assert resolve(tmp_path) == resolve(tmp_path / "m-f16.gguf") == tmp_path / "m-f16.gguf"
+    assert resolve(f"{tmp_path}:LATEST") == tmp_path / "m-f16.gguf"
     (tmp_path / "m-Q5_K_M.gguf").touch()
     with pytest.raises(ModelError, match="several models"):
         resolve(tmp_path)
