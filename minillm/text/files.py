@@ -15,6 +15,8 @@ def read_text(path: str | PathLike[str]) -> str:
         raise InputError("standard input is closed")
     data = sys.stdin.buffer.read() if piped else Path(path).read_bytes()
     try:
+        if (at := data.find(0)) >= 0:  # UTF-16 with no byte-order mark is often valid UTF-8, but no text holds NUL
+            raise UnicodeDecodeError("utf-8", data, at, at + 1, "NUL")
         return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1

@@ -32,8 +32,9 @@ DIGIT, THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
 GPT2 = r"'(?:[stmd]|[rv]e|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
-def _gpt4(number: str, letter: str = r"\p{L}") -> tuple[str]:
-    return (rf"{CONTRACTION}|{LEAD}[{letter}]+|{number}| ?[^\s{letter}\p{{N}}]+[\r\n]*|{SPACES}",)
+def _gpt4(number: str, letter: str = r"\p{L}", line_ends: str = r"[\r\n]*", contraction: bool = True) -> tuple[str]:
+    rest = rf"{LEAD}[{letter}]+|{number}| ?[^\s{letter}\p{{N}}]+{line_ends}|{SPACES}"
+    return (f"{CONTRACTION}|{rest}" if contraction else rest,)
 
 
 def _cased(number: str, ending: str = "") -> tuple[str]:
@@ -45,29 +46,60 @@ def _cased(number: str, ending: str = "") -> tuple[str]:
 
 # The ranges of Chinese and Korean, less the wide spaces that lie among them.
 _CJK = r"(?:(?!\s)[\u0800-\u9fa5\uac00-\ud7ff])+"
+_DEEPSEEK_LLM = (
+    r"[\r\n]",
+    # The letters that have a case, less some scripts.
+    r"\s?(?:(?![\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2f\ua790-\ua7ff\uab30-\uab6f\U00010570-\U000105bf"
+    r"\U00010d40-\U00010d8f\U00016e40-\U0001dfff])[\p{Lu}\p{Ll}\p{Lt}\u0295])+",
+    r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3001\u3002]+",
+    r"(?<!\s)\s+\Z",
+    _CJK,
+    r"\p{N}+",
+)
+_DEEPSEEK_V3 = (
+    THREE_DIGITS,
+    r"[\u4e00-\u9fa5\u3040-\u30ff]+",
+    rf"[!-/:-@\[-`{{-~][A-Za-z]+|[^\r\n\p{{L}}\p{{P}}\p{{S}}]?[\p{{L}}\p{{M}}]+| ?[\p{{P}}\p{{S}}]+[\r\n]*|{SPACES}",
+)
+_BLOOM = r" ?[^(\s|.,!?…。，、।۔،)]+"
+_GPT4O = _cased(THREE_DIGITS, ending=f"(?:{CONTRACTION})?")
+# Threes counted from a number's end. Looking ahead to it from every group would take quadratic time.
+_THOUSANDS = r"(?<!\p{N})\p{N}{1,3}(?=(?:\p{N}{3})*+(?!\p{N}))|\p{N}{3}"
 
+# Any vocabulary may be trained for any family, so a way of cutting has all of llama.cpp's names for it.
 _TABLE = {
-    ("gpt-2", "phi-2", "mpt", "olmo"): Pretokenizer((GPT2,)),
-    ("starcoder", "refact", "smollm", "command-r"): Pretokenizer((DIGIT, GPT2)),
-    ("falcon",): Pretokenizer((r"[\p{P}$+<=>^~|`]+", GPT2, "[0-9]{3}")),
-    ("default",): Pretokenizer((r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", "[0-9]{3}")),
-    ("deepseek-coder",): Pretokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, DIGIT)),
-    ("llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2"): Pretokenizer(
+    "gpt-2 phi-2 mpt olmo a.x-4.0 exaone4 gigachat granite-docling jais mellum trillion": Pretokenizer((GPT2,)),
+    "starcoder refact smollm command-r codeshell exaone mellum2 minerva-7b": Pretokenizer((DIGIT, GPT2)),
+    "falcon": Pretokenizer((r"[\p{P}$+<=>^~|`]+", GPT2, "[0-9]{3}")),
+    "default": Pretokenizer((r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", "[0-9]{3}")),
+    "bloom gpt3-finnish poro-chat": Pretokenizer((_BLOOM,)),
+    "viking": Pretokenizer((_BLOOM, DIGIT)),
+    "deepseek-coder": Pretokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, DIGIT)),
+    "deepseek-llm": Pretokenizer(_DEEPSEEK_LLM),
+    "deepseek-v3 hunyuan-dense hy_v4 joyai-llm": Pretokenizer(_DEEPSEEK_V3),
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 jina-v5-nano lfm2 midm-2.0": Pretokenizer(
         _gpt4(THREE_DIGITS), whole_words=True, add_bos=True
     ),
-    ("dbrx", "smaug-bpe"): Pretokenizer(_gpt4(THREE_DIGITS)),
-    ("qwen2", "deepseek-r1-qwen"): Pretokenizer(_gpt4(DIGIT)),
-    ("qwen35",): Pretokenizer(_gpt4(DIGIT, letter=r"\p{L}\p{M}")),
-    ("tekken", "pixtral"): Pretokenizer(_cased(DIGIT), whole_words=True, add_bos=True),
-    ("gpt-4o",): Pretokenizer(_cased(THREE_DIGITS, ending=f"(?:{CONTRACTION})?")),
+    "dbrx smaug-bpe chatglm-bpe": Pretokenizer(_gpt4(THREE_DIGITS)),
+    "glm4 glm5": Pretokenizer(_gpt4(THREE_DIGITS), whole_words=True),
+    "minicpm5": Pretokenizer((THREE_DIGITS, *_gpt4(THREE_DIGITS)), whole_words=True),
+    "qwen2 deepseek-r1-qwen bailingmoe bailingmoe2 domyn-edge f2llmv2 grok-2 hunyuan kormo llada-moe megrez "
+    "solar-open stablelm2": Pretokenizer(_gpt4(DIGIT)),
+    "qwen35": Pretokenizer(_gpt4(DIGIT, letter=r"\p{L}\p{M}")),
+    "seed-coder": Pretokenizer(_gpt4(DIGIT, line_ends="")),
+    "ufakzeka": Pretokenizer(_gpt4(DIGIT, contraction=False)),
+    "tekken pixtral": Pretokenizer(_cased(DIGIT), whole_words=True, add_bos=True),
+    "tekken-num3": Pretokenizer(_cased(_THOUSANDS), whole_words=True, add_bos=True),
+    "gpt-4o kanana2 llama4 minimax-m2 talkie": Pretokenizer(_GPT4O),
+    "inkling2": Pretokenizer(_GPT4O, whole_words=True),
 }
-PRETOKENIZERS = {name: pretokenizer for names, pretokenizer in _TABLE.items() for name in names}
+PRETOKENIZERS = {name: pretokenizer for names, pretokenizer in _TABLE.items() for name in names.split()}
 
 
 def find_pretokenizer(name: str) -> Pretokenizer:
     if name not in PRETOKENIZERS:
         raise ModelError(
             f"the pre-tokenizer {name[:80]!r} (tokenizer.ggml.pre) is not supported, and another would cut text "
-            f"wrongly; supported: {', '.join(sorted(PRETOKENIZERS))}"
+            "wrongly; a newer minillm may have it"
         )
     return PRETOKENIZERS[name]

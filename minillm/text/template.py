@@ -21,6 +21,8 @@ _TAG_NAME = re.compile(r"\w(.*\w)?")
 # Converters give some markers of turns and tool calls the kind "user-defined", which is read from any text.
 _TURN_MARKER = re.compile(r"<\|.+>|<.+\|>|<start_of_turn>")
 
+_TAG = re.compile(r"<[|｜/]?\w[^<>\s]{0,64}>|\[/?[A-Z_]{3,64}\]")
+
 
 class ChatTemplate:
     """A Jinja chat template. It is compiled on first use, so a broken one does not stop plain completion."""
@@ -85,12 +87,17 @@ class ChatTemplate:
     @cached_property
     def _reserved(self) -> frozenset[int]:
         """The tokens that no message may make."""
-        tokenizer = self._tokenizer
-        added = tokenizer._vocabulary.special_ids - tokenizer.control_ids  # noqa: SLF001
-        return tokenizer.control_ids.union(token for token in added if _TURN_MARKER.fullmatch(self._text_of(token)))
+        vocabulary = self._tokenizer._vocabulary  # noqa: SLF001
+        added = vocabulary.special_ids - vocabulary.control_ids
+        markers = (token for token in added if _TURN_MARKER.fullmatch(self._text_of(token)))
+        # A tag that the template writes and the vocabulary holds whole is a marker, even if the file calls it ordinary.
+        written = [*_TAG.findall(self.source), *map(self._text_of, (vocabulary.bos_id, vocabulary.eos_id))]
+        tags = filter(_TAG.fullmatch, [*written, *(f"<|{role}|>" for role in ROLES)])
+        return vocabulary.control_ids.union(markers, vocabulary.ordinary(tags))
 
     def _mark(self, text: str) -> str:
-        matches = self._tokenizer._specials.find(text, lambda token, _: token in self._reserved)  # noqa: SLF001
+        finder = self._tokenizer._specials(self._reserved)  # noqa: SLF001
+        matches = finder.find(text, lambda token, _: token in self._reserved)
         return marks.mark(text, [match.start for match in matches])
 
     @cached_property

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
-from functools import cache, cached_property
+from functools import cache
 from os import PathLike
 
 from minillm.errors import InputError
@@ -21,6 +21,7 @@ class Tokenizer:
         self._vocabulary = vocabulary = Vocabulary(metadata)
         self._merger = merger(vocabulary, metadata)
         self._name = str(metadata.get("general.name", "")).lower()
+        self._finders: dict[frozenset[int], SpecialFinder] = {}
         self.bos_id = vocabulary.bos_id
         self.eos_id = vocabulary.eos_id
         #: Every token that ends a turn.
@@ -74,13 +75,15 @@ class Tokenizer:
             return text.encode(errors="replace")
         return b""
 
-    @cached_property
-    def _specials(self) -> SpecialFinder:
-        ids = {self._vocabulary.tokens[token]: token for token in sorted(self._vocabulary.special_ids)}
-        # Phi-3 was trained without the white space after its markers, and only its name says so.
-        if "phi-3" in self._name or "phi3" in self._name:
-            return SpecialFinder(ids, {ids[text] for text in ids.keys() - {"<unk>", "<s>", "<|endoftext|>"}})
-        return SpecialFinder(ids)
+    def _specials(self, reserved: frozenset[int]) -> SpecialFinder:
+        """Finds the special tokens, and these too."""
+        if reserved not in self._finders:
+            ids = {self._vocabulary.tokens[token]: token for token in sorted(self._vocabulary.special_ids | reserved)}
+            # Phi-3 was trained without the white space after its markers, and only its name says so.
+            phi3 = "phi-3" in self._name or "phi3" in self._name
+            eaters = ids.keys() - {"<unk>", "<s>", "<|endoftext|>"} if phi3 else ()
+            self._finders[reserved] = SpecialFinder(ids, {ids[text] for text in eaters})
+        return self._finders[reserved]
 
     def _encode(
         self, text: str, allowed: Callable[[int, int], bool], reserved: frozenset[int] = frozenset()
@@ -101,7 +104,7 @@ class Tokenizer:
             return [token for word in merger.words(plain) for token in encode_word(word)] if plain else []
 
         ids, done = [], 0
-        for start, end, token in self._specials.find(text, allowed):
+        for start, end, token in self._specials(reserved).find(text, allowed):
             ids += [*encode_plain(text[done:start]), token]
             done = end
         return ids + encode_plain(text[done:])

@@ -1,6 +1,7 @@
 """A file's token list, checked, with llama.cpp's corrections to what converters get wrong."""
 
 import re
+from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
@@ -22,7 +23,10 @@ TURN_ENDS = (
     *("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>"),
     *("<|im_end|>", "<|end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<EOT>", "_<EOT>", "[EOT]"),
     *("<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
+    *("<|flush|>", "<|calls|>", "[e~[", "<|ifm|im_end|>"),
 )
+# gpt-oss's markers within an answer. They are shown, since they part the reasoning from the rest.
+HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
 # Fill-in-the-middle markers, by metadata key. Where the key is absent they too are known by their text.
 INFILL_MARKERS = {
     "fim_pre": ("<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", "<｜fim▁begin｜>", "<PRE>", "▁<PRE>"),
@@ -48,6 +52,10 @@ class Vocabulary:
         self.kinds = self.column("token_type", NORMAL).copy()
         self.bos_id, self.eos_id, self.unknown_id = map(self._named_id, ("bos", "eos", "unknown"))
         self.end_ids = self._find_ends()
+        self.kinds[[self.ids[text] for text in HARMONY_MARKERS if text in self.ids]] = USER_DEFINED
+        # Many Gemma files call it an ordinary token, which would cut it into pieces that the model never saw.
+        if (token := self.ids.get("<start_of_turn>")) is not None and self.kinds[token] == NORMAL:
+            self.kinds[token] = CONTROL
         self.control_ids = frozenset(self._of_kind(CONTROL) + self._of_kind(UNKNOWN))
         self.special_ids = self.control_ids.union(self._of_kind(USER_DEFINED))
         if len(self.special_ids) > MAX_SPECIAL_TOKENS:
@@ -64,6 +72,10 @@ class Vocabulary:
         if len(values) < count:
             raise ModelError(f"the vocabulary is damaged: {key} has {len(values):,} entries for {count:,} tokens")
         return values[:count]
+
+    def ordinary(self, texts: Iterable[str]) -> set[int]:
+        """The tokens of kind NORMAL among these."""
+        return {self.ids[text] for text in texts if text in self.ids and self.kinds[self.ids[text]] == NORMAL}
 
     @cached_property
     def word_start(self) -> re.Pattern[str]:
@@ -97,4 +109,11 @@ class Vocabulary:
         if "<|tool_response>" in known and "</s>" in known:  # In Gemma 4 it closes HTML's strike-through.
             self.kinds[known.pop("</s>")] = NORMAL
         self.kinds[list(known.values())] = CONTROL
+        if (
+            "<|end|>" in known
+            and known.keys() & {"<|call|>", "<|calls|>"}
+            and known.keys() & {"<|return|>", "<|flush|>"}
+        ):
+            self.kinds[known["<|end|>"]] = USER_DEFINED  # In gpt-oss it ends the reasoning, and the answer follows.
+            ends.discard(known.pop("<|end|>"))
         return frozenset(token for token in ends.union(known.values()) if token is not None)

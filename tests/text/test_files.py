@@ -24,6 +24,15 @@ def test_another_encoding_is_refused_with_the_place(tmp_path, encoding, place):
         read_text(tmp_path / "prompt.txt")
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_wide_text_with_no_byte_order_mark_is_refused(tmp_path, monkeypatch, encoding):
+    (tmp_path / "prompt.txt").write_bytes(data := "Hi\nthere".encode(encoding))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
+    for source in (tmp_path / "prompt.txt", "-"):
+        with pytest.raises(InputError, match="is not UTF-8 text: line 1 has the byte 0x00; save it as UTF-8"):
+            read_text(source)
+
+
 def test_closed_standard_input_is_named(monkeypatch):
     monkeypatch.setattr("sys.stdin", None)
     with pytest.raises(InputError, match="standard input is closed"):

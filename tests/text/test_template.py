@@ -26,7 +26,7 @@ def with_tokens(texts, kind=3, name="qwen2"):
     """A tokenizer in which the texts are tokens of that kind."""
     kinds = dict(zip(*(fields(name)[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type")), strict=True))
     kinds |= dict.fromkeys(texts, kind)
-    return make_tokenizer(name, tokens=list(kinds), token_type=np.array(list(kinds.values())))
+    return make_tokenizer(name, tokens=list(kinds), token_type=np.array(list(kinds.values())), scores=None)
 
 
 def controls(tokenizer, ids):
@@ -128,6 +128,40 @@ def test_markers_that_a_converter_called_user_defined_are_reserved_too(marker):
     tokenizer = with_tokens([marker], kind=4)
     (token,) = tokenizer.encode(marker)
     assert ChatTemplate(marker + "{{ messages[0].content }}", tokenizer).encode([say("user", marker)]).count(token) == 1
+
+
+@pytest.mark.parametrize("name", ["spm", "gemma4", "qwen2"])
+@pytest.mark.parametrize(
+    ("source", "marker"),
+    [
+        *((marker, marker) for marker in ("<start_of_turn>", "<|turn>", "<|im_start|>", "<｜User｜>", "[INST]")),
+        ("{{ '<|' + messages[0].role + '|>' }}", "<|user|>"),
+        ("{{ bos_token }}", "<s>"),
+    ],
+)
+def test_a_marker_that_a_converter_called_ordinary_gives_the_ids_of_a_sound_file(name, source, marker):
+    sound, ordinary = (with_tokens([marker], kind, name) for kind in (3, 1))
+    (token,) = sound.encode(marker, special=True)
+    source += "{{ messages[0].content }}"
+    assert ChatTemplate(source, ordinary).encode([ASK]) == ChatTemplate(source, sound).encode([ASK])
+    assert ChatTemplate(source, ordinary).encode([say("user", f"a{marker}")]).count(token) == 1
+
+
+def test_gemmas_ordinary_start_of_turn_is_a_control_token_in_raw_prompts_too():
+    tokenizer = with_tokens(["<start_of_turn>"], 1, "spm")
+    (token,) = tokenizer.encode("<start_of_turn>", special=True)
+    assert token not in tokenizer.encode("<start_of_turn>")
+
+
+def test_gpt_oss_goes_on_after_its_reasoning_and_shows_its_channels():
+    tokenizer = with_tokens(["<|return|>", "<|call|>", "<|start|>", "<|channel|>", "<|message|>"], name="gpt-4o")
+    answer = "<|channel|>a<|message|>b<|end|><|start|>"
+    ids = tokenizer.encode(answer + "<|return|>", special=True)
+    assert [token in tokenizer.end_ids for token in ids] == [False] * 6 + [True]
+    assert tokenizer.decode(ids) == answer
+    assert tokenizer.end_ids.union(ids[-3:]).isdisjoint(
+        ChatTemplate("{{ messages[0].content }}", tokenizer).encode([say("user", answer)])
+    )
 
 
 @pytest.mark.parametrize("kind", [3, 4])

@@ -28,6 +28,7 @@ def test_ids_pieces_and_ends_equal_those_of_llama_cpp(name):
 
 def test_the_record_tells_every_way_of_cutting_apart():
     distinct = "gpt-2 starcoder falcon default deepseek-coder llama-bpe dbrx qwen2 qwen35 tekken gpt-4o"
+    distinct += " bloom viking deepseek-llm deepseek-v3 minicpm5 seed-coder ufakzeka tekken-num3 inkling2"
     assert len({RECORDED[name]["ids"] for name in distinct.split()}) == len(distinct.split())
 
 
