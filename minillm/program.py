@@ -17,8 +17,10 @@ from minillm.errors import ModelError
 from minillm.quant.maths import cos_and_sin, log
 from minillm.quant.weights import Floats, Weights
 
-Activation = Literal["identity", "silu", "gelu", "sigmoid"]  # gelu is the tanh form
+Activation = Literal["identity", "silu", "gelu", "sigmoid", "quick_gelu"]  # gelu is the tanh form
+Gating = Literal["softmax", "sigmoid"]
 CacheType = Literal["f16", "q8_0"]
+MAX_EXPERTS, MAX_EXPERTS_USED = 1024, 32
 
 
 @dataclass_transform(eq_default=False)
@@ -57,6 +59,62 @@ class Matmul(Op):
 
     def __post_init__(self) -> None:
         self._shape(self.weights.rows, self.x.width == self.weights.columns, repr(self.weights.name))
+
+
+class Route(Op):
+    """Chooses `used` experts for each token: their numbers in rising order, and then their shares of the result.
+
+    The gating turns logits into shares. The greatest win once the bias is added, and ties go to the lower number.
+    Whatever the logits hold, the numbers are distinct and in range, since kernels index by them.
+    """
+
+    logits: Op
+    used: int
+    gating: Gating = "softmax"
+    bias: Floats | None = None  # sways the choice, but not the shares
+    normalised: bool = True  # the chosen shares are divided by their sum
+
+    def __post_init__(self) -> None:
+        fits = self.used <= min(self.experts, MAX_EXPERTS_USED) and self.experts <= MAX_EXPERTS
+        self._shape(2 * self.used, fits and (self.bias is None or self.bias.shape == (self.experts,)))
+
+    @property
+    def experts(self) -> int:
+        return self.logits.width
+
+
+class ExpertMatmul(Op):
+    """x @ weights.T * scale + bias for each expert of the route, side by side, each in its slot.
+
+    x is one input for them all, or has a slot for each.
+    """
+
+    x: Op
+    route: Route
+    experts: tuple[Weights, ...]
+    scales: Floats | None = None  # (experts,)
+    biases: Floats | None = None  # (experts, m)
+
+    def __post_init__(self) -> None:
+        first, count, used = self.experts[0], self.route.experts, self.route.used
+        fits = (
+            len(self.experts) == count
+            and len({(each.type, each.rows, each.columns) for each in self.experts}) == 1
+            and self.x.width in (first.columns, used * first.columns)
+            and (self.scales is None or self.scales.shape == (count,))
+            and (self.biases is None or self.biases.shape == (count, first.rows))
+        )
+        self._shape(used * first.rows, fits, repr(first.name))
+
+
+class Combine(Op):
+    """The sum of x's slots, each times its share. The order is the route's, so batching cannot change it."""
+
+    x: Op
+    route: Route
+
+    def __post_init__(self) -> None:
+        self._shape(self.x.width // self.route.used, self.x.width % self.route.used == 0)
 
 
 class Norm(Op):
@@ -98,6 +156,17 @@ class Gate(Op):
 
     def __post_init__(self) -> None:
         self._shape(self.x.width, self.x.width == self.gate.width)
+
+
+class Clamp(Op):
+    """NaN survives."""
+
+    x: Op
+    low: float
+    high: float
+
+    def __post_init__(self) -> None:
+        self._shape(self.x.width)
 
 
 class Softcap(Op):
@@ -185,9 +254,11 @@ class Attention(Op):
     scale: float
     window: int = 0  # a token sees this many positions, its own included; 0 for all
     softcap: float = 0.0  # applied to the scaled scores; 0 for none
+    sinks: Floats | None = None  # (query heads,): one more score, which takes its share of the softmax and has no value
 
     def __post_init__(self) -> None:
         fits = self.queries.width % self.cache.width == 0 and 0 <= self.window < 2**31 and self.softcap >= 0
+        fits &= self.sinks is None or self.sinks.shape == (self.queries.width // self.cache.head_size,)
         self._shape(self.queries.width, fits)
 
     @property
@@ -287,7 +358,15 @@ class Program:
 
     @property
     def matrices(self) -> list[Weights]:
-        return [op.weights for op in self.ops if isinstance(op, Matmul)]
+        stacks = (op.experts for op in self.ops if isinstance(op, ExpertMatmul))
+        return [op.weights for op in self.ops if isinstance(op, Matmul)] + [each for stack in stacks for each in stack]
+
+    @property
+    def active(self) -> list[tuple[Op, Weights]]:
+        """The products that one token takes. The first experts stand for those that it chooses."""
+        dense = [(op, (op.weights,)) for op in self.ops if isinstance(op, Matmul)]
+        routed = [(op, op.experts[: op.route.used]) for op in self.ops if isinstance(op, ExpertMatmul)]
+        return [(op, weights) for op, stack in (*dense, *routed) for weights in stack]
 
 
 def _inputs_first(output: Op) -> Iterator[Op]:

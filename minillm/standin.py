@@ -1,5 +1,6 @@
 """Seeded models with a published model's shapes and tensor types. Speed does not depend on the weights' values."""
 
+import math
 import string
 from collections.abc import Mapping
 from dataclasses import replace
@@ -38,6 +39,10 @@ def head_size(size: int, suffix: str = "") -> dict[str, Any]:
     return {f"attention.key_length{suffix}": size, f"attention.value_length{suffix}": size}
 
 
+def experts(count: int, used: int, hidden: int) -> dict[str, Any]:
+    return {"expert_count": count, "expert_used_count": used, "expert_feed_forward_length": hidden}
+
+
 def delta_net(key_heads: int, value_heads: int, size: int, turned: int) -> dict[str, Any]:
     """Qwen3.5's own keys. RoPE turns `turned` columns, in three sections."""
     return {
@@ -63,12 +68,15 @@ _WIDE_ROPE = {"rope.freq_base": 1e6}
 _QWEN3 = dimensions(28, 1024, 3072, 16, 8, 40960) | head_size(128) | _WIDE_ROPE
 _GEMMA3 = dimensions(26, 1152, 6912, 4, 1, 32768) | head_size(256) | _WIDE_ROPE | {"attention.sliding_window": 512}
 _QWEN35 = dimensions(24, 1024, 3584, 8, 2, 262144) | head_size(256) | _WIDE_ROPE | delta_net(16, 16, 128, turned=64)
+_QWEN3_MOE = dimensions(48, 2048, 6144, 32, 4, 40960) | head_size(128) | _WIDE_ROPE | experts(128, 8, 768)
 STANDINS = {
     "tinyllama": Standin("llama", 32000, True, dimensions(22, 2048, 5632, 32, 4, 2048)),
     "llama-7b": Standin("llama", 32000, True, dimensions(32, 4096, 14336, 32, 8, 32768) | _WIDE_ROPE),
     "qwen3-0.6b": Standin("qwen3", 151936, False, _QWEN3),
     "gemma3-1b": Standin("gemma3", 262144, False, _GEMMA3),
     "qwen3.5-0.8b": Standin("qwen35", 248320, False, _QWEN35),
+    "qwen3-30b-a3b": Standin("qwen3moe", 151936, True, _QWEN3_MOE),
+    "qwen3-30b-a3b-quarter": Standin("qwen3moe", 151936, True, _QWEN3_MOE | {"block_count": 12}),
 }
 _CHATML = (
     "{% for message in messages %}{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
@@ -124,7 +132,7 @@ def model_metadata(architecture: str, vocabulary: int, keys: Mapping[str, Any]) 
 
 
 def _random(name: str, type_name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Weights:
-    if len(shape) == 2:
-        return random_weights(type_name, shape[1], shape[0], rng)
+    if len(shape) > 1:
+        return random_weights(type_name, math.prod(shape[1:]), shape[0], rng)
     gains = rng.uniform(0.5, 1.5, shape)
     return Weights.from_floats(-0.1 * gains if name.endswith("ssm_a") else gains)  # a decay rate must be negative

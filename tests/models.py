@@ -1,5 +1,6 @@
 """Tiny seeded models of every architecture."""
 
+import math
 import zlib
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from minillm.files.writer import write_gguf
 from minillm.quant.random import random_weights
 from minillm.quant.types import TYPES
 from minillm.quant.weights import Weights
-from minillm.standin import delta_net, dimensions, head_size, model_metadata
+from minillm.standin import delta_net, dimensions, experts, head_size, model_metadata
 
 WINDOW = {"attention.sliding_window": 8}
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 64}
@@ -67,6 +68,19 @@ TINY = {
         ["rope_freqs.weight", "attn_v.weight", "layer_output_scale.weight"],
     ),
     "lfm2": (4, {"attention.head_count_kv": [0, 2, 0, 0], "shortconv.l_cache": 3}, []),
+}
+EXPERTS = experts(6, 2, 96)
+EXPERT_BIASES = [f"ffn_{name}.bias" for name in ("gate_inp", "gate_exps", "up_exps", "down_exps")]
+TINY |= {
+    "granitemoe": (2, TINY["granite"][1] | {"expert_count": 6, "expert_used_count": 3}, []),
+    "qwen3moe": (2, TINY["qwen3"][1] | EXPERTS, []),
+    "qwen35moe": (4, TINY["qwen35"][1] | EXPERTS | {"expert_shared_feed_forward_length": 160}, []),
+    "lfm2moe": (4, TINY["lfm2"][1] | EXPERTS | {"leading_dense_block_count": 1, "expert_gating_func": 2}, []),
+    "gpt-oss": (
+        2,
+        head_size(32) | WINDOW | YARN | EXPERTS,
+        ["output.weight", "attn_output.bias", *QKV_BIASES, *EXPERT_BIASES],
+    ),
 }
 
 
@@ -123,8 +137,10 @@ def tiny_model(
             return Weights.from_floats(given[name].reshape(-1, given[name].shape[-1]))
         rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
         if types[name] != "F32":
-            return random_weights(type_name, *shapes[name][::-1], rng)
-        return Weights.from_floats(_floats(architecture, name, rng.random(shapes[name][::-1])))
+            return random_weights(type_name, math.prod(shapes[name][1:]), shapes[name][0], rng)
+        return Weights.from_floats(
+            _floats(architecture, name, rng.random(shapes[name][::-1])).reshape(-1, shapes[name][0])
+        )
 
     path = Path(folder) / f"{architecture}-{type_name}.gguf"
     write_gguf(path, _with_keys(metadata, after or {}), shapes, types, lambda name: [make(name)])
@@ -144,10 +160,12 @@ def _with_keys(metadata, keys):
 
 def _floats(architecture, name, uniform):
     """Norms and biases are far from 1 and 0, so that leaving one out shows. Recorded logits depend on these."""
-    if uniform.ndim == 2:
-        return (uniform - 0.5) * np.sqrt(12 / uniform.shape[1])
+    if name.endswith("_exps.bias") and architecture == "gpt-oss" and "down" not in name:  # past the clamp's limit
+        return 16 * uniform - 8
     if name.endswith("bias"):
         return 2 * uniform - 1
+    if uniform.ndim > 1 or name.endswith("inp_shexp.weight"):
+        return (uniform - 0.5) * np.sqrt(12 / uniform.shape[-1])
     if name.endswith("ssm_a"):
         return -0.02 - 0.5 * uniform
     if name.startswith("rope_"):

@@ -67,8 +67,6 @@ def _refuse_other_kinds(file: GgufFile) -> None:
         problem = "does not name its architecture (general.architecture is missing)"
     elif architecture not in FAMILIES:
         problem = f"has the unsupported architecture {architecture[:40]!r}; minillm runs {', '.join(FAMILIES)}"
-    elif metadata.integer(f"{architecture}.expert_count", 0):
-        problem = f"is a mixture-of-experts (MoE) {architecture} model; minillm runs dense models only"
     elif not metadata.flag(f"{architecture}.attention.causal", True):
         problem = "is an embedding model, whose attention is not causal; it cannot generate text"
     elif "prism.hadamard.version" in metadata:

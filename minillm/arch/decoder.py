@@ -11,7 +11,7 @@ import numpy as np
 from minillm import program as ops
 from minillm.arch.parameters import Linear, Parameters, scaled
 from minillm.arch.rope import DIVISOR_NAMES, rotation
-from minillm.arch.spec import AttentionSpec, ConvSpec, DeltaNetSpec, ModelSpec, RopeSpec
+from minillm.arch.spec import AttentionSpec, ConvSpec, DeltaNetSpec, ExpertsSpec, LayerSpec, ModelSpec, RopeSpec
 from minillm.program import Op, Program
 
 
@@ -59,7 +59,7 @@ class Decoder:
         x = join(x, block.project(projection, mixed, x.width), "post_attention_norm")
 
         # Transform each token by itself.
-        x = join(x, self.feed_forward(block, block.norm(spec.ffn_norm, x), spec.layers[index].hidden), "post_ffw_norm")
+        x = join(x, self.feed_forward(spec.layers[index], block, x), "post_ffw_norm")
 
         # Gemma 4 reminds each layer of which token this is.
         if layer_embeddings is not None:
@@ -97,16 +97,55 @@ class Decoder:
             block.optional("attn_k_norm.weight", size)
         cache = self._caches[index if spec.borrows is None else spec.borrows]
 
-        mixed = ops.Attention(queries, cache, spec.scale, spec.window, spec.softcap)
+        sinks = block.vector("attn_sinks.weight", spec.heads) if spec.sinks else None
+        mixed = ops.Attention(queries, cache, spec.scale, spec.window, spec.softcap, sinks)
         return ops.Gate(to_gate(x), mixed, "sigmoid") if spec.gated else mixed
 
-    def feed_forward(self, block: Parameters, x: Op, hidden: int) -> Op:
+    def feed_forward(self, layer: LayerSpec, block: Parameters, x: Op) -> Op:
+        normed, experts = block.norm(self.spec.ffn_norm, x), layer.experts
+        if experts is None:
+            return self.dense(block, normed, layer.hidden)
+        if not experts.beside_dense:
+            return self.routed(experts, block, normed, block.project("ffn_gate_inp", normed, experts.count))
+        # Gemma 4 runs both, and its router has a norm of its own.
+        to_route = ops.Norm(x, block.vector("ffn_gate_inp.scale", x.width) * x.width**-0.5, block.epsilon)
+        logits = block.linear("ffn_gate_inp", x.width, experts.count, scalable=False)(to_route)
+        routed = self.routed(experts, block, block.norm("pre_ffw_norm_2", x), logits)
+        dense = self.dense(block, normed, layer.hidden)
+        return ops.Add(block.norm("post_ffw_norm_1", dense), block.norm("post_ffw_norm_2", routed))
+
+    def dense(self, block: Parameters, x: Op, hidden: int, suffix: str = "") -> Op:
         """Widen twice, let one copy gate the other, and narrow again."""
         if self.spec.fused_gate:
             gate, up = block.linear("ffn_up", x.width, 2 * hidden).split(hidden, hidden)
         else:
-            gate, up = block.linear("ffn_gate", x.width, hidden), block.linear("ffn_up", x.width, hidden)
-        return block.project("ffn_down", ops.Gate(gate(x), up(x), self.spec.activation), x.width)
+            gate, up = (block.linear(f"ffn_{name}{suffix}", x.width, hidden) for name in ("gate", "up"))
+        return block.project(f"ffn_down{suffix}", self.gated(gate(x), up(x)), x.width)
+
+    def routed(self, spec: ExpertsSpec, block: Parameters, x: Op, logits: Op) -> Op:
+        """The same, in only the few experts that the router's logits choose for each token."""
+        bias = block.vector("exp_probs_b.bias", spec.count) if spec.biased else None
+        route, hidden = ops.Route(logits, spec.used, spec.gating, bias), spec.hidden
+        if "ffn_gate_up_exps.weight" in block:
+            both = block.experts("ffn_gate_up", x.width, 2 * hidden, spec.count)
+            gate, up = both.take(slice(hidden)), both.take(slice(hidden, None))
+        else:
+            gate, up = (block.experts(name, x.width, hidden, spec.count) for name in ("ffn_gate", "ffn_up"))
+        down = block.experts("ffn_down", hidden, x.width, spec.count)
+        mixed = ops.Combine(down(self.gated(gate(x, route), up(x, route)), route), route)
+        if not spec.shared:
+            return mixed
+        shared = self.dense(block, x, spec.shared, "_shexp")
+        if spec.shared_gate:  # a route with one expert to choose from
+            logit = ops.Matmul(x, block.matrix("ffn_gate_inp_shexp.weight", x.width))
+            shared = ops.Combine(shared, ops.Route(logit, 1, "sigmoid", normalised=False))
+        return ops.Add(mixed, shared)
+
+    def gated(self, gate: Op, up: Op) -> Op:
+        if limit := self.spec.gate_limit:
+            gate, up = ops.Clamp(gate, -np.inf, limit), ops.Clamp(up, -limit, limit)
+            up = ops.Affine(up, bias=np.ones(up.width, np.float32))
+        return ops.Gate(gate, up, self.spec.activation)
 
     def layer_embeddings(self, x: Op) -> Op:
         """A small embedding for every layer, side by side: one part looked up, one projected from the main one."""

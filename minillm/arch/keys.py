@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from minillm.arch.spec import AttentionSpec, LayerSpec, Mixer, ModelSpec, RopeSpec
+from minillm.arch.spec import AttentionSpec, ExpertsSpec, LayerSpec, Mixer, ModelSpec, RopeSpec
 from minillm.errors import ModelError
 from minillm.files.metadata import Metadata
+from minillm.program import MAX_EXPERTS, MAX_EXPERTS_USED
 from minillm.quant.maths import log
 
 # Far above any real model. Widths are bounded again by the tensors, which must lie inside the file.
@@ -112,7 +113,20 @@ class Keys:
         magnitude = (1 + sharpening) / (1 + sharpening * self.number("rope.scaling.yarn_log_multiplier", 0.0))
         fast = self.number("rope.scaling.yarn_beta_fast", 32.0, least=TINY)
         slow = self.number("rope.scaling.yarn_beta_slow", 1.0, least=TINY)
-        return replace(rope, yarn_turns=(fast, slow), magnitude=rope.magnitude * magnitude)
+        whole_pairs = self.flag("rope.scaling.yarn_truncate", True)
+        return replace(rope, yarn_turns=(fast, slow), whole_pairs=whole_pairs, magnitude=rope.magnitude * magnitude)
+
+    def _layer(self, layer: int, mixer: Mixer) -> LayerSpec:
+        if not (count := self.count("expert_count", 0, least=0, most=MAX_EXPERTS)):
+            return LayerSpec(mixer, self.per_layer("feed_forward_length", layer))
+        if self.count("expert_group_count", 0, least=0) > 1:
+            raise ModelError("the model chooses its experts by groups, which minillm cannot run")
+        used = self.count("expert_used_count", most=min(count, MAX_EXPERTS_USED))
+        # A file whose layers all have experts may give either width alone.
+        hidden = self.per_layer("expert_feed_forward_length", layer, 0, least=0)
+        dense = self.per_layer("feed_forward_length", layer, 0, least=0) or hidden
+        shared = self.count("expert_shared_feed_forward_length", 0, least=0)
+        return LayerSpec(mixer, dense, ExpertsSpec(count, used, hidden or dense, shared=shared))
 
     def model(self, mixers: Sequence[Mixer], **changes: Any) -> ModelSpec:
         """A plain decoder around one mixer a layer, with a family's changes."""
@@ -121,7 +135,7 @@ class Keys:
             self.context,
             vocabulary=0,  # only the embedding knows
             width=self.width,
-            layers=tuple(LayerSpec(mixer, self.per_layer("feed_forward_length", i)) for i, mixer in enumerate(mixers)),
+            layers=tuple(self._layer(layer, mixer) for layer, mixer in enumerate(mixers)),
             epsilon=self.number("attention.layer_norm_rms_epsilon"),
             draft_layers=self._blocks - len(self.layers),
             **changes,

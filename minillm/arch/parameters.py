@@ -3,13 +3,14 @@
 from collections.abc import Container
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
+from math import prod
 
 import numpy as np
 from numpy.typing import NDArray
 
 from minillm.errors import ModelError
 from minillm.files.gguf import GgufFile
-from minillm.program import Affine, Matmul, Norm, Op
+from minillm.program import Affine, ExpertMatmul, Matmul, Norm, Op, Route
 from minillm.quant.formats import FAST_TYPES
 from minillm.quant.types import TensorType
 from minillm.quant.weights import Floats, Weights
@@ -48,7 +49,7 @@ class Outlines:
 
     def take(self, name: str, shape: TensorShape) -> Weights:
         self.shapes[name] = shape
-        return _Ones(name, TensorType(-1, "outline", 1, 0), shape[0], np.empty(((*shape, 1)[1], 0), np.uint8))
+        return _Ones(name, TensorType(-1, "outline", 1, 0), shape[0], np.empty((prod(shape[1:]), 0), np.uint8))
 
 
 class _Ones(Weights):
@@ -76,6 +77,22 @@ class Linear:
 
     def split(self, *widths: int) -> list["Linear"]:
         return [self.take(slice(start, stop)) for start, stop in pairwise(accumulate(widths, initial=0))]
+
+
+@dataclass(frozen=True)
+class ExpertLinear:
+    """A projection for each expert."""
+
+    experts: tuple[Weights, ...]
+    scales: Floats | None = None
+    biases: Floats | None = None
+
+    def __call__(self, x: Op, route: Route) -> Op:
+        return ExpertMatmul(x, route, self.experts, self.scales, self.biases)
+
+    def take(self, rows: slice) -> "ExpertLinear":
+        biases = None if self.biases is None else self.biases[:, rows]
+        return ExpertLinear(tuple(each.take(rows) for each in self.experts), self.scales, biases)
 
 
 @dataclass(frozen=True)
@@ -112,9 +129,22 @@ class Parameters:
         """Over each head of this size, or by default the whole row."""
         return Norm(x, self.vector(f"{name}.weight", size or x.width), self.epsilon)
 
-    def linear(self, name: str, columns: int, rows: int) -> Linear:
+    def linear(self, name: str, columns: int, rows: int, scalable: bool = True) -> Linear:
         weights = self.matrix(f"{name}.weight", columns, rows)
-        return Linear(weights, self.multiplier(f"{name}.scale"), self.optional(f"{name}.bias", rows))
+        return Linear(
+            weights, self.multiplier(f"{name}.scale") if scalable else 1.0, self.optional(f"{name}.bias", rows)
+        )
+
+    def experts(self, name: str, columns: int, rows: int, count: int) -> ExpertLinear:
+        """Stacked in one tensor, or in old files a tensor each."""
+        if f"{name}.0.weight" in self:
+            return ExpertLinear(tuple(self.matrix(f"{name}.{i}.weight", columns, rows) for i in range(count)))
+        stack, bias = self.matrix(f"{name}_exps.weight", columns, rows, count), f"{name}_exps.bias"
+        return ExpertLinear(
+            tuple(stack.take(slice(i * rows, (i + 1) * rows)) for i in range(count)),
+            self.optional(f"{name}_exps.scale", count),
+            self.matrix(bias, rows, count).to_floats().copy() if bias in self else None,
+        )
 
     def project(self, name: str, x: Op, rows: int) -> Op:
         return self.linear(name, x.width, rows)(x)

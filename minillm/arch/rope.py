@@ -28,7 +28,8 @@ def _rotation(rope: RopeSpec, divisors: Floats | None) -> Rotation:
     stretched = np.ones(len(pairs))  # how far each pair takes part in the stretch
     if rope.yarn_turns:
         fast, slow = (_pair_that_turns(rope, turns) for turns in rope.yarn_turns)
-        first, last = max(math.floor(fast), 0), min(math.ceil(slow), rope.size - 1)
+        fast, slow = (math.floor(fast), math.ceil(slow)) if rope.whole_pairs else (fast, slow)
+        first, last = max(fast, 0), min(slow, rope.size - 1)
         stretched = np.clip((pairs - first) / max(last - first, 0.001), 0, 1)
     with np.errstate(all="ignore"):
         frequencies = powers(rope.base, -2 * pairs / rope.size) * (stretched / rope.stretch + 1 - stretched)

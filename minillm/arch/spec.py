@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from minillm.program import Activation
+from minillm.program import Activation, Gating
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,7 @@ class RopeSpec:
     neox: bool  # pairs the two halves, and not neighbours
     stretch: float = 1.0  # positions are divided by this
     yarn_turns: tuple[float, float] | None = None  # turns in the original context: faster pairs are not stretched
+    whole_pairs: bool = True  # YaRN's blend starts and ends at whole pairs
     magnitude: float = 1.0
     original_context: int = 1  # the length trained on before any stretching
     query_growth: float = 0.0  # queries grow with the log of the number of original contexts passed
@@ -32,6 +33,7 @@ class AttentionSpec:
     value_norm: bool = False
     gated: bool = False  # each query head is followed by a gate for its output
     keys_as_values: bool = False  # allowed where the file has no value projection
+    sinks: bool = False  # each head can also attend to nothing
     borrows: int | None = None  # the earlier layer whose keys and values this one reads
 
     def with_rope(self, **changes: Any) -> "AttentionSpec":
@@ -61,9 +63,22 @@ Mixer = AttentionSpec | DeltaNetSpec | ConvSpec  # how a layer lets a token see 
 
 
 @dataclass(frozen=True)
+class ExpertsSpec:
+    count: int
+    used: int  # by each token
+    hidden: int
+    gating: Gating = "softmax"
+    biased: bool = False  # the choice of experts has a bias
+    shared: int = 0  # the hidden width of one more expert, which every token uses
+    shared_gate: bool = False
+    beside_dense: bool = False  # the layer's dense network runs too, and each branch has norms of its own
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     mixer: Mixer
     hidden: int  # the width inside the feed-forward network
+    experts: ExpertsSpec | None = None
 
 
 @dataclass(frozen=True)
@@ -75,6 +90,7 @@ class ModelSpec:
     layers: tuple[LayerSpec, ...]
     epsilon: float
     activation: Activation = "silu"
+    gate_limit: float = 0.0  # both sides of the gate are clamped to this, and 1 is added to the gated one
     post_norms: bool = False  # each branch is normalised again before it joins the residual stream
     fused_gate: bool = False  # ffn_up holds the gate's rows and then its own
     embedding_scale: float = 1.0
@@ -85,3 +101,8 @@ class ModelSpec:
     draft_layers: int = 0  # blocks after the last layer that predict further tokens, and are not run
     ffn_norm: str = "ffn_norm"  # tensor names that differ between families
     output_norm: str = "output_norm"
+
+    def with_experts(self, dense_layers: int = 0, **changes: Any) -> "ModelSpec":
+        layers = [replace(layer, experts=layer.experts and replace(layer.experts, **changes)) for layer in self.layers]
+        layers[:dense_layers] = [replace(layer, experts=None) for layer in layers[:dense_layers]]
+        return replace(self, layers=tuple(layers))

@@ -12,6 +12,7 @@ from minillm.quant.weights import Floats
 
 Array = NDArray[np.float64]
 F16_MAX = 65504.0
+LEAST_SHARES = 2.0**-14  # a sum of sigmoids may vanish; llama.cpp divides by no less
 HADAMARD = (-1.0) ** np.bitwise_count(np.arange(32)[:, None] & np.arange(32))
 
 
@@ -24,6 +25,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "sigmoid": sigmoid,
     "silu": lambda x: x * sigmoid(x),
     "gelu": lambda x: 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+    "quick_gelu": lambda x: x * sigmoid(1.702 * x),
 }
 
 
@@ -76,6 +78,14 @@ class ReferenceEngine(Engine):
         match op:
             case ops.Matmul():
                 return x @ self._matrices[op.weights].T
+            case ops.Route():
+                return _route(op, x)
+            case ops.ExpertMatmul():
+                return self._experts(op, *inputs)
+            case ops.Combine():
+                return (x.reshape(len(x), op.route.used, op.width) * inputs[1][:, op.route.used :, None]).sum(axis=1)
+            case ops.Clamp():
+                return x.clip(op.low, op.high)
             case ops.Norm():
                 runs = x.reshape(-1, len(op.gain))
                 return (runs / np.sqrt((runs**2).mean(axis=1, keepdims=True) + op.epsilon) * op.gain).reshape(x.shape)
@@ -102,6 +112,25 @@ class ReferenceEngine(Engine):
             case ops.DeltaNet():
                 return _delta_net(op, span.state, *inputs)
         raise NotImplementedError(type(op))
+
+    def _experts(self, op: ops.ExpertMatmul, x: Array, route: Array) -> Array:
+        used, m, k = op.route.used, op.experts[0].rows, op.experts[0].columns
+        chosen, out = route[:, :used].astype(int), np.empty((len(x), used, m))
+        slots = np.broadcast_to(x.reshape(len(x), op.x.width // k, k), (len(x), used, k))
+        for expert in np.unique(chosen):
+            out[chosen == expert] = slots[chosen == expert] @ self._matrices[op.experts[expert]].T
+        out *= 1 if op.scales is None else op.scales[chosen, None]
+        return (out + (0 if op.biases is None else op.biases[chosen])).reshape(len(x), op.width)
+
+
+def _route(op: ops.Route, logits: Array) -> Array:
+    shares = (
+        np.exp(logits - np.logaddexp.reduce(logits, 1, keepdims=True)) if op.gating == "softmax" else sigmoid(logits)
+    )
+    chosen = np.sort(np.argsort(-shares - (0 if op.bias is None else op.bias), kind="stable")[:, : op.used])
+    shares = np.take_along_axis(shares, chosen, axis=1)
+    total = np.maximum(shares.sum(axis=1, keepdims=True), LEAST_SHARES) if op.normalised else 1
+    return np.hstack([chosen, shares / total])
 
 
 def _rope(op: ops.Rope, positions: NDArray[np.integer], x: Array) -> Array:
@@ -138,8 +167,11 @@ def _attention(op: ops.Attention, positions: NDArray[np.integer], queries: Array
         scores = op.softcap * np.tanh(scores / op.softcap)
     age = positions[:, None] - np.arange(len(cache))
     scores = np.where((age >= 0) & (age < (op.window or np.inf)), scores, -np.inf)
-    shares = np.exp(scores - scores.max(axis=2, keepdims=True))
-    return (shares / shares.sum(axis=2, keepdims=True) @ values).transpose(1, 0, 2).reshape(queries.shape)
+    sinks = -np.inf if op.sinks is None else op.sinks[:, None, None]
+    peaks = np.maximum(scores.max(axis=2, keepdims=True), sinks)
+    shares = np.exp(scores - peaks)
+    shares /= shares.sum(axis=2, keepdims=True) + np.exp(sinks - peaks)
+    return (shares @ values).transpose(1, 0, 2).reshape(queries.shape)
 
 
 def _short_conv(op: ops.ShortConv, state: ReferenceState, x: Array) -> Array:

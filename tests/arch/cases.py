@@ -8,7 +8,7 @@ from minillm.arch import build_program, read_spec
 from minillm.backends.base import Span
 from minillm.files.gguf import read_gguf
 from minillm.standin import head_size
-from tests.models import QKV_BIASES, TINY, WINDOW, YARN, tiny_model
+from tests.models import EXPERTS, QKV_BIASES, TINY, WINDOW, YARN, tiny_model
 
 RECORDED = Path(__file__).with_name("llama_cpp_logits.json")
 CONTEXT = 256
@@ -71,12 +71,22 @@ CASES = {architecture: {} for architecture in TINY} | {
         **head_size(512),
         **head_size(256, "_swa"),
     },
+    "llama-mixtral": {"expert_count": 8, "expert_used_count": 2},
+    "granitemoe-shared": {"expert_shared_feed_forward_length": 96, "hidden": 75},
+    "qwen35moe-stacked": {"optional": ["ffn_gate_up_exps.weight"]},
+    # With seed 0 two experts nearly tie at one position, and llama.cpp's f16 GELU table tips the choice.
+    "gemma4-experts": {
+        "seed": 1,
+        "optional": [*TINY["gemma4"][2], "ffn_gate_up_exps.weight", "ffn_down_exps.scale"],
+        **EXPERTS,
+    },
     "lfm2-window": {"attention.head_count_kv": [0, 2, 0, 2], **WINDOW},
 }
 
 
 def case_model(folder, name, **changes):
-    return tiny_model(folder, name.split("-")[0], context=4 * CONTEXT, **(CASES[name] | changes))
+    architecture = name if name in TINY else name.split("-")[0]
+    return tiny_model(folder, architecture, context=4 * CONTEXT, **(CASES[name] | changes))
 
 
 def program_of(path):

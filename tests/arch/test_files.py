@@ -47,9 +47,13 @@ def test_every_family_has_a_tiny_model():
         ({"general.type": "adapter"}, "LoRA adapter"),
         ({"general.type": "imatrix"}, "importance matrix"),
         ({"general.architecture": None}, "general.architecture"),
-        ({"general.architecture": "qwen3moe"}, "unsupported architecture 'qwen3moe'"),
+        ({"general.architecture": "mamba2"}, "unsupported architecture 'mamba2'"),
         ({"general.architecture": "\x1b[2J"}, r"'\x1b[2J'"),
-        ({"llama.expert_count": 8}, "mixture-of-experts"),
+        ({"llama.expert_count": 8}, "llama.expert_used_count"),
+        ({"llama.expert_count": 8, "llama.expert_used_count": 9}, "expert_used_count is 9; it must be from 1 to 8"),
+        ({"llama.expert_count": 2**20, "llama.expert_used_count": 2}, "llama.expert_count"),
+        ({"llama.expert_count": 8, "llama.expert_used_count": 2}, "no tensor 'blk.0.ffn_gate_inp.weight'"),
+        ({"llama.expert_count": 8, "llama.expert_group_count": 2}, "by groups"),
         ({"llama.attention.causal": False}, "embedding model"),
         ({"llama.rope.global.freq_base": 1e6}, "Ollama"),
         ({"prism.hadamard.version": 1}, "Hadamard"),
@@ -146,7 +150,9 @@ def test_per_layer_arrays_of_any_integer_type(files, dtype):
 def test_the_last_layer_projects_only_the_output_rows(files, architecture):
     program = program_of(files[architecture].path)
     output_only = [op.weights.name for op in program.ops if isinstance(op, ops.Matmul) and op in program.output_only]
-    assert len(output_only) == (7 if architecture == "gemma4" else 5), output_only
+    with_experts = 7 if architecture == "qwen35moe" else 3
+    expected = with_experts if "expert_count" in TINY[architecture][1] else 7 if architecture == "gemma4" else 5
+    assert len(output_only) == expected, output_only
 
 
 MORE_KEYS = [

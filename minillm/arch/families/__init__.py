@@ -1,6 +1,8 @@
-"""One file a family, named as GGUF names its architecture. Its `read` turns the metadata into a ModelSpec."""
+"""One file a family, named as GGUF names its architecture, with _ for -. Its `read` makes a ModelSpec of the keys."""
 
 from importlib import import_module
 from pkgutil import iter_modules
 
-FAMILIES = {found.name: import_module(f"{__name__}.{found.name}").read for found in iter_modules(__path__)}
+FAMILIES = {
+    found.name.replace("_", "-"): import_module(f"{__name__}.{found.name}").read for found in iter_modules(__path__)
+}

@@ -25,4 +25,5 @@ def read(keys: Keys) -> ModelSpec:
             raise ModelError(f"the model's layer {layer} shares keys and values, but no layer of its kind has any")
         mixers.append(gemma3.sliding(keys, attention) if slides else attention)
     layer_embedding = keys.count("embedding_length_per_layer_input", least=0)
-    return replace(gemma2.model(keys, mixers, softcap=30.0), layer_embedding=layer_embedding)
+    model = gemma2.model(keys, mixers, softcap=30.0).with_experts(beside_dense=True)
+    return replace(model, layer_embedding=layer_embedding)

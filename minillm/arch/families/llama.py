@@ -1,4 +1,4 @@
-"""Llama 1 to 3, TinyLlama, Mistral 7B and SmolLM2: the plain decoder."""
+"""Llama 1 to 3, TinyLlama, Mistral 7B, Mixtral and SmolLM2: the plain decoder."""
 
 from minillm.arch.keys import Keys
 from minillm.arch.spec import ModelSpec

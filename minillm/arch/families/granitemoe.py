@@ -1,0 +1,5 @@
+"""Granite with experts."""
+
+from minillm.arch.families import granite
+
+read = granite.read
