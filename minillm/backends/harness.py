@@ -14,6 +14,7 @@ from minillm.backends.base import Engine, KernelBackend, Span
 from minillm.backends.reference import HADAMARD, Array, ReferenceEngine
 from minillm.program import Embed, Op, Program
 from minillm.quant.weights import Floats, Weights
+from minillm.rounding import ceil_div
 
 
 def given(values: NDArray[np.floating]) -> Op:
@@ -34,6 +35,15 @@ class Samples:
 
     def rows(self, width: int = 140) -> Op:
         return given(self.floats(self.TOKENS, width))
+
+    def exact_inputs(self, width: int, tokens: int = TOKENS) -> Op:
+        """Activations that the CPU's int8 holds exactly, in any run of whole blocks of 256."""
+        blocks = ceil_div(width, 256)
+        codes = self.rng.integers(-127, 128, (tokens, blocks, 256))
+        codes[..., 1::2] = -abs(codes[..., 1::2]) * np.sign(codes[..., ::2])  # a pair's sum is no larger than its parts
+        codes[..., ::32], codes[..., 1::32] = 127, 0
+        scales = 2.0 ** self.rng.integers(0, 3, (tokens, blocks, 1)) * self.rng.uniform(0.1, 0.4, (tokens, 1, 1))
+        return given(np.multiply(codes, scales).reshape(tokens, -1)[:, :width])
 
     def exact_heads(self, heads: int, size: int, tokens: int = TOKENS, q8_0_keys: bool = False) -> Op:
         """Of about [-1, 1], and held exactly by a cache."""

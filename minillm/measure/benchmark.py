@@ -10,8 +10,9 @@ import numpy as np
 from minillm.backends.base import Backend, Engine, KernelBackend, Limits, Span
 from minillm.picker.cost import Shape
 from minillm.picker.profile import load_cost_model
-from minillm.program import Attention, Matmul, Program
+from minillm.program import Attention, ExpertMatmul, Op, Program
 from minillm.progress import track
+from minillm.rounding import ceil_div
 
 
 class Test(NamedTuple):
@@ -80,25 +81,32 @@ def time_test(backend: Backend, engine: Engine, test: Test, repetitions: int) ->
 def limit(program: Program, test: Test, limits: Limits) -> float:
     """Tokens a second if reading (for generation) or the layers' multiply-adds (for a prompt) were all there was."""
     if test.n_prompt:
-        layers = [op.weights for op in program.ops if isinstance(op, Matmul) and op not in program.output_only]
+        layers = [weights for op, weights in program.active if op not in program.output_only]
         return limits.multiply_adds_per_second / sum(weights.rows * weights.columns for weights in layers)
     return limits.bytes_per_second / bytes_a_token(program, test)
 
 
 def bytes_a_token(program: Program, test: Test) -> float:
-    """What generating one token reads, on average: the weights and the KV cache."""
+    """What generating one token reads, on average: the active weights and the KV cache."""
     length = test.n_depth + test.n_gen / 2
     caches = sum(
         op.cache.position_bytes * min(length, op.window or length) for op in program.ops if isinstance(op, Attention)
     )
-    return caches + sum(w.rows * w.fast_type.row_bytes(w.columns) for w in program.matrices)
+    return caches + sum(w.rows * w.fast_type.row_bytes(w.columns) for _, w in program.active)
+
+
+def _tokens(program: Program, op: Op, count: int) -> int:
+    """How many of a step's tokens a product meets. An expert meets its even share."""
+    count = 1 if op in program.output_only else count
+    return ceil_div(count * op.route.used, op.route.experts) if isinstance(op, ExpertMatmul) else count
 
 
 def compare_kernels(backend: KernelBackend, program: Program, counts: list[int], rounds: int) -> list[dict[str, Any]]:
     """Each candidate's predicted and measured time, for each of the model's matmul shapes."""
     costs = load_cost_model(backend.family, backend.hardware)
-    products = [(op.weights, op in program.output_only) for op in program.ops if isinstance(op, Matmul)]
-    shapes = {Shape(w.fast_type.name, w.rows, 1 if last else n, w.columns) for w, last in products for n in counts}
+    shapes = {
+        Shape(w.fast_type.name, w.rows, _tokens(program, op, n), w.columns) for op, w in program.active for n in counts
+    }
     rows = []
     for shape in track(sorted(shapes), "Timing kernels"):
         candidates = [candidate for candidate in backend.candidates(shape.type) if candidate.fits(shape.k)]

@@ -26,7 +26,7 @@ from minillm.backends.harness import Samples, beside_reference
 from minillm.errors import BackendError, InputError
 from minillm.picker.cost import Candidate, Shape
 from minillm.picker.profile import load_cost_model
-from minillm.program import Attention, Op, Program
+from minillm.program import Op, Program
 from minillm.progress import track
 from minillm.quant.formats import BLOCK_FORMATS
 from minillm.quant.weights import Floats
@@ -125,8 +125,7 @@ class CpuBackend(KernelBackend):
         engine = CpuTrial(Program(probe), _PROBE_LENGTH, self.team, self._chooser(force))
         assert kernel in engine.kernels
         actual, expected = beside_reference(engine, [_PROBE_LENGTH])
-        # Attention rounds a page's weights, each by half a step at most.
-        tolerance = PAGE**0.5 / MOST_CODE if isinstance(probe, Attention) else _TOLERANCE
+        tolerance = getattr(OPERATIONS[type(probe)], "TOLERANCE", _TOLERANCE)
         if np.abs(actual - expected).max() <= tolerance * np.abs(expected).max():
             self._library.keep(engine.kernels)
         else:

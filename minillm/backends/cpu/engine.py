@@ -7,7 +7,7 @@ import numpy as np
 
 from minillm.backends.base import Engine, Span, TrialEngine
 from minillm.backends.cpu.codegen import Kernel
-from minillm.backends.cpu.matrices.choice import MOST_TILE_TOKENS, TileChooser
+from minillm.backends.cpu.matrices.choice import TileChooser
 from minillm.backends.cpu.matrices.store import WeightStore
 from minillm.backends.cpu.native.stages import Stage
 from minillm.backends.cpu.native.team import WALKER, Team
@@ -26,7 +26,7 @@ _BATCHES = (32, 64, 128, 256, 512)
 
 class CpuEngine(Engine):
     def __init__(self, program: Program, context: int, team: Team, choose: TileChooser) -> None:
-        affordable = team.threads * _MULTIPLY_ADDS_A_THREAD / max(1, sum(w.rows * w.columns for w in program.matrices))
+        affordable = team.threads * _MULTIPLY_ADDS_A_THREAD / max(1, sum(w.rows * w.columns for _, w in program.active))
         super().__init__(program, context, max(size for size in _BATCHES if size <= max(affordable, _BATCHES[0])))
         self._team = team
         self.plan = plan = Plan(program, Step(self.batch, team.threads), WeightStore(team, program.matrices), choose)
@@ -35,7 +35,7 @@ class CpuEngine(Engine):
             done = len(plan.work)
             plan.results[op] = OPERATIONS[type(op)].lower(plan, op, *(plan.results[source] for source in op.inputs))
             self.kernels |= {kernel: op for piece in plan.work[done:] for kernel in (WALKER, *piece.kernels)}
-        self._schedule = Schedule(plan.work, team.library, self.batch + MOST_TILE_TOKENS, reuse=self.reuses_buffers)
+        self._schedule = Schedule(plan.work, team.library, self.batch, reuse=self.reuses_buffers)
         self._output = plan.results[program.output].floats(program.output.width)
 
     def new_state(self) -> CpuState:

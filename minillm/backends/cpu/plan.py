@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from minillm import program as ops
 from minillm.backends.cpu.codegen import Kernel, Operand, declaration
@@ -67,5 +68,5 @@ class Plan:
         return Operand(offset, 1, self.step.memories)
 
 
-def as_floats(values: np.ndarray) -> np.ndarray:
+def as_floats(values: ArrayLike) -> np.ndarray:
     return np.require(values, np.float32, ("C", "A"))

@@ -13,7 +13,7 @@ from minillm.backends.cpu.codegen.vector import F32, Int
 from minillm.backends.cpu.memory import address, allocate
 from minillm.backends.cpu.native.stages import SHARE_BYTES
 from minillm.backends.cpu.state import PAGE
-from minillm.backends.cpu.work import Extent
+from minillm.backends.cpu.work import Extent, Place
 from minillm.rounding import ceil_div, round_up
 
 RUN_TOKENS = 20  # tokens whose queries share one pass over the cache
@@ -49,6 +49,7 @@ class Step:
     def __init__(self, batch: int, threads: int) -> None:
         self.batch, self._threads = batch, threads
         self.tile_scratch = allocate(threads * TILE_SCRATCH_BYTES)
+        self.places = np.array([(row, 0) for row in range(batch)], Place.dtype())  # of a product with no experts
         self.token_readers: list[Callable[[list[int]], None]] = []  # each is given every step's tokens
         self._table = np.zeros((6, batch), np.int64)
         self.tokens, self.slots, self.pages, self.entries, self.memories, self.output_sources = self._table

@@ -9,7 +9,7 @@ from minillm.backends.base import Limits
 from minillm.backends.cpu.codegen import Isa, Kernel, Operand
 from minillm.backends.cpu.codegen.flow import Pointer, Variable, loop
 from minillm.backends.cpu.codegen.vector import F32, I8, I32, U8, Int, constant
-from minillm.backends.cpu.matrices.choice import MOST_TILE_TOKENS, Choice, Variant
+from minillm.backends.cpu.matrices.choice import Choice, Variant
 from minillm.backends.cpu.matrices.layout import QUAD, layout_of
 from minillm.backends.cpu.matrices.store import Matrix, WeightStore, packed_size
 from minillm.backends.cpu.memory import LINE, address, allocate
@@ -107,13 +107,13 @@ class MatmulTimer:
         inputs = Buffer(round_up(layout.input_bytes(k), 2 * LINE) + LINE)
         out = Buffer(padded_rows * F32.size + LINE)
         for buffer in (inputs, out):  # ones are valid as codes, scales and sums, and values do not affect the time
-            buffer.data = allocate((n + MOST_TILE_TOKENS) * buffer.stride)
+            buffer.data = allocate(n * buffer.stride)
             buffer.data.view(np.float32)[:] = 1
 
         repeats = int(np.clip(_LEAST_WORK * self._team.threads / (m * k * (n + 8)), 1, _MOST_REPEATS))
         choice = Choice.of(variants, np.zeros(n + 1, np.int64), m, k)
         entries = [Choice.of(variants, np.full(n + 1, i), m, k).by_tokens[n] for i in range(len(variants))]
-        step, tokens = Step(1, self._team.threads), np.array([(0, n)], Extent.dtype())
+        step, tokens = Step(n, self._team.threads), np.array([(0, n)], Extent.dtype())
         work = [product_work(step, matrix, out, inputs, range(matrix.blocks), tokens, choice) for _ in range(repeats)]
         work = [replace(piece, out=None, alone=True) for piece in work]  # a stage each
         schedule = Schedule(work, self._team.library, 1)

@@ -40,6 +40,13 @@ class Extent(Record):
     stop: Int
 
 
+class Place(Record):
+    """Where a token of a product is read and written: its row, and which of its experts this is."""
+
+    row: Int
+    slot: Int
+
+
 @dataclass(eq=False)
 class Work:
     label: str  # for profiles

@@ -97,6 +97,8 @@ def activate(isa: Isa, activation: str, x: Vector) -> Vector:
             return x / (exp(isa, -x) + 1)
         case "gelu":  # (1 + tanh(y)) / 2 is sigmoid(2y)
             return x / (exp(isa, x * isa.fma(x * x, 0.044715, 1) * -math.sqrt(8 / math.pi)) + 1)
+        case "quick_gelu":
+            return x / (exp(isa, x * -1.702) + 1)
     assert activation == "identity"
     return x
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from minillm.backends.cpu.codegen.flow import Pointer
-from minillm.backends.cpu.codegen.vector import F32, I32, Float, Int
+from minillm.backends.cpu.codegen.vector import F32, I32, I64, Float, Int, Vector, emitter
 
 R = TypeVar("R", bound="Record")
 _NUMBERS: dict[type, Any] = {Int: (int, np.integer), Float: (int, float, np.number)}
@@ -68,6 +68,16 @@ class Record:
         for place, (name, kind) in enumerate(cls.__annotations__.items()):
             setattr(record, name, from_word(start.word(place), kind))
         return record
+
+    @classmethod
+    def write_at(cls, array: Pointer, index: Int | int, **values: "Int | Pointer | Record") -> None:
+        """In a kernel, set some fields of a record."""
+        for name, value in values.items():
+            target = array + (index * cls.dtype().itemsize + list(cls.__annotations__).index(name) * I64.size)
+            word = value.address if isinstance(value, Record) else value
+            target.store(
+                Vector(emitter.get().ptrtoint(word.value, I64.llvm), I64) if isinstance(word, Pointer) else word
+            )
 
 
 class RowArgument(Record):

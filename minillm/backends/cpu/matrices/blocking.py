@@ -1,6 +1,6 @@
 """The loops around the tiles. Each kernel here runs one task of a product: a block of rows by a block of tokens.
 
-Tiles may run past the last row and token, into padding.
+A tile may run past the last row, into padding. Past the last token, it repeats that token.
 """
 
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from minillm.backends.cpu.matrices.layout import STREAMS, Block, Layout, layout_
 from minillm.backends.cpu.matrices.tiles import Packed, Staged, Totals
 from minillm.backends.cpu.memory import LINE
 from minillm.backends.cpu.step import TILE_SCRATCH_BYTES
-from minillm.backends.cpu.work import Extent
+from minillm.backends.cpu.work import Extent, Place
 from minillm.rounding import ceil_div, round_up
 
 _BYTES_IN_FLIGHT = 1792  # a mat-vec's prefetches, over all its panels. With more, they queue and it slows by a tenth.
@@ -26,11 +26,14 @@ _FACTOR_BYTES = 2 << 10  # a panel's scales and mins for one block
 class Product(Record):
     """A product over the blocks of k from `first_block`. Strides count bytes."""
 
-    tokens: Extent
+    tokens: Extent  # of the places
+    places: Pointer
     out: Pointer
     out_stride: Int
+    out_slot_stride: Int
     inputs: Pointer
     input_stride: Int
+    input_slot_stride: Int
     weights: Pointer
     stream_stride: Int
     panel_stride: Int  # within a stream
@@ -40,6 +43,11 @@ class Product(Record):
     scratch: Pointer
     tiles: Pointer  # kernels
     choices: Pointer  # for each number of tokens: the index of the picker's tile, and the number of tasks
+
+    def choice(self) -> tuple[Pointer, Int]:
+        """The tile, and the number of tasks."""
+        at = 2 * (self.tokens.stop - self.tokens.first)
+        return Pointer.at(self.tiles.word(self.choices.word(at))), self.choices.word(at + 1)
 
     def task(self, task: Int, rows: int, tokens: int) -> tuple[Int, Int, Int, Int]:
         """Its first row, and where its rows stop; and the same for its tokens."""
@@ -52,10 +60,19 @@ class Product(Record):
         first = self.weights + panel % STREAMS * self.stream_stride + panel // STREAMS * self.panel_stride
         return [first + p * self.stream_stride for p in range(count)]
 
-    def write(self, layout: Layout, token: Int, row: Int, total: Vector) -> None:
-        if layout.block_size > 1:
-            total *= (self.inputs + token * self.input_stride).load(F32)
-        (self.out + token * self.out_stride + row * F32.size).store(total)
+    def _place(self, token: Int) -> Place:
+        return Place.read(self.places, minimum(token, self.tokens.stop - 1))
+
+    def input(self, token: Int) -> Pointer:
+        place = self._place(token)
+        return self.inputs + place.row * self.input_stride + place.slot * self.input_slot_stride
+
+    def write(self, layout: Layout, token: Int, row: Int, totals: list[Vector]) -> None:
+        """Of some panels, from a row on."""
+        place, step = self._place(token), self.input(token).load(F32)
+        out = self.out + place.row * self.out_stride + place.slot * self.out_slot_stride + row * F32.size
+        for p, total in enumerate(totals):
+            (out + p * layout.isa.vector_bytes).store(total * step if layout.block_size > 1 else total)
 
 
 def task_shape(isa: Isa, tokens: int, staged: bool) -> tuple[int, int]:
@@ -69,10 +86,10 @@ def direct(isa: Isa, type_name: str, panels: int, tokens: int, *, job: Product, 
     first_row, stop_row, first_token, stop_token = job.task(task, *task_shape(isa, tokens, False))
     for row in loop(stop_row, panels * isa.lanes, first_row):
         for token in loop(stop_token, tokens, first_token):
-            x = [job.inputs + (token + t) * job.input_stride for t in range(tokens)]
+            x = [job.input(token + t) for t in range(tokens)]
             totals = sums(layout, job, job.panels(isa, row, panels), x, job.scratch + thread * TILE_SCRATCH_BYTES)
-            for (p, t), total in totals.items():
-                job.write(layout, token + t, row + p * isa.lanes, total.get())
+            for t in range(tokens):
+                job.write(layout, token + t, row, [totals[p, t].get() for p in range(panels)])
 
 
 def sums(layout: Layout, job: Product, w: list[Pointer], x: list[Pointer], scratch: Pointer) -> Totals:
@@ -157,11 +174,10 @@ def staged(isa: Isa, type_name: str, panels: int, tokens: int, *, job: Product, 
                     for target, source in zip(staged_at(block * layout.slices + index), slices, strict=True):
                         target.fill(source)
             for token in loop(stop_token, tokens, first_token):
-                x = [job.inputs + (token + t) * job.input_stride for t in range(tokens)]
+                x = [job.input(token + t) for t in range(tokens)]
                 for index in loop(count * layout.slices):
                     inputs = [at + layout.input_at(first * layout.slices + index) for at in x]
                     tiles.add_slice(layout, totals_at(row, token, tokens), staged_at(index), inputs, [])
     for row in loop(stop_row, mr, first_row):
         for token in loop(stop_token, start=first_token):
-            for (p, _), total in totals_at(row, token, 1).items():
-                job.write(layout, token, row + p * isa.lanes, total.get())
+            job.write(layout, token, row, [total.get() for total in totals_at(row, token, 1).values()])

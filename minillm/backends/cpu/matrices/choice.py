@@ -14,8 +14,6 @@ from minillm.picker.cost import Candidate
 from minillm.quant.formats import FLOAT_TYPES
 from minillm.rounding import ceil_div
 
-MOST_TILE_TOKENS = 8  # buffers have this many spare rows, which a last tile may run into
-
 
 @dataclass(frozen=True)
 class Variant(Candidate):

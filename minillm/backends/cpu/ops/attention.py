@@ -17,7 +17,7 @@ from minillm.backends.cpu.memory import LINE
 from minillm.backends.cpu.native.stages import SHARE_BYTES
 from minillm.backends.cpu.ops import kv_cache
 from minillm.backends.cpu.ops.kv_cache import KEYS, VALUES, CacheLayout, Half
-from minillm.backends.cpu.plan import Plan
+from minillm.backends.cpu.plan import Plan, as_floats
 from minillm.backends.cpu.state import PAGE
 from minillm.backends.cpu.step import RUN_TOKENS, Run, Workspace
 from minillm.backends.cpu.work import Buffer, Extent, Work, tasks
@@ -29,6 +29,7 @@ _LANES = 16  # of the softmax, on every instruction set, since they fix the orde
 # A query's result is its columns, and then these.
 _PEAK, _SUM, _STEP, _SUMMARY = 0, 1, 2, 16
 MOST_CODE = 32766  # of a softmax weight
+TOLERANCE = PAGE**0.5 / MOST_CODE  # of its probe: a page's weights are rounded, each by half a step at most
 _MOST_WEIGHT = (2**31 - 1) // kv_cache.LARGEST[VALUES] - PAGE  # of a page's rounded weights together
 _LOWEST = -1e38
 
@@ -44,6 +45,7 @@ class Heads(Record):
     window: Int
     scale: Float
     cap: Float
+    sinks: FloatPointer  # in powers of 2
 
     def pieces(self) -> Int:
         """With too few heads and runs to occupy the threads, as when generating, the pages are shared out too."""
@@ -104,9 +106,13 @@ class _Head:
         self.results = self.weights.after(_MOST_QUERIES * PAGE // 2)
         self.codes = self.results.after(self.count * self.floats)
 
+    def _head(self, query: Int) -> Int:
+        return self.index * self.job.group + query % self.job.group
+
     def _home(self, query: Int) -> Int:
-        job, head = self.job, self.index * self.job.group + query % self.job.group
-        return (self.run.first_row + query // job.group) * job.stride + head * self.cache.head_size
+        return (self.run.first_row + query // self.job.group) * self.job.stride + self._head(
+            query
+        ) * self.cache.head_size
 
     def _visible(self, query: Int, page: Int) -> tuple[Int, Int]:
         """The slots of a page that a query sees."""
@@ -129,7 +135,7 @@ class _Head:
             ):
                 (self.codes + (query * self.size + start) * I16.size).store(maths.nearest(block).to(I16))
                 self.results[Strip(query * self.floats + start, block.lanes)] = constant(0, F32)
-            summary[_PEAK], summary[_SUM] = constant(_LOWEST, F32), constant(0, F32)
+            summary[_PEAK], summary[_SUM] = self.job.sinks[self._head(query)], constant(1, F32)
             summary[_STEP] *= self.job.scale
 
     def attend(self, page: Int, partials: FloatPointer) -> None:
@@ -279,6 +285,7 @@ def lower(plan: Plan, op: ops.Attention, queries: Buffer, stored: Buffer) -> Buf
         window=op.window or 2**31 - 1,
         scale=op.scale,
         cap=op.softcap,
+        sinks=as_floats([_LOWEST] * (cache.heads * op.group) if op.sinks is None else op.sinks / math.log(2)),
     )
     kernels = tasks(count_heads, attend, op.cache.type, op.softcap > 0)
     plan.work.append(Work("attention", out, kernels, heads, after=stored, alone=True))

@@ -11,7 +11,7 @@ from minillm import program as ops
 from minillm.backends.cpu.codegen import Isa, Operand, Record, maths
 from minillm.backends.cpu.codegen.flow import FloatPointer, Pointer, Strip, Variable, loop
 from minillm.backends.cpu.codegen.vector import F32, I8, I16, I32, Int, Vector, constant, maximum, minimum, select
-from minillm.backends.cpu.plan import Plan
+from minillm.backends.cpu.plan import Plan, as_floats
 from minillm.backends.cpu.state import PAGE
 from minillm.backends.cpu.work import Buffer
 from minillm.backends.harness import Samples
@@ -156,4 +156,11 @@ def probe(op: ops.KVCache, samples: Samples, softcap: float = 0) -> ops.Op:
     cache = ops.KVCache(
         samples.exact_heads(2, 70, q8_0_keys=op.type == "q8_0"), samples.exact_heads(2, 70), 70, op.type
     )
-    return ops.Attention(samples.exact_heads(6, 70), cache, 0.1, window=PAGE - 3, softcap=softcap)
+    return ops.Attention(
+        samples.exact_heads(6, 70),
+        cache,
+        0.1,
+        window=PAGE - 3,
+        softcap=softcap,
+        sinks=as_floats([-20, 0, 2, 4, 6, -20]),
+    )

@@ -11,14 +11,14 @@ from minillm.backends.cpu.codegen.flow import FloatPointer, Pointer, Strip, Vari
 from minillm.backends.cpu.codegen.vector import F32, I8, I32, Int, Vector, constant, maximum, select
 from minillm.backends.cpu.matrices.blocking import Product
 from minillm.backends.cpu.matrices.choice import Choice, k_slices
-from minillm.backends.cpu.matrices.layout import MOST_MULTIPLIER, SLICE, STREAMS, layout_of
+from minillm.backends.cpu.matrices.layout import MOST_MULTIPLIER, SLICE, STREAMS, Layout, layout_of
 from minillm.backends.cpu.matrices.store import Matrix, pack
 from minillm.backends.cpu.memory import LINE
 from minillm.backends.cpu.ops.pointwise import add
 from minillm.backends.cpu.plan import Plan
 from minillm.backends.cpu.step import Step
 from minillm.backends.cpu.work import Buffer, Work, tasks
-from minillm.backends.harness import Samples, given
+from minillm.backends.harness import Samples
 from minillm.quant.formats import FLOAT_TYPES
 from minillm.quant.random import random_weights
 from minillm.rounding import round_up
@@ -27,17 +27,21 @@ _LARGEST_PAIR = 134  # and 1 more by rounding, which times the largest moved cod
 
 
 def count_blocks(isa: Isa, *, job: Product, threads: Int) -> Int:
-    return job.choices.word(2 * (job.tokens.stop - job.tokens.first) + 1)
+    return job.choice()[1]
 
 
 def multiply(isa: Isa, *, job: Product, task: Int, tasks: Int, thread: Int) -> None:
-    chosen = job.choices.word(2 * (job.tokens.stop - job.tokens.first))
-    call_words(Pointer.at(job.tiles.word(chosen)), job.address, task, thread)
+    call_words(job.choice()[0], job.address, task, thread)
 
 
-def quantise(isa: Isa, type_name: str, *, out: Pointer, x: FloatPointer, width: Int) -> None:
+def quantise(isa: Isa, type_name: str, *, out: Pointer, x: FloatPointer, width: Int, k: Int, slot_bytes: Int) -> None:
+    for slot in loop(width // k):
+        _quantise(isa, layout_of(isa, type_name), out + slot * slot_bytes, x.after(slot * k), k)
+
+
+def _quantise(isa: Isa, layout: Layout, out: Pointer, x: FloatPointer, width: Int) -> None:
     """Round a row of activations to int8 slices, laid out for one type's tiles."""
-    layout, size = layout_of(isa, type_name), layout_of(isa, type_name).form.group_size
+    size = layout.form.group_size
 
     def sizes(values: Vector) -> Vector:
         """As integers, among which NaN is the largest, so that it reaches the step and the result."""
@@ -71,10 +75,13 @@ def product_work(
 ) -> Work:
     record = Product(
         tokens=tokens,
+        places=step.places,
         out=out,
         weights=matrix.data,
         inputs=x,
         out_stride=out.stride,
+        out_slot_stride=0,
+        input_slot_stride=0,
         stream_stride=len(matrix.data) // STREAMS,
         panel_stride=matrix.panel_bytes,
         input_stride=x.stride,
@@ -88,14 +95,20 @@ def product_work(
     return Work(f"matmul {matrix.type}", out, _TASKS, record, also=(Kernel(pack, (matrix.type,)), *choice.tiles))
 
 
+def inputs(plan: Plan, op: ops.Op, x: Buffer, matrix: Matrix) -> tuple[Buffer, int]:
+    """An operation's result as a matrix's tiles read it, and the bytes from one slot to the next; 0 if it has one."""
+    slots, size = op.width // matrix.k, layout_of(plan.isa, matrix.type).input_bytes(matrix.k)
+    if matrix.type not in FLOAT_TYPES:
+        if (key := (op, matrix.type, matrix.k)) not in plan.shared:
+            out = Buffer(round_up(slots * size, 2 * LINE) + LINE)
+            plan.shared[key] = plan.by_row(op, quantise, matrix.type, out=out, x=x, k=matrix.k, slot_bytes=size)
+        x = plan.shared[key]
+    return x, size * (slots > 1)
+
+
 def lower(plan: Plan, op: ops.Matmul, x: Buffer) -> Buffer:
     matrix = plan.weights.packed[op.weights]
-    layout, choice = layout_of(plan.isa, matrix.type), plan.choose(matrix.type, matrix.m, matrix.k, plan.step.batch)
-    if matrix.type not in FLOAT_TYPES:
-        if (op.x, matrix.type) not in plan.shared:
-            out = Buffer(round_up(layout.input_bytes(matrix.k), 2 * LINE) + LINE)
-            plan.shared[op.x, matrix.type] = plan.by_row(op.x, quantise, matrix.type, out=out, x=x)
-        x = plan.shared[op.x, matrix.type]
+    choice, (x, _) = plan.choose(matrix.type, matrix.m, matrix.k, plan.step.batch), inputs(plan, op.x, x, matrix)
     count = min(matrix.blocks, choice.k_slices)
     edges = pairwise(matrix.blocks * index // count for index in range(count + 1))
     slices = {plan.buffer(op): range(*blocks) for blocks in edges}
@@ -111,14 +124,9 @@ def probe(op: ops.Matmul, samples: Samples) -> ops.Op:
 
 
 def probe_of_type(type_name: str, samples: Samples, rows: int = 150) -> ops.Op:
-    """Several tiles and blocks in every direction, and a part of one more. int8 holds the activations exactly."""
-    codes = samples.rng.integers(-127, 128, (samples.TOKENS, 9, 256))
-    codes[..., 1::2] = -abs(codes[..., 1::2]) * np.sign(codes[..., ::2])  # a pair's sum is no larger than its parts
-    codes[..., ::32], codes[..., 1::32] = 127, 0
-    multipliers = MOST_MULTIPLIER >> samples.rng.integers(0, 3, (samples.TOKENS, 9, 1))
-    x = (codes * multipliers * samples.rng.uniform(1e-4, 4e-4, (samples.TOKENS, 1, 1))).reshape(samples.TOKENS, -1)
+    """Several tiles and blocks in every direction, and a part of one more."""
     k = 2303 if type_name in FLOAT_TYPES else 2304  # floats that fill no cache line take a loop of their own
-    return ops.Matmul(given(x[:, :k]), random_weights(type_name, rows, k, samples.rng))
+    return ops.Matmul(samples.exact_inputs(k), random_weights(type_name, rows, k, samples.rng))
 
 
 _TASKS = tasks(count_blocks, multiply)

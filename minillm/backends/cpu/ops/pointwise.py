@@ -1,9 +1,9 @@
-"""Operations on each value alone: Affine, Add, Gate and Softcap, and the copies Slice and OutputRows."""
+"""Operations on each value alone: Affine, Add, Gate, Clamp and Softcap, and the copies Slice and OutputRows."""
 
 from minillm import program as ops
 from minillm.backends.cpu.codegen import Isa, Operand, maths
 from minillm.backends.cpu.codegen.flow import FloatPointer, strips
-from minillm.backends.cpu.codegen.vector import F32, Float, Int
+from minillm.backends.cpu.codegen.vector import F32, Float, Int, maximum, minimum
 from minillm.backends.cpu.plan import Plan, as_floats
 from minillm.backends.cpu.work import Buffer
 from minillm.backends.harness import Samples
@@ -12,6 +12,11 @@ from minillm.backends.harness import Samples
 def softcap(isa: Isa, *, out: FloatPointer, x: FloatPointer, width: Int, cap: Float) -> None:
     for at in strips(width, isa.lanes):
         out[at] = maths.tanh(isa, x[at] * (1 / cap)) * cap
+
+
+def clamp(isa: Isa, *, out: FloatPointer, x: FloatPointer, width: Int, low: Float, high: Float) -> None:
+    for at in strips(width, isa.lanes):
+        out[at] = minimum(maximum(x[at], low), high)
 
 
 def gate(isa: Isa, activation: str, *, out: FloatPointer, gates: FloatPointer, x: FloatPointer, width: Int) -> None:
@@ -37,6 +42,8 @@ def lower(plan: Plan, op: ops.Op, x: Buffer, y: Buffer | None = None) -> Buffer:
             return plan.by_row(op, scale, x=x, factor=op.scale)
         case ops.Gate():
             return plan.by_row(op, gate, op.activation, gates=x, x=y)
+        case ops.Clamp():
+            return plan.by_row(op, clamp, x=x, low=op.low, high=op.high)
         case ops.Softcap():
             return plan.by_row(op, softcap, x=x, cap=op.cap)
         case ops.Slice():
@@ -49,5 +56,7 @@ def lower(plan: Plan, op: ops.Op, x: Buffer, y: Buffer | None = None) -> Buffer:
 def probe(op: ops.Op, samples: Samples) -> ops.Op:
     if isinstance(op, ops.Gate):
         return ops.Gate(ops.Affine(samples.rows(), 4), samples.rows(), op.activation)
+    if isinstance(op, ops.Clamp):
+        return ops.Clamp(samples.rows(), -0.5, 1)
     x = ops.Affine(ops.Affine(samples.rows(), 0.7), 0.3, samples.floats(140))
     return ops.Softcap(x, 0.7) if isinstance(op, ops.Softcap) else x
