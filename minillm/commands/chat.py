@@ -14,6 +14,7 @@ from minillm.errors import ContextError, InputError
 from minillm.runtime.runtime import Runtime
 from minillm.runtime.settings import Settings
 from minillm.storage import data_folder
+from minillm.text.replies import Reply, is_harmony
 
 HELP = """\
 /clear        forget the conversation
@@ -75,7 +76,10 @@ class Chat:
         except KeyboardInterrupt:
             request.cancel()
             note("(stopped)")
-        self.turns += [question, {"role": "assistant", "content": request.text}]
+        answer, template = request.text, self.runtime.template.source
+        if is_harmony(template):  # other templates cut the reasoning out themselves, and this one refuses it
+            answer = Reply(None, template, "").push(answer, final=True).content
+        self.turns += [question, {"role": "assistant", "content": answer}]
 
     def _fit(self, question: dict[str, str]) -> list[int]:
         """The prompt, less the oldest exchanges if it would leave too little room for an answer."""

@@ -6,6 +6,13 @@ from minillm.text.tools import OPEN, Toolbox, ToolCall
 
 # What opens and closes the reasoning: most models' tags, then Gemma 4's.
 _REASONING_TAGS = (("<think>", "</think>"), ("<|channel>thought", "<channel|>"))
+# gpt-oss's Harmony format writes a message to each of two channels. Its `<|end|>` means something else to Phi-3.
+_HARMONY_REASONING = ("<|channel|>analysis<|message|>", "<|end|>")
+_HARMONY_CONTENT = ("<|start|>assistant<|channel|>final<|message|>", "<|channel|>final<|message|>")
+
+
+def is_harmony(template: str) -> bool:
+    return _HARMONY_CONTENT[1] in template
 
 
 class Delta(NamedTuple):
@@ -18,6 +25,9 @@ class Reply:
     def __init__(self, toolbox: Toolbox | None, template: str, prompt_end: str) -> None:
         """The template tells which tags mark reasoning, and the prompt may have opened it already."""
         self._think, self._thought = next((tags for tags in _REASONING_TAGS if tags[1] in template), ("", ""))
+        self._content_tags = _HARMONY_CONTENT if is_harmony(template) else ()
+        if self._content_tags:
+            self._think, self._thought = _HARMONY_REASONING
         thinking = bool(self._think) and prompt_end.rstrip().endswith(self._think)
         self._toolbox = toolbox
         self._may_think = bool(self._think) and not thinking
@@ -52,14 +62,15 @@ class Reply:
 
     def _open(self, final: bool) -> None:
         opening = self._held.lstrip()
+        awaited = [*[self._think] * self._may_think, *[OPEN] * bool(self._toolbox), *self._content_tags]
         if self._may_think and opening.startswith(self._think):
             self._held, self._part = opening.removeprefix(self._think), "reasoning"
             self._trim, self._may_think = True, False
+        elif tag := next(filter(opening.startswith, self._content_tags), None):
+            self._held, self._part = opening.removeprefix(tag), "content"
         elif self._toolbox and opening.startswith(OPEN if self._toolbox.tagged else "{"):
             self._part = "calls"
-        elif final or not (
-            (self._may_think and self._think.startswith(opening)) or (self._toolbox and OPEN.startswith(opening))
-        ):
+        elif final or not any(tag.startswith(opening) for tag in awaited):
             self._part = "content"
 
     def _take_until(self, tag: str, final: bool) -> str:

@@ -60,3 +60,11 @@ def test_a_full_context_says_what_it_drops(chat, capsys):
     dropped = [line.removeprefix("  > ") for line in err.splitlines() if line.startswith("  > ")]
     assert dropped and dropped + questions(chat) == asked
     assert chat.system and "the context is 200" in err
+
+
+def test_gpt_oss_is_reminded_of_its_answers_without_their_channels(chat, monkeypatch):
+    chat.runtime.chat_template = "{% for m in messages %}<|channel|>final<|message|>{{ m.content }}{% endfor %}"
+    text = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>yes"
+    monkeypatch.setattr("minillm.runtime.request.Request.text", text)
+    chat.answer("hi")
+    assert chat.turns[-1] == {"role": "assistant", "content": "yes"}

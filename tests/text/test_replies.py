@@ -50,3 +50,16 @@ def test_the_prompt_may_open_the_reasoning():
 def test_gemma_4_has_its_own_tags():
     reply = Reply(None, "<channel|>", "model\n")
     assert reply.push("<|channel>thought\nhm<channel|>yes", True) == ("hm", "yes", [])
+
+
+@pytest.mark.parametrize("size", [1, 5, 1000])
+@pytest.mark.parametrize(
+    ("opening", "reasoning"), [("", ""), ("<|channel|>analysis<|message|>hm <|<|end|><|start|>assistant", "hm <|")]
+)
+def test_gpt_oss_writes_to_two_channels(size, opening, reasoning):
+    reply, text = (
+        Reply(None, "<|channel|>final<|message|>", "<|start|>assistant"),
+        f"{opening}<|channel|>final<|message|>yes",
+    )
+    deltas = [reply.push(text[at : at + size], False) for at in range(0, len(text), size)] + [reply.push("", True)]
+    assert ["".join(delta[part] for delta in deltas) for part in (0, 1)] == [reasoning, "yes"]
