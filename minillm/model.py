@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from collections.abc import Sequence as Items
+from numbers import Real
 from operator import attrgetter
 from typing import Any
 
@@ -22,6 +23,7 @@ from minillm.text.tokenizer import Tokenizer
 Prompt = str | Items[int]
 Messages = Items[Mapping[str, Any]]
 Tools = Items[Mapping[str, Any]] | None
+Lora = Source | Items[Source | tuple[Source, float]] | None
 
 
 def _inner(name: str) -> Any:
@@ -38,13 +40,33 @@ def load(
     device: int | None = None,
     chat_template: str | None = None,
     cache_type: CacheType = "f16",
+    lora: Lora = None,
 ) -> "Model":
     """Load a GGUF file, a model folder, or a Hugging Face name (`user/repo[:QUANT]`).
 
     `context` is the most tokens in a sequence: by default the model's own up to 16,384, and with 0 all of it.
     `chat_template` is Jinja source that replaces the file's. `cache_type` "q8_0" halves the KV cache.
+    `lora` lists adapters, each a GGUF file, a PEFT folder or a Hugging Face name, alone or paired with a scale.
     """
-    return Model(source, backend, threads, context, device, chat_template, cache_type)
+    return Model(source, backend, threads, context, device, chat_template, cache_type, _scaled_adapters(lora))
+
+
+def _scaled_adapters(lora: Any) -> list[tuple[Source, float]]:
+    match lora:
+        case None:
+            return []
+        case str() | os.PathLike():
+            return [(lora, 1.0)]
+        case (str() | os.PathLike() as source, Real() as scale):
+            return [(source, float(scale))]
+        case [*each]:
+            return [pair for item in each for pair in _scaled_adapters(item)]
+    raise InputError(f'lora must be a list such as ["a.gguf", ("b.gguf", 0.5)]; it cannot hold {lora!r}')
+
+
+def _portable(source: Source) -> str:
+    """A hub name means the same on another machine. A relative path does not even in another folder."""
+    return os.path.abspath(source) if os.path.exists(source) else os.fspath(source)
 
 
 class Session:
@@ -108,11 +130,11 @@ class Model:
         device: Count,
         chat_template: str | None,
         cache_type: CacheType = "f16",
+        lora: Items[tuple[Source, float]] = (),
     ) -> None:
-        self._inner = Runtime(source, backend, threads, context, device, chat_template, cache_type)
-        # A hub name means the same on another machine. A relative path does not even in another folder.
-        source = os.path.abspath(source) if os.path.exists(source) else os.fspath(source)
-        self._arguments = (source, backend, threads, context, device, chat_template, cache_type)
+        self._inner = Runtime(source, backend, threads, context, device, chat_template, cache_type, lora)
+        lora = [(_portable(name), scale) for name, scale in lora]
+        self._arguments = (_portable(source), backend, threads, context, device, chat_template, cache_type, lora)
 
     def session(self) -> Session:
         """An empty sequence, for those who want logits."""

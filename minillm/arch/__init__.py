@@ -1,9 +1,10 @@
 """From a GGUF file to a Program: a family reads the metadata into a ModelSpec, and one decoder follows it."""
 
 import warnings
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
+from minillm.arch.adapters import Adapter, Adapters
 from minillm.arch.decoder import Decoder
 from minillm.arch.families import FAMILIES
 from minillm.arch.keys import Keys
@@ -28,11 +29,17 @@ def read_spec(file: GgufFile) -> ModelSpec:
 
 
 def build_program(
-    spec: ModelSpec, file: GgufFile, context: int | None = None, cache_type: CacheType = "f16"
+    spec: ModelSpec,
+    file: GgufFile,
+    context: int | None = None,
+    cache_type: CacheType = "f16",
+    adapters: Sequence[Adapter] = (),
 ) -> Program:
     """Checks each tensor as the decoder asks for it. `context` chooses between long and short RoPE factors."""
-    tensors = FileTensors(file)
-    program = Decoder(spec, Parameters(tensors, spec.epsilon), context or spec.context, cache_type).forward()
+    tensors, lora = FileTensors(file), Adapters(adapters)
+    lora.require_architecture(file.metadata.text("general.architecture"))
+    program = Decoder(spec, Parameters(tensors, spec.epsilon, lora), context or spec.context, cache_type).forward()
+    lora.report_unused(file.tensors)
     # Draft layers cannot change the output, nor can scales for rounding activations.
     drafts = tuple(f"blk.{len(spec.layers) + i}." for i in range(spec.draft_layers))
     spare = (name for name in file.tensors if name not in tensors.taken)
@@ -57,7 +64,7 @@ def _refuse_other_kinds(file: GgufFile) -> None:
     if kind == "mmproj" or architecture == "clip":
         problem = "is a vision projector (mmproj); run the language model that came with it"
     elif kind == "adapter" or "adapter.type" in metadata:
-        problem = "is a LoRA adapter; merge it into its base model, and run that"
+        problem = "is a LoRA adapter; run its base model, and give this with --lora"
     elif kind == "imatrix":
         problem = "is an importance matrix (imatrix) for quantising, not a model"
     elif not file.tensors:

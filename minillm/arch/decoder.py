@@ -26,14 +26,17 @@ class Decoder:
 
         # Look each token up. x is the residual stream, which every layer reads and adds to.
         embedding = model.matrix("token_embd.weight", spec.width, spec.vocabulary)
-        x = scaled(ops.Embed(embedding), spec.embedding_scale)
+        x = scaled(model.embed(embedding), spec.embedding_scale)
         layer_embeddings = self.layer_embeddings(x) if spec.layer_embedding else None
 
         for index in range(len(spec.layers)):
             x = self.layer(index, x, layer_embeddings)
 
         # Score every token of the vocabulary. Small models reuse the embedding for this.
-        head = model.linear("output", spec.width, spec.vocabulary) if "output.weight" in model else Linear(embedding)
+        if "output.weight" in model:
+            head = model.linear("output", spec.width, spec.vocabulary)
+        else:
+            head = model.adapted("output", Linear(embedding))
         logits = scaled(head(model.norm(spec.output_norm, x)), spec.logit_scale)
         return Program(ops.Softcap(logits, spec.logit_softcap) if spec.logit_softcap else logits)
 
@@ -126,18 +129,14 @@ class Decoder:
         """The same, in only the few experts that the router's logits choose for each token."""
         bias = block.vector("exp_probs_b.bias", spec.count) if spec.biased else None
         route, hidden = ops.Route(logits, spec.used, spec.gating, bias), spec.hidden
-        if "ffn_gate_up_exps.weight" in block:
-            both = block.experts("ffn_gate_up", x.width, 2 * hidden, spec.count)
-            gate, up = both.take(slice(hidden)), both.take(slice(hidden, None))
-        else:
-            gate, up = (block.experts(name, x.width, hidden, spec.count) for name in ("ffn_gate", "ffn_up"))
+        gate, up = block.gate_and_up_experts(x.width, hidden, spec.count)
         down = block.experts("ffn_down", hidden, x.width, spec.count)
         mixed = ops.Combine(down(self.gated(gate(x, route), up(x, route)), route), route)
         if not spec.shared:
             return mixed
         shared = self.dense(block, x, spec.shared, "_shexp")
         if spec.shared_gate:  # a route with one expert to choose from
-            logit = ops.Matmul(x, block.matrix("ffn_gate_inp_shexp.weight", x.width))
+            logit = block.adapted("ffn_gate_inp_shexp", Linear(block.matrix("ffn_gate_inp_shexp.weight", x.width)))(x)
             shared = ops.Combine(shared, ops.Route(logit, 1, "sigmoid", normalised=False))
         return ops.Add(mixed, shared)
 
@@ -151,7 +150,7 @@ class Decoder:
         """A small embedding for every layer, side by side: one part looked up, one projected from the main one."""
         spec, model, size = self.spec, self.model, self.spec.layer_embedding
         table = model.matrix("per_layer_token_embd.weight", size * len(spec.layers), spec.vocabulary)
-        looked_up = scaled(ops.Embed(table), size**0.5)
+        looked_up = scaled(model.embed(table), size**0.5)
         projected = scaled(model.project("per_layer_model_proj", x, table.columns), spec.width**-0.5)
         return scaled(ops.Add(model.norm("per_layer_proj_norm", projected, size), looked_up), 0.5**0.5)
 

@@ -1,16 +1,19 @@
 """The tensors that the decoder asks for, by GGUF's names and with their shapes. No other list of them exists."""
 
 from collections.abc import Container
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import reduce
 from itertools import accumulate, pairwise
 from math import prod
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from minillm.arch.adapters import Adapters, LowRank
 from minillm.errors import ModelError
 from minillm.files.gguf import GgufFile
-from minillm.program import Affine, ExpertMatmul, Matmul, Norm, Op, Route
+from minillm.program import Add, Affine, Embed, ExpertMatmul, Matmul, Norm, Op, Route
 from minillm.quant.formats import FAST_TYPES
 from minillm.quant.types import TensorType
 from minillm.quant.weights import Floats, Weights
@@ -68,12 +71,14 @@ class Linear:
     weights: Weights
     scale: float = 1.0
     bias: Floats | None = None
+    terms: tuple[LowRank, ...] = ()  # the adapters'
 
     def __call__(self, x: Op) -> Op:
-        return scaled(Matmul(x, self.weights), self.scale, self.bias)
+        return reduce(Add, (term(x) for term in self.terms), scaled(Matmul(x, self.weights), self.scale, self.bias))
 
     def take(self, rows: slice | NDArray[np.integer]) -> "Linear":
-        return Linear(self.weights.take(rows), self.scale, None if self.bias is None else self.bias[rows])
+        bias = None if self.bias is None else self.bias[rows]
+        return Linear(self.weights.take(rows), self.scale, bias, tuple(term.take(rows) for term in self.terms))
 
     def split(self, *widths: int) -> list["Linear"]:
         return [self.take(slice(start, stop)) for start, stop in pairwise(accumulate(widths, initial=0))]
@@ -86,13 +91,16 @@ class ExpertLinear:
     experts: tuple[Weights, ...]
     scales: Floats | None = None
     biases: Floats | None = None
+    terms: tuple[LowRank, ...] = ()
 
     def __call__(self, x: Op, route: Route) -> Op:
-        return ExpertMatmul(x, route, self.experts, self.scales, self.biases)
+        base: Op = ExpertMatmul(x, route, self.experts, self.scales, self.biases)
+        return reduce(Add, (term(x, route) for term in self.terms), base)
 
     def take(self, rows: slice) -> "ExpertLinear":
         biases = None if self.biases is None else self.biases[:, rows]
-        return ExpertLinear(tuple(each.take(rows) for each in self.experts), self.scales, biases)
+        terms = tuple(term.take(rows) for term in self.terms)
+        return ExpertLinear(tuple(each.take(rows) for each in self.experts), self.scales, biases, terms)
 
 
 @dataclass(frozen=True)
@@ -101,6 +109,7 @@ class Parameters:
 
     tensors: FileTensors | Outlines
     epsilon: float
+    adapters: Adapters = field(default_factory=Adapters)
     prefix: str = ""
 
     def __contains__(self, name: str) -> bool:
@@ -129,22 +138,45 @@ class Parameters:
         """Over each head of this size, or by default the whole row."""
         return Norm(x, self.vector(f"{name}.weight", size or x.width), self.epsilon)
 
+    def terms(self, name: str, *shape: int) -> tuple[LowRank, ...]:
+        return self.adapters.terms(f"{self.prefix}{name}.weight", shape)
+
+    def adapted(self, name: str, linear: Linear) -> Linear:
+        """An adapter may name a projection that the file holds within another tensor."""
+        return replace(linear, terms=linear.terms + self.terms(name, linear.weights.columns, linear.weights.rows))
+
+    def embed(self, table: Weights) -> Op:
+        terms = self.adapters.terms(table.name, (table.columns, table.rows), table=True)
+        return reduce(Add, (Matmul(Embed(term.a[0]), term.b[0]) for term in terms), cast(Op, Embed(table)))
+
     def linear(self, name: str, columns: int, rows: int, scalable: bool = True) -> Linear:
         weights = self.matrix(f"{name}.weight", columns, rows)
-        return Linear(
-            weights, self.multiplier(f"{name}.scale") if scalable else 1.0, self.optional(f"{name}.bias", rows)
-        )
+        scale = self.multiplier(f"{name}.scale") if scalable else 1.0
+        return self.adapted(name, Linear(weights, scale, self.optional(f"{name}.bias", rows)))
 
     def experts(self, name: str, columns: int, rows: int, count: int) -> ExpertLinear:
         """Stacked in one tensor, or in old files a tensor each."""
+        terms = self.terms(f"{name}_exps", columns, rows, count)
         if f"{name}.0.weight" in self:
-            return ExpertLinear(tuple(self.matrix(f"{name}.{i}.weight", columns, rows) for i in range(count)))
+            apart = tuple(self.matrix(f"{name}.{i}.weight", columns, rows) for i in range(count))
+            return ExpertLinear(apart, terms=terms)
         stack, bias = self.matrix(f"{name}_exps.weight", columns, rows, count), f"{name}_exps.bias"
         return ExpertLinear(
             tuple(stack.take(slice(i * rows, (i + 1) * rows)) for i in range(count)),
             self.optional(f"{name}_exps.scale", count),
             self.matrix(bias, rows, count).to_floats().copy() if bias in self else None,
+            terms,
         )
+
+    def gate_and_up_experts(self, columns: int, rows: int, count: int) -> list[ExpertLinear]:
+        """A file holds them apart, or stacked within each expert."""
+        if "ffn_gate_up_exps.weight" not in self:
+            return [self.experts(name, columns, rows, count) for name in ("ffn_gate", "ffn_up")]
+        both = self.experts("ffn_gate_up", columns, 2 * rows, count)
+        return [
+            replace(part, terms=part.terms + self.terms(name, columns, rows, count))
+            for name, part in (("ffn_gate_exps", both.take(slice(rows))), ("ffn_up_exps", both.take(slice(rows, None))))
+        ]
 
     def project(self, name: str, x: Op, rows: int) -> Op:
         return self.linear(name, x.width, rows)(x)
@@ -154,8 +186,8 @@ class Parameters:
         if f"{fused}.weight" not in self:
             held = [name for name in rows if name not in optional or f"{name}.weight" in self]
             return {name: self.linear(name, columns, rows[name]) for name in held}
-        parts = zip(rows, self.linear(fused, columns, sum(rows.values())).split(*rows.values()), strict=True)
+        parts = map(self.adapted, rows, self.linear(fused, columns, sum(rows.values())).split(*rows.values()))
         return {
             name: replace(part, bias=self.vector(f"{name}.bias", rows[name])) if f"{name}.bias" in self else part
-            for name, part in parts
+            for name, part in zip(rows, parts, strict=True)
         }

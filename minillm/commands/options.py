@@ -1,5 +1,6 @@
 """Arguments and options that several commands share."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -19,6 +20,10 @@ def _list_devices(wanted: bool) -> None:
 ModelName = Annotated[
     str, typer.Argument(metavar="MODEL", help="A GGUF file, a model folder, or a Hugging Face name: user/repo[:QUANT].")
 ]
+_LORA_HELP = (
+    "A LoRA adapter: a GGUF file, a PEFT folder or a Hugging Face name, at scale 1 by default. May be repeated."
+)
+Lora = Annotated[list[str] | None, typer.Option("--lora", metavar="FILE[:SCALE]", help=_LORA_HELP)]
 Threads = Annotated[
     int | None, typer.Option("-t", "--threads", min=1, help="CPU threads. Default: the physical cores available.")
 ]
@@ -46,3 +51,20 @@ Speculate = Annotated[
 ]
 
 REASONING = {"auto": None, "on": True, "off": False}
+
+
+def adapters(lora: list[str] | None) -> list[tuple[str, float]]:
+    return [_name_and_scale(text) for text in lora or []]
+
+
+def _name_and_scale(text: str) -> tuple[str, float]:
+    """A colon may also follow a drive's letter, or come before a quant."""
+    name, _, scale = text.rpartition(":")
+    if not name or os.path.exists(text):
+        return text, 1.0
+    try:
+        return name, float(scale)
+    except ValueError:
+        if os.path.isfile(name):
+            raise typer.BadParameter(f"the scale in {text} must be a number such as 0.5", param_hint="--lora") from None
+        return text, 1.0

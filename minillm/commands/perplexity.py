@@ -16,11 +16,13 @@ def perplexity(
     model_name: shared.ModelName,
     file: Annotated[Path, typer.Option("-f", "--file", help="The UTF-8 text to score; - for stdin.")],
     base_name: Annotated[
-        str | None, typer.Option("--base", metavar="MODEL", help="Also report the KL divergence from this model.")
+        str | None,
+        typer.Option("--base", metavar="MODEL", help="Also report the KL divergence from this model, unadapted."),
     ] = None,
     context: Annotated[int, typer.Option("-c", "--ctx-size", min=8, help="Tokens in a chunk.")] = 512,
     chunks: Annotated[int | None, typer.Option(min=1, help="Score only this many chunks.")] = None,
     output: Annotated[Literal["text", "json"], typer.Option("-o", "--output", help="The format.")] = "text",
+    lora: shared.Lora = None,
     threads: shared.Threads = None,
     cache_type: shared.CacheType = "f16",
     backend: shared.BackendName = "auto",
@@ -39,7 +41,7 @@ def perplexity(
     from minillm.runtime.runtime import Runtime
 
     text = read_text(file).removesuffix("\n")
-    model = Runtime(model_name, backend, threads, context, device, cache_type=cache_type)
+    model = Runtime(model_name, backend, threads, context, device, cache_type=cache_type, lora=shared.adapters(lora))
     base = None if base_name is None else Runtime(base_name, backend, threads, context, device)
     pieces = split_chunks(model, text, context, chunks)
     vocabularies = [each.file.gguf.metadata["tokenizer.ggml.tokens"] for each in (model, base or model)]

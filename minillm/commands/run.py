@@ -48,6 +48,7 @@ def run(
     ] = None,
     seed: Annotated[int | None, typer.Option("-s", "--seed", help="Makes the answer repeatable.")] = None,
     speculate: shared.Speculate = True,
+    lora: shared.Lora = None,
     threads: shared.Threads = None,
     context: shared.Context = None,
     cache_type: shared.CacheType = "f16",
@@ -91,9 +92,9 @@ def run(
         text = read_text(file or "-").removesuffix("\n")
     if not (text or raw or interactive):
         raise InputError("the prompt is empty; give one with -p, -f or stdin")
-    template = read_text(template_file) if template_file else None
+    template, adapters = read_text(template_file) if template_file else None, shared.adapters(lora)
 
-    with closing(Runtime(model_name, backend, threads, context, device, template, cache_type)) as runtime:
+    with closing(Runtime(model_name, backend, threads, context, device, template, cache_type, adapters)) as runtime:
         if runtime.chat_template is None and (interactive or shapes_chat):
             raise InputError("the model has no chat template; give --chat-template-file, or only a prompt to continue")
         settings, raw = runtime.defaults.updated(options), raw or runtime.chat_template is None

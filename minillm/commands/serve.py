@@ -29,6 +29,7 @@ def serve(
     template_file: shared.TemplateFile = None,
     reasoning: shared.Reasoning = "auto",
     speculate: shared.Speculate = True,
+    lora: shared.Lora = None,
     threads: shared.Threads = None,
     context: shared.Context = None,
     cache_type: shared.CacheType = "f16",
@@ -55,7 +56,7 @@ def serve(
         raise MinillmError(f"the server needs {error.name}; run: pip install pydantic starlette uvicorn") from None
     if api_key == "":
         raise InputError("the API key is empty, which would let everyone in")
-    template = read_text(template_file) if template_file else None
+    template, adapters = read_text(template_file) if template_file else None, shared.adapters(lora)
     try:  # before the load, which may be long
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, TypeError) as error:  # the second is for a name that cannot be encoded
@@ -64,7 +65,10 @@ def serve(
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # a token is a small write
     address, port = listener.getsockname()[:2]
 
-    with listener, closing(Runtime(model_name, backend, threads, context, device, template, cache_type)) as runtime:
+    with (
+        listener,
+        closing(Runtime(model_name, backend, threads, context, device, template, cache_type, adapters)) as runtime,
+    ):
         if reasoning != "auto":
             runtime.template.require(reasoning=shared.REASONING[reasoning])
         if not api_key and not ipaddress.ip_address(address).is_loopback:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 from minillm.errors import ModelError
 from minillm.files.gguf import shard_names
@@ -24,6 +25,9 @@ _NOT_MODELS = re.compile(r"mmproj|imatrix\.gguf$|(^|/)(imatrix|\.|(mtp|eagle3|df
 _MAYBE_DRAFT = re.compile(r"[-_.](mtp|(?i:eagle3|dflash|dspark))[-_.]")
 _SETTINGS_FILES = """config.json generation_config.json tokenizer_config.json special_tokens_map.json added_tokens.json
     chat_template.jinja chat_template.json tokenizer.model tokenizer.json model.safetensors.index.json"""
+_PEFT_FILES = ("adapter_config.json", "adapter_model.safetensors")
+
+Kind = Literal["model", "safetensors", "adapter"]
 
 
 def resolve(source: str | os.PathLike[str]) -> Path:
@@ -34,27 +38,38 @@ def resolve(source: str | os.PathLike[str]) -> Path:
 
 def locate(source: str | os.PathLike[str], *, safetensors: bool = False) -> tuple[Path, str, str | None]:
     """A GGUF file or a safetensors folder, the model's name, and the quant asked for. `safetensors` prefers those."""
-    text = os.fspath(source)
+    return _locate(source, "safetensors" if safetensors else "model")
+
+
+def locate_adapter(source: str | os.PathLike[str]) -> Path:
+    """A GGUF file or a PEFT folder, named as a model would be."""
+    return _locate(source, "adapter")[0]
+
+
+def _locate(source: str | os.PathLike[str], kind: Kind) -> tuple[Path, str, str | None]:
+    text, noun = os.fspath(source), "adapter" if kind == "adapter" else "model"
     if not text:
-        raise ModelError("the model's name is empty")
+        raise ModelError(f"the {noun}'s name is empty")
     stem, _, tag = text.rpartition(":")
     path = Path(os.path.expanduser(text))
-    if path.suffix == ".safetensors" and path.exists() and path.with_name("config.json").exists():
+    settings = _PEFT_FILES[0] if kind == "adapter" else "config.json"
+    if path.suffix == ".safetensors" and path.exists() and path.with_name(settings).exists():
         path = path.parent
     if path.is_dir():
-        return _in_folder(path, None, safetensors)
+        return _in_folder(path, None, kind)
     if path.exists():
         return path, path.stem, None
     if stem and os.path.isdir(folder := os.path.expanduser(stem)):
-        return _in_folder(Path(folder), _quant(tag), safetensors)
+        return _in_folder(Path(folder), _quant(tag), kind)
     link = _FILE_LINK.fullmatch(text)
     named = _HUB_NAME.fullmatch(link.expand(r"\1:\2") if link else text) if isinstance(source, str) else None
     if not named or (named["repository"].lower().endswith(".gguf") and not named["host"]):
+        folder = "PEFT" if kind == "adapter" else "model"
         raise ModelError(
-            f"{text} does not exist; give a GGUF file, a model folder, or a Hugging Face user/repo[:QUANT]"
+            f"{text} does not exist; give a GGUF file, a {folder} folder, or a Hugging Face user/repo[:QUANT]"
         )
     quant = _quant(named["quant"])
-    return _on_hub(Repository(named["repository"]), quant, safetensors), named["repository"], quant
+    return _on_hub(Repository(named["repository"]), quant, kind), named["repository"], quant
 
 
 def _quant(tag: str | None) -> str | None:
@@ -62,28 +77,33 @@ def _quant(tag: str | None) -> str | None:
     return None if not tag or tag.lower() == "latest" else tag
 
 
-def _in_folder(folder: Path, quant: str | None, safetensors: bool) -> tuple[Path, str, str | None]:
+def _in_folder(folder: Path, quant: str | None, kind: Kind) -> tuple[Path, str, str | None]:
     name = folder.resolve().name
     files = [path.name for path in folder.iterdir()]
     models = _gguf_models(files, quant)
     has_safetensors = "config.json" in files and any(file.endswith(".safetensors") for file in files)
-    if has_safetensors and (safetensors or not quant or not _matching(models, quant)):
+    if kind == "adapter":
+        if _is_peft(files, models, quant, str(folder)):
+            return folder, name, quant
+    elif has_safetensors and (kind == "safetensors" or not quant or not _matching(models, quant)):
         return folder, name, quant
+    elif _PEFT_FILES[0] in files and not models:
+        raise _adapter_as_model(str(folder))
     return folder / _choose(models, quant, str(folder)), name, quant
 
 
-def _on_hub(repository: Repository, quant: str | None, safetensors: bool) -> Path:
+def _on_hub(repository: Repository, quant: str | None, kind: Kind) -> Path:
     wanted, current = quant or repository.default_file or DEFAULT_QUANTS[0], repository.current_snapshots()
     for snapshot in current:
-        if cached := _in_snapshot(snapshot, wanted, quant, safetensors):
+        if cached := _in_snapshot(snapshot, wanted, quant, kind):
             return cached
     try:
         sizes = repository.list_files()
     except UnreachableError:
         # Another quant than the default, or an older revision, will do only when the hub cannot be asked.
         for snapshot in dict.fromkeys([*current, *repository.snapshots()]):
-            cached = _in_snapshot(snapshot, wanted, quant, safetensors)
-            if not (cached or quant or safetensors):
+            cached = _in_snapshot(snapshot, wanted, quant, kind)
+            if not (cached or quant or kind == "safetensors"):
                 with suppress(ModelError):
                     cached = snapshot / _choose(_whole_models(snapshot, None), None, repository.name)
             if cached:
@@ -92,10 +112,15 @@ def _on_hub(repository: Repository, quant: str | None, safetensors: bool) -> Pat
         raise
     models = _gguf_models(sizes, quant)
     has_safetensors = "model.safetensors" in sizes or "model.safetensors.index.json" in sizes
-    if safetensors and not has_safetensors:
+    if kind == "adapter":
+        if _is_peft(sizes, models, quant, repository.name):
+            return _download_peft(repository, sizes)
+    elif _PEFT_FILES[0] in sizes and not (models or has_safetensors):
+        raise _adapter_as_model(repository.name)
+    elif kind == "safetensors" and not has_safetensors:
         raise ModelError(f"{repository.name} has no safetensors weights to convert; a GGUF repository runs as it is")
-    if has_safetensors and (
-        safetensors or not models or (quant and not _matching(models, quant) and _convertible(quant))
+    elif has_safetensors and (
+        kind == "safetensors" or not models or (quant and not _matching(models, quant) and _convertible(quant))
     ):
         converted_type(quant, repository.name)
         return _download_safetensors(repository, sizes)
@@ -106,13 +131,15 @@ def _on_hub(repository: Repository, quant: str | None, safetensors: bool) -> Pat
     return snapshot / chosen
 
 
-def _in_snapshot(snapshot: Path, wanted_gguf: str, quant: str | None, safetensors: bool) -> Path | None:
-    if not safetensors and len(matches := _matching(_whole_models(snapshot, wanted_gguf), wanted_gguf)) == 1:
+def _in_snapshot(snapshot: Path, wanted_gguf: str, quant: str | None, kind: Kind) -> Path | None:
+    if kind == "adapter" and not quant and all((snapshot / name).exists() for name in _PEFT_FILES):
+        return snapshot
+    if kind != "safetensors" and len(matches := _matching(_whole_models(snapshot, wanted_gguf), wanted_gguf)) == 1:
         return snapshot / matches[0]
     # Weights are downloaded last, so with them the folder is complete.
     has_tokenizer = any((snapshot / name).exists() for name in ("tokenizer.json", "tokenizer.model"))
     whole = has_tokenizer and all(path.exists() for path in [snapshot / "config.json", *weight_files(snapshot)])
-    return snapshot if whole and (not quant or _convertible(quant)) else None
+    return snapshot if whole and kind != "adapter" and (not quant or _convertible(quant)) else None
 
 
 def _download_safetensors(repository: Repository, sizes: dict[str, int]) -> Path:
@@ -121,6 +148,25 @@ def _download_safetensors(repository: Repository, sizes: dict[str, int]) -> Path
     check_config(read_json(repository.download(["config.json"], sizes) / "config.json"), repository.name)
     snapshot = repository.download([name for name in _SETTINGS_FILES.split() if name in sizes], sizes)
     return repository.download([path.name for path in weight_files(snapshot)], sizes)
+
+
+def _is_peft(files: Collection[str], ggufs: list[str], quant: str | None, source: str) -> bool:
+    """PEFT's files come first, since the GGUF files beside them are often whole merged models."""
+    if not ggufs and _PEFT_FILES[0] not in files:
+        raise ModelError(f"{source} holds neither a GGUF adapter nor PEFT's {_PEFT_FILES[0]}")
+    return _PEFT_FILES[0] in files and not (quant and ggufs)
+
+
+def _download_peft(repository: Repository, sizes: dict[str, int]) -> Path:
+    from minillm.hub.peft import check_adapter_config
+
+    config, weights = _PEFT_FILES
+    check_adapter_config(read_json(repository.download([config], sizes) / config), repository.name)
+    return repository.download([weights], sizes)
+
+
+def _adapter_as_model(source: str) -> ModelError:
+    return ModelError(f"{source} is a LoRA adapter; run its base model, and give this with --lora")
 
 
 def _convertible(quant: str) -> bool:

@@ -1,16 +1,20 @@
 """A loaded model. The Python interface, the commands and the server all start their requests here."""
 
+import math
 import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
+from minillm.arch.adapters import Adapter
 from minillm.backends import bind
 from minillm.errors import ContextError, InputError
-from minillm.files.gguf import read_gguf
-from minillm.hub.sources import resolve
+from minillm.files.gguf import GgufFile, read_gguf
+from minillm.hub import conversions
+from minillm.hub.sources import locate_adapter, resolve
 from minillm.program import CacheType
 from minillm.runtime.model_file import ModelFile
 from minillm.runtime.request import Request
@@ -37,6 +41,7 @@ class Runtime:
         device: Count,
         template: str | None = None,
         cache_type: CacheType = "f16",
+        lora: Sequence[tuple[Source, float]] = (),
     ) -> None:
         for name, value, least in (("threads", threads, 1), ("context", context, 0), ("device", device, 0)):
             if value is not None and not (isinstance(value, int) and least <= value < 2**31):
@@ -45,7 +50,10 @@ class Runtime:
             raise InputError("the chat template is empty")
         if cache_type not in get_args(CacheType):
             raise InputError(f"cache_type must be {' or '.join(get_args(CacheType))}, not {cache_type!r}")
-        self.file = file = ModelFile(read_gguf(resolve(source)), context, template, cache_type)
+        located = [(locate_adapter(name), os.fspath(name), scale) for name, scale in lora]  # before a long download
+        gguf = read_gguf(resolve(source))
+        adapters = [_read_adapter(gguf, *each) for each in located]
+        self.file = file = ModelFile(gguf, context, template, cache_type, adapters)
         if file.problems:
             raise file.problems[0]
         if file.context > (trained := file.spec.context):
@@ -126,3 +134,11 @@ class Runtime:
                 f"{self.context}; shorten it, or raise the context (-c)"
             )
         return room
+
+
+def _read_adapter(model: GgufFile, path: Path, name: str, scale: float) -> Adapter:
+    if not math.isfinite(scale):
+        raise InputError(f"the scale of the adapter {name} must be a finite number, not {scale}")
+    if path.is_dir():
+        path = conversions.converted_adapter(path, model.metadata, name)
+    return Adapter(read_gguf(path), name, scale)

@@ -18,7 +18,7 @@ from huggingface_hub import constants
 
 from minillm.errors import ModelError
 from minillm.files.gguf import read_gguf
-from minillm.hub.sources import locate, resolve
+from minillm.hub.sources import locate, locate_adapter, resolve
 from tests.files.samples import checkpoint, checkpoint_weights
 
 COMMIT = "a" * 40
@@ -292,6 +292,32 @@ def test_a_dropped_download_leaves_no_model_behind(hub, monkeypatch):
         resolve("user/repo")
     hub.dropping = False
     assert resolve("user/repo").read_text() == "m-Q4_K_M.gguf"
+
+
+def test_a_peft_adapter_is_fetched_alone_and_only_once(hub):
+    hub.offer("adapter_model.safetensors", "merged-Q4_K_M.gguf", "optimizer.pt")
+    hub.files["adapter_config.json"] = json.dumps({"peft_type": "LORA", "r": 4, "lora_alpha": 8}).encode()
+    folder = locate_adapter("user/repo")
+    assert (
+        hub.fetched == {path.name for path in folder.iterdir()} == {"adapter_config.json", "adapter_model.safetensors"}
+    )
+    hub.requests.clear()
+    assert locate_adapter("user/repo:latest") == locate_adapter(folder / "adapter_model.safetensors") == folder
+    assert not hub.requests
+    del hub.files["merged-Q4_K_M.gguf"]
+    for name in ("user/repo", folder):
+        with pytest.raises(ModelError, match="is a LoRA adapter; run its base model"):
+            resolve(name)
+
+
+def test_a_gguf_adapter_is_chosen_as_a_model_is_and_a_model_is_no_adapter(hub, tmp_path):
+    hub.offer_folder(checkpoint(tmp_path / "source"))
+    for name in ("user/repo", tmp_path / "source"):
+        with pytest.raises(ModelError, match="neither a GGUF adapter nor"):
+            locate_adapter(name)
+    assert not hub.fetched
+    hub.offer("lora-f16.gguf", "lora-q8_0.gguf")
+    assert [locate_adapter(name).name for name in ("user/repo", "user/repo:F16")] == ["lora-q8_0.gguf", "lora-f16.gguf"]
 
 
 def test_two_first_runs_at_once(hub, tmp_path):
