@@ -29,7 +29,7 @@ LAYERS = {
     "backends": ["base", "reference", "harness", "cpu vulkan", "__init__"],
     "backends.cpu": [
         "__init__ memory codegen",
-        "native work state",
+        "native quantise work state",
         "schedule step",
         "matrices",
         "plan",

@@ -13,14 +13,14 @@ def convert(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="A safetensors folder, or a Hugging Face user/repo.")],
     output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The GGUF file to write.")],
     type_name: Annotated[
-        Literal["q8_0", "q4_0", "q4_1", "f16"] | None,
+        Literal["q8_0", "q4_0", "q4_1", "f16", "q4_k_m", "q5_k_m", "q6_k"] | None,
         typer.Option("--type", case_sensitive=False, help="The weights' type. Default: q8_0."),
     ] = None,
 ) -> None:
-    """Convert a llama-family safetensors model to GGUF.
+    """Convert a safetensors model to GGUF.
 
     \b
-    minillm convert HuggingFaceTB/SmolLM2-135M-Instruct -o smol.gguf --type q4_0
+    minillm convert HuggingFaceTB/SmolLM2-135M-Instruct -o smol.gguf --type q4_k_m
     """
     from minillm.hub import convert as conversion
     from minillm.hub.conversions import converted_type

@@ -13,6 +13,8 @@ from minillm.quant.formats import FLOAT_TYPES
 from minillm.quant.mapping import MappedFile
 from minillm.quant.types import TYPES
 
+_TYPES = {name: TYPES[name] for name in FLOAT_TYPES} | {"U8": TYPES["I8"]}  # bytes hold MXFP4's blocks
+
 
 def read_json(path: Path) -> dict[str, Any]:
     """An absent file is an empty object, as most of a folder's files are optional."""
@@ -37,10 +39,10 @@ def weight_files(folder: Path) -> list[Path]:
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
     """The weights of every shard, by their Hugging Face names."""
-    return {tensor.name: tensor for path in weight_files(folder) for tensor in _read_safetensors(path)}
+    return {tensor.name: tensor for path in weight_files(folder) for tensor in read_safetensors(path)}
 
 
-def _read_safetensors(path: Path) -> list[Tensor]:
+def read_safetensors(path: Path) -> list[Tensor]:
     # The safetensors package cannot give BF16 to NumPy, and nearly every model is BF16.
     if not path.is_file():
         raise ModelError(f"{path} is missing; minillm converts safetensors weights only, and needs every shard")
@@ -55,10 +57,10 @@ def _read_safetensors(path: Path) -> list[Tensor]:
         for name, entry in json.loads(mapping[8:data_start]).items():
             if name == "__metadata__":
                 continue
-            if entry["dtype"] not in FLOAT_TYPES:
+            if entry["dtype"] not in _TYPES:
                 raise ModelError(f"{path} holds {entry['dtype']!r} weights; minillm converts F32, F16 and BF16 only")
             start, stop, *shape = np.array(entry["data_offsets"] + entry["shape"][::-1], np.uint64).tolist()
-            kind = TYPES[entry["dtype"]]
+            kind = _TYPES[entry["dtype"]]
             if stop - start != kind.row_bytes(math.prod(shape)):
                 raise ValueError(name)
             tensors.append(Tensor(name, kind, tuple(shape) or (1,), data_start + start, mapping))

@@ -5,13 +5,15 @@ import os
 import shutil
 import warnings
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from minillm.errors import ModelError
+from minillm.files.metadata import Metadata
 from minillm.storage import cache_folder
 
-CONVERTED_TYPES = ("Q8_0", "Q4_0", "Q4_1", "F16")  # the first is the default
+CONVERTED_TYPES = ("Q8_0", "Q4_0", "Q4_1", "F16", "Q4_K_M", "Q5_K_M", "Q6_K")  # the first is the default
 _REVISION = 1  # raised when a change to conversion makes old results wrong
 _SOURCE_SUFFIXES = (".json", ".safetensors", ".model", ".jinja")
 
@@ -19,8 +21,32 @@ _SOURCE_SUFFIXES = (".json", ".safetensors", ".model", ".jinja")
 def converted(folder: Path, type_name: str | None, name: str) -> Path:
     """A safetensors folder as a GGUF file."""
     type_name = converted_type(type_name, name)
+
+    def write(path: Path) -> None:
+        from minillm.hub.convert import convert
+
+        convert(folder, path, type_name, name)
+
+    return _cached(folder, name, type_name, write)
+
+
+def converted_adapter(folder: Path, base: Metadata, name: str) -> Path:
+    """A PEFT folder as a GGUF adapter, for the model that has this metadata."""
+
+    def write(path: Path) -> None:
+        from minillm.hub.peft import convert_adapter
+
+        convert_adapter(folder, path, base, name)
+
+    # The order of its rows depends on the base's heads.
+    architecture = base.text("general.architecture")
+    shape = sorted((key, str(value)) for key, value in base.items() if key.startswith(f"{architecture}."))
+    return _cached(folder, name, f"lora-{zlib.crc32(ascii(shape).encode()):08x}", write)
+
+
+def _cached(folder: Path, name: str, variant: str, write: Callable[[Path], None]) -> Path:
     place = zlib.crc32(os.fsencode(folder.resolve()))
-    path = cache_folder() / "models" / f"{name.rpartition('/')[2]}-{place:08x}-{type_name}.gguf"
+    path = cache_folder() / "models" / f"{name.rpartition('/')[2]}-{place:08x}-{variant}.gguf"
     sources = sorted(source for source in folder.iterdir() if source.suffix in _SOURCE_SUFFIXES)
     source_stamp, stamp_path = _stamp(sources), path.with_suffix(".stamp")
     with suppress(OSError):
@@ -28,8 +54,6 @@ def converted(folder: Path, type_name: str | None, name: str) -> Path:
             return path
 
     import tempfile
-
-    from minillm.hub.convert import convert
 
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -40,7 +64,7 @@ def converted(folder: Path, type_name: str | None, name: str) -> Path:
         )
         path = Path(tempfile.mkdtemp(prefix="minillm-")) / path.name
         atexit.register(shutil.rmtree, path.parent, ignore_errors=True)
-    convert(folder, path, type_name, name)
+    write(path)
     path.with_suffix(".stamp").write_bytes(source_stamp + _stamp([path]))
     return path
 

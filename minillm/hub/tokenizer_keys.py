@@ -11,21 +11,27 @@ from gguf import TokenType
 from minillm.errors import ModelError
 from minillm.files.gguf import identify
 from minillm.hub.checkpoint import read_json
+from minillm.text.files import read_text
 
-_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+_CONTRACTION, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
+_WORDS = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED_WORDS = rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|"
+_CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|"
 _SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 # GGUF has only a name for the way text is cut into words. These are the steps in tokenizer.json that each stands for.
 _PRE_TOKENIZERS = {
     ("ByteLevel",): "gpt-2",
     ("Digits", "ByteLevel"): "smollm",
-    (_CONTRACTIONS + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES,): "llama-bpe",
-    (_CONTRACTIONS + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES,): "qwen2",
+    (_WORDS + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES,): "llama-bpe",
+    (_WORDS + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES,): "qwen2",
     (_CASED_WORDS + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES,): "tekken",
+    (_CASED_WORDS.replace("|", f"{_CONTRACTION}?|") + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES,): "gpt-4o",
+    (rf"{_CONTRACTION}|{_LEAD}" + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*" + _SPACES,): "qwen35",
 }
 _SPECIAL_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _NEVER_MERGED = -1e9
+# Gemma 4 marks these as special, but they part its reasoning and tool calls from the answer, so they must be shown.
+_GEMMA4_MARKERS = '<|channel> <channel|> <|tool_call> <tool_call|> <|tool_response> <tool_response|> <|"|>'
 
 
 class _Token(NamedTuple):
@@ -34,12 +40,17 @@ class _Token(NamedTuple):
     score: float = 0.0
 
 
-def tokenizer_keys(folder: Path, size: int, config: dict[str, Any]) -> dict[str, Any]:
-    """The keys for a model with `size` rows of embeddings."""
+def tokenizer_keys(folder: Path, size: int, config: dict[str, Any], scheme: str = "") -> dict[str, Any]:
+    """The keys for a model with `size` rows of embeddings. `scheme` is its recipe's `tokenizer`."""
     description = read_json(folder / "tokenizer.json")
     settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-    tokens, keys = _base_vocabulary(folder, description)
+    tokens, keys = _base_vocabulary(folder, description, scheme)
     tokens |= _added_tokens(folder, description, settings, tokens)
+    if keys["model"] == "gemma4":
+        shown, settings["add_bos_token"] = _GEMMA4_MARKERS.split(), True  # it needs one, whatever its files say
+        tokens |= {
+            at: _Token(token.text, TokenType.USER_DEFINED) for at, token in tokens.items() if token.text in shown
+        }
     # Ids past the embeddings cannot be run, and rows past the vocabulary are padding.
     rows = [tokens.get(index) or _Token(f"[PAD{index}]", TokenType.UNUSED, _NEVER_MERGED) for index in range(size)]
     keys["tokens"] = [token.text for token in rows]
@@ -55,10 +66,12 @@ def tokenizer_keys(folder: Path, size: int, config: dict[str, Any]) -> dict[str,
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _chat_template(folder, settings)
 
 
-def _base_vocabulary(folder: Path, description: dict[str, Any]) -> tuple[dict[int, _Token], dict[str, Any]]:
+def _base_vocabulary(
+    folder: Path, description: dict[str, Any], scheme: str
+) -> tuple[dict[int, _Token], dict[str, Any]]:
     steps = _steps(description.get("pre_tokenizer"), "pretokenizers")
     byte_level = any(step["type"] == "ByteLevel" for step in steps)
-    if not byte_level and (folder / "tokenizer.model").exists():
+    if not byte_level and not (scheme and description) and (folder / "tokenizer.model").exists():
         return _sentencepiece(folder / "tokenizer.model")
     if not description:
         raise ModelError(f"{folder} has neither tokenizer.json nor tokenizer.model")
@@ -82,6 +95,8 @@ def _base_vocabulary(folder: Path, description: dict[str, Any]) -> tuple[dict[in
         index: _Token(text, types.get(text, TokenType.NORMAL), scores.get(text, _NEVER_MERGED))
         for text, index in model["vocab"].items()
     }
+    if scheme == "gemma4":
+        return tokens, {"model": scheme, "merges": [" ".join(pair) for pair in merges], "add_space_prefix": False}
     steps += _steps(description.get("normalizer"), "normalizers")
     prefixed = any(
         step["type"] == "Prepend" or (step["type"] == "Metaspace" and step.get("prepend_scheme") != "never")
@@ -194,7 +209,8 @@ def _starts_with_token(post_processor: dict[str, Any] | None) -> bool:
 
 def _chat_template(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
     path = folder / "chat_template.jinja"
-    template = path.read_text("utf-8-sig") if path.exists() else settings.get("chat_template")
+    stated = settings.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
+    template = read_text(path) if path.exists() else stated
     named = template if isinstance(template, list) else [{"name": "default", "template": template}]
     return {
         f"tokenizer.chat_template.{entry['name']}".removesuffix(".default"): entry["template"]

@@ -1,8 +1,11 @@
-"""One file a family, named as GGUF names its architecture, with _ for -. Its `read` makes a ModelSpec of the keys."""
+"""One file a family, named as GGUF names its architecture, with _ for -.
+
+Its `read` makes a ModelSpec of a file's keys, and its `RECIPE` says how its safetensors checkpoints convert.
+"""
 
 from importlib import import_module
 from pkgutil import iter_modules
 
-FAMILIES = {
-    found.name.replace("_", "-"): import_module(f"{__name__}.{found.name}").read for found in iter_modules(__path__)
-}
+_MODULES = {found.name.replace("_", "-"): import_module(f"{__name__}.{found.name}") for found in iter_modules(__path__)}
+FAMILIES = {name: module.read for name, module in _MODULES.items()}
+RECIPES = {name: module.RECIPE for name, module in _MODULES.items()}

@@ -1,8 +1,10 @@
 """Gemma 2: every other layer has a sliding window, and scores and logits are softly capped."""
 
 from dataclasses import replace
+from typing import Any
 
 from minillm.arch.keys import Keys
+from minillm.arch.recipe import Config, Recipe, windowed_keys
 from minillm.arch.spec import AttentionSpec, ModelSpec
 
 _LAYERS_OF_27B = 46
@@ -33,3 +35,22 @@ def model(keys: Keys, mixers: list[AttentionSpec], softcap: float) -> ModelSpec:
         embedding_scale=keys.width**0.5,
         logit_softcap=keys.number("final_logit_softcapping", softcap),
     )
+
+
+def _keys(config: Config) -> dict[str, Any]:
+    softcaps = ("attn_logit_softcapping", "final_logit_softcapping")
+    return windowed_keys(config) | {key: config.number(key, 0.0) for key in softcaps}
+
+
+RECIPE = Recipe(
+    ("gemma2",),
+    _keys,
+    defaults={"head_dim": 256, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+    requires={"hidden_activation": "gelu_pytorch_tanh"},
+    layer_names={
+        "post_attention_norm": "post_attention_layernorm",
+        "ffn_norm": "pre_feedforward_layernorm",
+        "post_ffw_norm": "post_feedforward_layernorm",
+    },
+    values={r"norm\.weight": lambda gain: gain + 1},
+)

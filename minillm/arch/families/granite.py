@@ -1,8 +1,10 @@
 """Granite: Llama with multipliers on the embedding, the scores, each branch and the logits."""
 
 from dataclasses import replace
+from typing import Any
 
 from minillm.arch.keys import TINY, Keys
+from minillm.arch.recipe import Config, Recipe, Source, decoder_keys, neighbouring_pairs
 from minillm.arch.spec import ModelSpec
 
 
@@ -16,3 +18,31 @@ def read(keys: Keys) -> ModelSpec:
         residual_scale=keys.number("residual_scale", 0.0) or 1.0,
         logit_scale=1 / keys.number("logit_scale", least=TINY),
     )
+
+
+def _keys(config: Config) -> dict[str, Any]:
+    # Granite 4 is a hybrid by its type, and converts only when no layer is Mamba's.
+    hybrid = config["model_type"] == "granitemoehybrid"
+    keys = decoder_keys(config) | {
+        "attention.scale": config.number("attention_multiplier", 1.0),
+        "embedding_scale": config.number("embedding_multiplier", 1.0),
+        "residual_scale": config.number("residual_multiplier", 1.0),
+        "logit_scale": config.number("logits_scaling", 1.0),
+        "rope.scaling.finetuned": not hybrid or config.get("position_embedding_type") == "rope",
+    }
+    if shared := config.integer("shared_intermediate_size", 0):
+        keys["expert_shared_feed_forward_length" if "expert_count" in keys else "feed_forward_length"] = shared
+    return keys
+
+
+RECIPE = Recipe(
+    ("granite", "granitemoehybrid"),
+    _keys,
+    requires={"num_local_experts": 0},
+    layer_names={
+        "ffn_gate": ["mlp.gate_proj", Source("shared_mlp.input_linear", 0)],
+        "ffn_up": ["mlp.up_proj", Source("shared_mlp.input_linear", 1)],
+        "ffn_down": ["mlp.down_proj", "shared_mlp.output_linear"],
+    },
+    orders=neighbouring_pairs,
+)

@@ -1,6 +1,11 @@
 """LFM2 and LFM2.5: a gated short convolution in the layers that have no key heads."""
 
+from typing import Any
+
+import numpy as np
+
 from minillm.arch.keys import MAX_TAPS, Keys
+from minillm.arch.recipe import Config, Recipe, decoder_keys, gated_names
 from minillm.arch.spec import ConvSpec, Mixer, ModelSpec
 
 
@@ -14,3 +19,35 @@ def read(keys: Keys) -> ModelSpec:
         for layer in keys.layers
     ]
     return keys.model(mixers, output_norm="token_embd_norm")
+
+
+def checkpoint_keys(config: Config) -> dict[str, Any]:
+    keys, hidden = decoder_keys(config), config.integer("block_ff_dim", 0) or config.integer("intermediate_size")
+    if config.flag("block_auto_adjust_ff_dim", False):
+        hidden = int(config.number("block_ffn_dim_multiplier", 1.0) * (2 * hidden // 3))
+        hidden += -hidden % config.integer("block_multiple_of", 256)
+    listed = config.get("full_attn_idxs") or config.layers
+    attends = config.are("full_attention") if config.get("layer_types") else np.isin(config.layers, listed)
+    return keys | {
+        "feed_forward_length": hidden,
+        "attention.head_count_kv": attends * keys["attention.head_count_kv"],
+        "attention.layer_norm_rms_epsilon": config.number("norm_eps", 1e-5),
+        "shortconv.l_cache": config.integer("conv_L_cache", 3),
+    }
+
+
+RECIPE = Recipe(
+    ("lfm2",),
+    checkpoint_keys,
+    defaults={"rope_theta": 1e6, "block_auto_adjust_ff_dim": True},
+    requires={"conv_bias": False},
+    model_names={"token_embd_norm": "model.embedding_norm"},
+    layer_names={
+        "attn_norm": "operator_norm",
+        "attn_output": "self_attn.out_proj",
+        **{f"attn_{part}_norm": f"self_attn.{part}_layernorm" for part in "qk"},
+        **{f"shortconv.{part}": f"conv.{part}" for part in ("in_proj", "conv", "out_proj")},
+        "ffn_norm": "ffn_norm",
+        **gated_names("", "feed_forward", "w1 w3 w2"),
+    },
+)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from minillm.arch.keys import Keys
+from minillm.arch.recipe import Recipe, neighbouring_pairs
 from minillm.arch.spec import ModelSpec
 
 
@@ -10,3 +11,6 @@ def read(keys: Keys) -> ModelSpec:
     mixers = [keys.attention(layer, neox=False) for layer in keys.layers]
     mixers[3::4] = [replace(attention, rope=None) for attention in mixers[3::4]]
     return keys.model(mixers)
+
+
+RECIPE = Recipe(("smollm3",), orders=neighbouring_pairs)

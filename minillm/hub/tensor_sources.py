@@ -1,0 +1,163 @@
+"""Finds each of GGUF's tensors in a checkpoint, by a family's recipe, and reads it a few rows at a time."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minillm.arch.recipe import LAYER_NAMES, MODEL_NAMES, Order, Recipe, Source
+from minillm.arch.spec import ModelSpec
+from minillm.errors import ModelError
+from minillm.files.gguf import Tensor
+from minillm.quant.types import TYPES
+from minillm.quant.weights import Floats, Weights
+
+# Other modalities, layers that draft further tokens, and RoPE's frequencies, which old checkpoints store.
+_NOT_CONVERTED = re.compile(
+    r"(model\.)?(vision_|visual\.|audio_|embed_(vision|audio)\.|multi_modal_projector\.|mtp\.)|.*rotary_emb\.inv_freq$"
+)
+_ENDINGS = {"weight": (".weight", "", "_blocks"), "bias": (".bias", "_bias"), "": ("",)}  # by GGUF's
+_ELEMENTS = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
+
+
+def text_name(name: str, recipe: Recipe) -> str | None:
+    """A tensor's name as the text model alone would have it, if it is the text model's."""
+    return None if _NOT_CONVERTED.match(name) else re.sub(recipe.wrapper, "", name)
+
+
+class Naming:
+    """From GGUF's names to a checkpoint's."""
+
+    def __init__(self, recipe: Recipe, spec: ModelSpec) -> None:
+        self._recipe, self._spec = recipe, spec
+        self._names = {False: {**MODEL_NAMES, **recipe.model_names}, True: {**LAYER_NAMES, **recipe.layer_names}}
+
+    def modules(self) -> list[str]:
+        layers = range(len(self._spec.layers))
+        return [*self._names[False], *(f"blk.{layer}.{name}" for layer in layers for name in self._names[True])]
+
+    def sources(self, module: str) -> list[Source]:
+        layer, own = _in_layer(module)
+        prefix = "" if layer is None else self._recipe.layer_prefix.format(layer)
+        listed = self._names[layer is not None].get(own, [])
+        sources = [Source(x) if isinstance(x, str) else x for x in (listed if isinstance(listed, list) else [listed])]
+        return [source._replace(name=prefix + source.name) for source in sources]
+
+    def order(self, module: str) -> Order:
+        layer, own = _in_layer(module)
+        if layer is None or not self._recipe.orders:
+            return None, None
+        return self._recipe.orders(self._spec.layers[layer].mixer).get(own, (None, None))
+
+
+def _in_layer(name: str) -> tuple[int | None, str]:
+    found = re.fullmatch(r"blk\.(\d+)\.(.*)", name)
+    return (int(found[1]), found[2]) if found else (None, name)
+
+
+def half(rows: NDArray[Any], source: Source, axis: int) -> NDArray[Any]:
+    """The source's share of this axis, as a view."""
+    if source.half is None:
+        return rows
+    count = rows.shape[axis] // 2
+    own = slice(source.half, None, 2) if source.alternating else slice(source.half * count, (source.half + 1) * count)
+    return rows[(*[slice(None)] * (axis % rows.ndim), own)]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A view of a checkpoint's rows: a whole tensor's, or one expert's."""
+
+    tensor: Tensor
+    elements: NDArray[Any]  # (rows, columns), or for MXFP4 (rows, blocks, bytes)
+    exponents: NDArray[np.uint8] | None  # MXFP4's, (rows, blocks, 1)
+    order: Order
+    change: Callable[[Any], Any] | None
+
+    def floats(self, rows: slice) -> Floats:
+        row_order, column_order = self.order
+        values = self.elements[rows if row_order is None else row_order[rows]]
+        values = values if column_order is None else values[:, column_order]
+        if values.dtype == np.uint16:
+            values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        values = np.ascontiguousarray(values, np.float32)
+        with np.errstate(over="ignore"):
+            return self.change(values).astype(np.float32) if self.change else values
+
+    def blocks(self, rows: slice) -> Weights:
+        """A checkpoint's byte holds two neighbouring codes, and GGUF's holds codes 16 apart."""
+        assert self.exponents is not None
+        first, second = np.split(self.elements[rows], 2, axis=-1)
+        codes = np.stack([first & 15 | second << 4, first >> 4 | second & 0xF0], -1).reshape(*first.shape[:2], 16)
+        data = np.concatenate([self.exponents[rows], codes], -1).reshape(len(codes), -1)
+        return Weights(self.tensor.name, TYPES["MXFP4"], 32 * codes.shape[1], data)
+
+
+class TensorSources:
+    """A checkpoint's text model, under GGUF's names."""
+
+    def __init__(self, tensors: dict[str, Tensor], recipe: Recipe, spec: ModelSpec) -> None:
+        self.tensors = {own: tensor for name, tensor in tensors.items() if (own := text_name(name, recipe))}
+        self.taken: set[str] = set()
+        self._recipe, self._naming = recipe, Naming(recipe, spec)
+
+    def __contains__(self, name: object) -> bool:
+        return any(source.name.format(0) in self.tensors for source in self._candidates(str(name)))
+
+    def leave_out(self, tensor: Tensor) -> None:
+        self.tensors = {name: each for name, each in self.tensors.items() if each is not tensor}
+
+    def _candidates(self, name: str) -> Iterator[Source]:
+        module, _, part = name.rpartition(".")
+        for key, endings in [(name, _ENDINGS[""]), (module, _ENDINGS.get(part, ()))]:
+            for source in self._naming.sources(key):
+                yield from (source._replace(name=source.name + ending) for ending in endings)
+
+    def take(self, name: str, shape: tuple[int, ...]) -> list[Matrix]:
+        """The matrices whose rows make up a tensor with this shape, which is in GGUF's order."""
+        candidates = list(self._candidates(name))
+        source = next((each for each in candidates if each.name.format(0) in self.tensors), candidates[0])
+        columns, rows, count = (*shape, 1, 1)[:3]
+        apart = "{}" in source.name
+        change = next((each for pattern, each in self._recipe.values.items() if re.search(pattern, name)), None)
+        order = self._naming.order(name.removesuffix(".weight").removesuffix(".bias"))
+        order = (None, order[0]) if len(shape) == 1 else order  # a vector has a value for each row of its module
+        matrices = []
+        for own in map(source.name.format, range(count if apart else 1)):
+            stack = self._stack(own, source, (1 if apart else count, rows, columns), is_bias=name.endswith(".bias"))
+            matrices += [Matrix(self.tensors[own], each, exponents, order, change) for each, exponents in stack]
+        return matrices
+
+    def _stack(self, name: str, source: Source, shape: tuple[int, int, int], is_bias: bool) -> Iterator[Any]:
+        """Each expert's elements and exponents. `shape` is (experts, rows, columns) of the result."""
+        count, rows, columns = shape
+        halves = 1 if source.half is None else 2
+        if is_bias:
+            elements = half(self._array(name, (count, rows, halves * columns)), source, 2)
+        elif name.endswith("_blocks"):
+            if columns % 32:
+                raise ModelError(f"{name!r} is in blocks of 32, and config.json implies rows of {columns}")
+            blocks = (count, halves * rows, columns // 32)
+            elements = half(self._array(name, (*blocks, 16), packed=True), source, 1)
+            exponents = self._array(name.replace("_blocks", "_scales"), (*blocks, 1), packed=True)
+            return zip(elements, half(exponents, source, 1), strict=True)
+        elif source.transposed:
+            elements = half(self._array(name, (count, columns, halves * rows)).swapaxes(1, 2), source, 1)
+        else:
+            elements = half(self._array(name, (count, halves * rows, columns)), source, 1)
+        return ((matrix, None) for matrix in elements)
+
+    def _array(self, name: str, shape: tuple[int, ...], packed: bool = False) -> NDArray[Any]:
+        if not (tensor := self.tensors.get(name)):
+            raise ModelError(f"the model lacks the tensor {name!r}")
+        stated, implied = (tuple(size for size in each if size != 1) for each in (tensor.shape[::-1], shape))
+        if stated != implied:
+            raise ModelError(f"{tensor.name!r} has shape {stated}, and config.json implies {implied}")
+        if (tensor.type.name in _ELEMENTS) == packed:
+            raise ModelError(f"{tensor.name!r} should hold {'bytes' if packed else 'F32, F16 or BF16 weights'}")
+        self.taken.add(name)
+        elements = tensor.weights().data.view(_ELEMENTS.get(tensor.type.name, np.uint8))
+        return elements.reshape(shape)
