@@ -55,13 +55,20 @@ def _scaled_adapters(lora: Any) -> list[tuple[Source, float]]:
     match lora:
         case None:
             return []
-        case str() | os.PathLike():
-            return [(lora, 1.0)]
-        case (str() | os.PathLike() as source, Real() as scale):
-            return [(source, float(scale))]
+        case [_, Real()]:
+            return [_scaled_adapter(lora)]
         case [*each]:
-            return [pair for item in each for pair in _scaled_adapters(item)]
-    raise InputError(f'lora must be a list such as ["a.gguf", ("b.gguf", 0.5)]; it cannot hold {lora!r}')
+            return [*map(_scaled_adapter, each)]
+    return [_scaled_adapter(lora)]
+
+
+def _scaled_adapter(item: Any) -> tuple[Source, float]:
+    match item:
+        case str() | os.PathLike():
+            return item, 1.0
+        case (str() | os.PathLike() as source, Real() as scale):
+            return source, float(scale)
+    raise InputError(f'lora must be a list such as ["a.gguf", ("b.gguf", 0.5)]; it cannot hold {item!r}')
 
 
 def _portable(source: Source) -> str:

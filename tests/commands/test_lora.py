@@ -35,7 +35,7 @@ def test_python_takes_adapters_alone_or_with_scales(case):
     assert np.array_equal(logits(model, lora=[str(first), second]), expected)
     assert np.array_equal(logits(model, lora=first), logits(model, lora=(first, 1)))
     assert np.array_equal(logits(model, lora=[]), logits(model))
-    for wrong in (3, [(first, None)], [(first, float("nan"))], {first: 1}):
+    for wrong in (3, [(first, "1")], [None], [(first, float("nan"))], {first: 1}):
         with pytest.raises(minillm.InputError, match=r"lora must be|finite"):
             minillm.load(model, lora=wrong)
 
