@@ -21,7 +21,8 @@ from minillm.quant.weights import Weights
 from minillm.runtime.runtime import Runtime
 from minillm.standin import standin
 
-TESTS = [Test(n_prompt=512, n_gen=0, n_depth=0), Test(n_prompt=0, n_gen=32, n_depth=0)]
+# With their turns a repetition. Short turns keep a shared machine's drift out of the ratio.
+TESTS = {Test(n_prompt=512, n_gen=0, n_depth=0): 1, Test(n_prompt=0, n_gen=4, n_depth=64): 10}
 
 
 def write_adapter(path: Path, model: Path, rank: int) -> None:
@@ -41,12 +42,16 @@ def write_adapter(path: Path, model: Path, rank: int) -> None:
 def compare(model: Path, adapter: Path, options: argparse.Namespace) -> list[dict]:
     arguments, rows = (model, options.backend, options.threads, 512, None), []
     with closing(Runtime(*arguments)) as plain, closing(Runtime(*arguments, lora=[(adapter, 1.0)])) as adapted:
-        for test in TESTS:
+        for test, turns in TESTS.items():
             trials = [Trial(runtime.runner.engine, test) for runtime in (plain, adapted)]
-            rates = test.tokens / np.array([[trial.seconds() for trial in trials] for _ in range(options.repetitions)])
+            seconds = [[trial.seconds() for trial in trials] for _ in range(turns * options.repetitions)]
+            rates = test.tokens / np.array(seconds)
             costs, (without, with_it) = 1 - rates[:, 1] / rates[:, 0], np.median(rates, axis=0)
             rows.append({"test": str(test), "plain t/s": f"{without:.1f}", "adapted t/s": f"{with_it:.1f}"})
-            rows[-1] |= {"cost": f"{np.median(costs):.1%}", "rounds": f"{costs.min():.0%} to {costs.max():.0%}"}
+            rows[-1] |= {
+                "cost": f"{np.median(costs):.1%}",
+                "quartiles": "{:.0%} to {:.0%}".format(*np.percentile(costs, [25, 75])),
+            }
             for trial in trials if options.profile else []:
                 print(markdown(trial.profile()))
     return rows
