@@ -28,7 +28,7 @@ LAYERS = {
     ],
     "backends": ["base", "reference", "harness", "cpu vulkan", "__init__"],
     "backends.cpu": [
-        "__init__ memory codegen",
+        "__init__ memory quotas codegen",
         "native quantise work state",
         "schedule step",
         "matrices",

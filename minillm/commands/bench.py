@@ -94,10 +94,12 @@ def _numbers(flag: str, text: str, least: int) -> list[int]:
 
 def _speed_rows(runtime: "Runtime", tests: "list[Test]", repetitions: int) -> Iterator[Row]:
     from minillm.measure.benchmark import limit, time_test
+    from minillm.measure.summary import experts_of
 
     backend, engine, tensors = runtime.backend, runtime.runner.engine, runtime.file.gguf.tensors.values()
     note(backend.description)
     types = [weights.type.name for weights in engine.program.matrices]
+    parameters, experts = sum(tensor.size for tensor in tensors), experts_of(engine.program, runtime.file.gguf)
     for test in tests:
         seconds, limits = time_test(backend, engine, test, repetitions)
         if limits:
@@ -108,7 +110,8 @@ def _speed_rows(runtime: "Runtime", tests: "list[Test]", repetitions: int) -> It
             "model_filename": str(runtime.file.gguf.path),
             "model_type": f"{runtime.file.gguf.metadata.text('general.architecture')} {statistics.mode(types)}",
             "model_size": sum(tensor.nbytes for tensor in tensors),
-            "model_n_params": sum(tensor.size for tensor in tensors),
+            "model_n_params": parameters,
+            "model_n_active_params": experts["active_parameters"] if experts else parameters,
             "backends": backend.name,
             "hardware": backend.description,
             "n_batch": engine.batch,
@@ -133,10 +136,11 @@ def _deviation(samples: list[float]) -> float:
 
 
 def _speed_columns(row: Row) -> Row:
+    total, active = row["model_n_params"], row["model_n_active_params"]
     return {
         "model": row["model_type"],
         "size": f"{row['model_size'] / 2**20:.2f} MiB",
-        "params": f"{row['model_n_params'] / 1e9:.2f} B",
+        "params": f"{total / 1e9:.2f} B" + f" ({active / 1e9:.2f} B active)" * (active < total),
         "backend": row["backends"],
         "threads": row["n_threads"],
         "test": row["test"],

@@ -11,9 +11,11 @@ def overview_lines(facts: Facts) -> list[str]:
     rows = [("file", facts["path"]), ("format", f"GGUF V{facts['version']}")]
     rows += [(key, _brief(facts[key])) for key in ("architecture", "name") if facts[key] is not None]
     rows += [(f"type {name}", f"{of['tensor_count']} tensors, {_size(of)}") for name, of in facts["types"].items()]
-    count = facts["parameters"]
-    rounded = f"{count / 1e9:.2f} B" if count >= 1e9 else f"{count / 1e6:.2f} M"
-    rows += [("parameters", f"{rounded} in {facts['tensor_count']} tensors"), ("size", _size(facts))]
+    rows.append(("parameters", f"{_rounded(facts['parameters'])} in {facts['tensor_count']} tensors"))
+    if experts := facts["experts"]:
+        active = _rounded(experts["active_parameters"])
+        rows.append(("experts", f"{experts['used']} of {experts['count']} a token, so {active} parameters are active"))
+    rows.append(("size", _size(facts)))
     if memory := facts["memory"]:
         names = {"weights": "weights", "kv_cache": "KV cache", "recurrent_state": "recurrent state"}
         parts = ", ".join(f"{name} {_mebibytes(memory[key])}" for key, name in names.items() if memory[key])
@@ -34,6 +36,10 @@ def tensor_lines(facts: Facts) -> list[str]:
 def _columns(rows: list[tuple[str, str]]) -> list[str]:
     width = max((len(label) for label, _ in rows), default=0)
     return [f"{label:{width}} = {value}" for label, value in rows]
+
+
+def _rounded(count: int) -> str:
+    return f"{count / 1e9:.2f} B" if count >= 1e9 else f"{count / 1e6:.2f} M"
 
 
 def _size(totals: Facts) -> str:

@@ -15,7 +15,7 @@ import numpy as np
 
 from minillm.arch import ModelSpec, tensor_shapes
 from minillm.arch.mixes import Shapes, is_head, mixed_type
-from minillm.backends.cpu.native.cores import default_threads
+from minillm.backends.cpu.quotas import default_threads
 from minillm.errors import ModelError
 from minillm.files.writer import write_gguf
 from minillm.hub.checkpoint import read_json, read_tensors

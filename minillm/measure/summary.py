@@ -71,7 +71,18 @@ def _assess(gguf: GgufFile, context: int, cache_type: ops.CacheType) -> Facts:
     except MinillmError as error:
         notes.append(str(error))
     memory = _memory(file.program, gguf, file.context) if hasattr(file, "program") else None
-    return {"runnable": not problems, "problems": problems, "notes": notes, "memory": memory}
+    experts = experts_of(file.program, gguf) if hasattr(file, "program") else None
+    return {"runnable": not problems, "problems": problems, "notes": notes, "memory": memory, "experts": experts}
+
+
+def experts_of(program: ops.Program, file: GgufFile) -> Facts | None:
+    """The active parameters are all but those of the experts that a token passes over."""
+    routed = [op for op in program.ops if isinstance(op, ops.ExpertMatmul)]
+    if not routed:
+        return None
+    idle = sum(each.rows * each.columns for op in routed for each in op.experts[op.route.used :])
+    active = sum(tensor.size for tensor in file.tensors.values()) - idle
+    return {"count": routed[0].route.experts, "used": routed[0].route.used, "active_parameters": active}
 
 
 def _memory(program: ops.Program, file: GgufFile, context: int) -> Facts:

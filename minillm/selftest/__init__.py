@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from minillm.backends.base import KernelBackend
-from minillm.selftest import dequant, matmul, model, operations, transfer
+from minillm.selftest import dequant, experts, matmul, model, operations, transfer
 from minillm.selftest.check import Check
 
 
@@ -15,6 +15,7 @@ def checks(backend: KernelBackend, full: bool = False) -> Iterator[Check]:
     yield from dequant.extreme_checks(backend)
     yield from matmul.variant_checks(backend, full)
     yield from operations.checks(backend)
+    yield from experts.checks(backend)
     yield from model.checks(backend)
 
 

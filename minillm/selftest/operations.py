@@ -1,4 +1,4 @@
-"""Every operation but the matmul, against the float64 reference backend.
+"""Every operation but the matmul and the experts', against the float64 reference backend.
 
 Tolerances add up the worst error of each float32 step. For exp and division they take what Vulkan promises, which is
 3 + 2|x| and 2.5 ulps. A CPU's exp is held to 2 ulps by a check of its own.
@@ -17,8 +17,8 @@ from minillm.backends.harness import Samples, evaluate, given, run_program, unif
 from minillm.backends.reference import Array, ReferenceEngine
 from minillm.selftest.check import ULP, Check, Result, compare
 
-_STEPS = (37, 1, 1, 6, 19)  # a prompt, single tokens, and more of each
-_TOKENS = sum(_STEPS)
+STEPS = (37, 1, 1, 6, 19)  # a prompt, single tokens, and more of each
+TOKENS = sum(STEPS)
 _WIDTH = 203  # fills no whole vector or workgroup
 _SIGMOID_ERROR = 8 * ULP  # absolute: where exp's argument is large, the curve is flat
 _SMALLEST_NORMAL = 2.0**-126
@@ -28,14 +28,14 @@ class Case(NamedTuple):
     output: ops.Op
     tolerance: Any  # absolute
     relative: float = 0.0
-    steps: tuple[int, ...] = _STEPS
+    steps: tuple[int, ...] = STEPS
     start: int = 0
 
 
 def checks(backend: KernelBackend) -> Iterator[Check]:
     yield Check("EXP", partial(_exp if hasattr(backend, "exp") else _exp_through_sigmoid, backend))
     for name, make in _cases(backend.attention_rounding).items():
-        yield Check(name, partial(_check, backend, make))
+        yield Check(name, partial(check_case, backend, make))
 
 
 def _cases(rounding: float) -> dict[str, Callable[[Generator], Case]]:
@@ -43,12 +43,13 @@ def _cases(rounding: float) -> dict[str, Callable[[Generator], Case]]:
         "SOFTMAX": partial(_softmax, rounding),
         "SOFTCAP": _softcap,
         "ADD": _add,
+        "CLAMP": lambda rng: Case(ops.Clamp(given(_wide(rng)), -3, 7), 0),
     }
 
     def add(name: str, make: Callable[..., Case], **settings: Any) -> None:
         cases[" ".join([name, *(f"{key}={value}" for key, value in settings.items())])] = partial(make, **settings)
 
-    for activation in ("identity", "sigmoid", "silu", "gelu"):
+    for activation in ("identity", "sigmoid", "silu", "gelu", "quick_gelu"):
         add("GATE", _gate, activation=activation)
     for size, heads in ((_WIDTH, 1), (4096, 1), (64, 9)):
         add("NORM", _norm, size=size, heads=heads)
@@ -60,6 +61,7 @@ def _cases(rounding: float) -> dict[str, Callable[[Generator], Case]]:
     add("ATTENTION", attention, tokens=140, heads=4, kv_heads=1, head_size=256, softcap=2)
     add("ATTENTION", attention, tokens=140, heads=8, kv_heads=1, head_size=20)
     add("ATTENTION", attention, tokens=300, heads=6, kv_heads=2, head_size=80, cache="q8_0")
+    add("ATTENTION", attention, tokens=300, heads=4, kv_heads=2, head_size=64, sinks=True)
     add("SHORT_CONV", _short_conv, taps=3, activation="identity")
     add("SHORT_CONV", _short_conv, taps=4, activation="silu")
     add("DELTA_NET", _delta_net, key_heads=2, value_heads=4, head_size=128)
@@ -67,7 +69,7 @@ def _cases(rounding: float) -> dict[str, Callable[[Generator], Case]]:
     return cases
 
 
-def _check(backend: KernelBackend, make: Callable[[Generator], Case], rng: Generator) -> Result:
+def check_case(backend: KernelBackend, make: Callable[[Generator], Case], rng: Generator) -> Result:
     output, tolerance, relative, steps, start = make(rng)
     program = ops.Program(output)
     expected = evaluate(ReferenceEngine(program, start + sum(steps)), sum(steps), start)
@@ -105,13 +107,13 @@ def _in_ulps(actual: Any, exact: Array, allowed: Any) -> Result:
 
 def _wide(rng: Generator) -> Any:
     """Mostly ordinary values, with zeros and the outliers that real models have."""
-    x = uniform(rng, _TOKENS, _WIDTH, limit=8)
+    x = uniform(rng, TOKENS, _WIDTH, limit=8)
     x[:, :6] = 0, 100, -100, 1e5, -1e5, 1e-20
     return x
 
 
 def _gate(rng: Generator, activation: ops.Activation) -> Case:
-    gate, x = _wide(rng), uniform(rng, _TOKENS, _WIDTH)
+    gate, x = _wide(rng), uniform(rng, TOKENS, _WIDTH)
     factor = 1 if activation == "sigmoid" else np.abs(gate)
     return Case(ops.Gate(given(gate), given(x), activation), _SIGMOID_ERROR * factor * np.abs(x))
 
@@ -122,13 +124,13 @@ def _softcap(rng: Generator, cap: float = 3.0) -> Case:
 
 def _add(rng: Generator) -> Case:
     """With a slice, a scale and a bias. Three roundings, of values below 4."""
-    x, y, bias = uniform(rng, _TOKENS, _WIDTH + 9), uniform(rng, _TOKENS, _WIDTH), uniform(rng, _WIDTH)
+    x, y, bias = uniform(rng, TOKENS, _WIDTH + 9), uniform(rng, TOKENS, _WIDTH), uniform(rng, _WIDTH)
     return Case(ops.Add(ops.Affine(ops.Slice(given(x), 5, 5 + _WIDTH), 1.5, bias), given(y)), 3 * 4 * ULP)
 
 
 def _norm(rng: Generator, size: int, heads: int) -> Case:
     """The root halves the error of the sum of squares, which rounds to nearest."""
-    x = uniform(rng, _TOKENS, size * heads)
+    x = uniform(rng, TOKENS, size * heads)
     x[0], x[1, 0], x[2] = 0, 1e5, x[2] * 1e-3  # the last is small enough for epsilon to matter
     return Case(ops.Norm(given(x), uniform(rng, size, limit=2), 1e-5), 0, relative=(size / 4 + 8) * ULP)
 
@@ -136,22 +138,22 @@ def _norm(rng: Generator, size: int, heads: int) -> Case:
 def _rope(rng: Generator, style: str, turned: int, start: int) -> Case:
     """Two products of rounded factors, and their sum. Angles made in float32 would fail this far out."""
     rotation = ops.Rotation(tuple(1e4 ** -(np.arange(0, turned, 2) / turned)), style == "neox", magnitude=1.25)
-    return Case(ops.Rope(given(uniform(rng, _TOKENS, 3 * 64)), 64, rotation), 6 * 1.25 * ULP, start=start)
+    return Case(ops.Rope(given(uniform(rng, TOKENS, 3 * 64)), 64, rotation), 6 * 1.25 * ULP, start=start)
 
 
 def _softmax(rounding: float, rng: Generator, highest: int = 120) -> Case:
     """With one-hot keys and values, the queries are the scores and the output is their softmax."""
-    scores = rng.uniform(highest - 40, highest, (_TOKENS, _TOKENS))  # exp overflows unless the maximum is taken off
+    scores = rng.uniform(highest - 40, highest, (TOKENS, TOKENS))  # exp overflows unless the maximum is taken off
     if rounding:  # queries become integers too, so give it those that it keeps
         scores = np.rint(scores * 127 / highest) * highest / 127
         scores[:, -1] = highest
     scores[::2] *= -1
-    one_hot = given(np.eye(_TOKENS))
-    output = ops.Attention(given(scores), ops.KVCache(one_hot, one_hot, _TOKENS), scale=1.0)
-    return Case(output, _SMALLEST_NORMAL + rounding, relative=(2 * _exp_ulps(highest) + _TOKENS) * ULP)
+    one_hot = given(np.eye(TOKENS))
+    output = ops.Attention(given(scores), ops.KVCache(one_hot, one_hot, TOKENS), scale=1.0)
+    return Case(output, _SMALLEST_NORMAL + rounding, relative=(2 * exp_ulps(highest) + TOKENS) * ULP)
 
 
-def _exp_ulps(largest: float) -> float:
+def exp_ulps(largest: float) -> float:
     return 3 + 2 * largest
 
 
@@ -165,31 +167,35 @@ def _attention(
     window: int = 0,
     softcap: int = 0,
     cache: ops.CacheType = "f16",
+    sinks: bool = False,
 ) -> Case:
     scale = head_size**-0.5
     queries = uniform(rng, tokens, heads * head_size, limit=6)
     keys, values = (given(uniform(rng, tokens, kv_heads * head_size)) for _ in range(2))
     if cache == "q8_0":  # so that no rounding of the cache, which each backend does its own way, need be allowed for
         keys, values = (Samples(rng).exact_heads(kv_heads, head_size, tokens, mixed) for mixed in (True, False))
-    output = ops.Attention(given(queries), ops.KVCache(keys, values, head_size, cache), scale, window, softcap)
+    sink_scores = np.linspace(-2, 8, heads, dtype=np.float32) if sinks else None
+    output = ops.Attention(
+        given(queries), ops.KVCache(keys, values, head_size, cache), scale, window, softcap, sink_scores
+    )
     # Each share errs by its score's error and exp's, and so does their sum. Keys and values are at most 1.
     largest = 8 * scale * np.linalg.norm(queries.reshape(tokens, heads, -1), axis=2).max()  # as for a matmul's sums
-    share_error = (head_size / 2 * largest + _exp_ulps(2 * largest)) * ULP + 2 * softcap * _SIGMOID_ERROR
-    return Case(output, 2 * share_error + tokens * ULP, steps=(tokens - _TOKENS - 1, *_STEPS, 1))
+    share_error = (head_size / 2 * largest + exp_ulps(2 * largest)) * ULP + 2 * softcap * _SIGMOID_ERROR
+    return Case(output, 2 * share_error + tokens * ULP, steps=(tokens - TOKENS - 1, *STEPS, 1))
 
 
 def _short_conv(rng: Generator, taps: int, activation: ops.Activation) -> Case:
     """The sum is at most `taps`, and the activation's slope at most 1.1."""
-    output = ops.ShortConv(given(uniform(rng, _TOKENS, _WIDTH)), uniform(rng, taps, _WIDTH), activation)
+    output = ops.ShortConv(given(uniform(rng, TOKENS, _WIDTH)), uniform(rng, taps, _WIDTH), activation)
     return Case(output, taps * (1.1 * taps * ULP + _SIGMOID_ERROR))
 
 
 def _delta_net(rng: Generator, key_heads: int, value_heads: int, head_size: int) -> Case:
     queries, keys = (
-        given((x / np.linalg.norm(x, axis=2, keepdims=True)).reshape(_TOKENS, -1))
-        for x in uniform(rng, 2, _TOKENS, key_heads, head_size)
+        given((x / np.linalg.norm(x, axis=2, keepdims=True)).reshape(TOKENS, -1))
+        for x in uniform(rng, 2, TOKENS, key_heads, head_size)
     )
-    values, decay, strength = (given(uniform(rng, _TOKENS, value_heads * size)) for size in (head_size, 1, 1))
+    values, decay, strength = (given(uniform(rng, TOKENS, value_heads * size)) for size in (head_size, 1, 1))
     rates = rng.uniform(-2, -1, value_heads).astype(np.float32)
     # Unit keys never stretch the memory, so both it and its error are geometric series in the slowest decay.
     series = 1 / (1 - np.exp(rates.max() * np.logaddexp(0, -1)))

@@ -37,7 +37,9 @@ def error_over_predicted(program, type_name, plant=None):
     sorted({*((family, kind) for family in TINY for kind in ("Q4_0", "Q4_K")), *(("llama", k) for k in BLOCK_FORMATS)}),
 )
 def test_the_error_is_that_of_rounding_activations(tmp_path, family, type_name):
-    assert error_over_predicted(program_of(tiny_model(tmp_path, family, type_name)), type_name) < MARGIN
+    # Rounding may rightly tip a near tie between experts, so all are used.
+    keys = {"expert_used_count": count} if (count := TINY[family][1].get("expert_count")) else {}
+    assert error_over_predicted(program_of(tiny_model(tmp_path, family, type_name, **keys)), type_name) < MARGIN
 
 
 @pytest.mark.parametrize("type_name", ["Q4_0", "Q6_K"])

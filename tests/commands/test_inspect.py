@@ -32,6 +32,14 @@ def test_recurrent_layers_need_no_kv_cache(tmp_path, command):
     assert (memory["kv_cache"], memory["recurrent_state"]) == (10 * 2 * 32 * 2, 3 * 2 * 64 * 4)
 
 
+def test_experts_and_active_parameters(tmp_path, command):
+    path = tiny_model(tmp_path, "qwen3moe")
+    facts = inspect_json(command, path)
+    assert facts["experts"] == {"count": 6, "used": 2, "active_parameters": facts["parameters"] - 2 * 4 * 3 * 64 * 96}
+    assert "2 of 6 a token" in command("inspect", path).out
+    assert inspect_json(command, tiny_model(tmp_path))["experts"] is None
+
+
 def test_every_obstacle_is_listed(tmp_path, command):
     after = {"general.architecture": "mamba", "tokenizer.ggml.model": "rwkv"}
     facts = inspect_json(command, tiny_model(tmp_path, after=after))

@@ -14,11 +14,11 @@ from minillm.backends.cpu.codegen.isa import choose_isa
 from minillm.backends.cpu.engine import CpuEngine, CpuTrial
 from minillm.backends.cpu.matrices.choice import Choice, TileChooser, Variant, variants_of
 from minillm.backends.cpu.matrices.layout import SLICE
-from minillm.backends.cpu.native.cores import default_threads
 from minillm.backends.cpu.native.team import Team
 from minillm.backends.cpu.ops import OPERATIONS
 from minillm.backends.cpu.ops.attention import MOST_CODE
 from minillm.backends.cpu.ops.matmul import probe_of_type
+from minillm.backends.cpu.quotas import default_threads, require_memory
 from minillm.backends.cpu.schedule import for_rows
 from minillm.backends.cpu.state import PAGE
 from minillm.backends.cpu.timing import MatmulTimer, Roofline
@@ -66,6 +66,7 @@ class CpuBackend(KernelBackend):
             team.close()
 
     def bind(self, program: Program, context: int) -> CpuEngine:
+        require_memory(sum(w.rows * w.fast_type.row_bytes(w.columns) for w in program.matrices))
         engine = CpuEngine(program, context, self.team, self._chooser())
         self._prove(engine)
         if wrong := engine.kernels.keys() & self._failed:

@@ -13,8 +13,8 @@ import pytest
 import minillm
 from minillm import program as ops
 from minillm.backends.base import Span
+from minillm.backends.cpu import quotas
 from minillm.backends.cpu.backend import CpuBackend
-from minillm.backends.cpu.native import cores
 from minillm.backends.cpu.state import PAGE
 from minillm.backends.reference import ReferenceBackend
 from minillm.errors import InputError
@@ -109,11 +109,11 @@ def test_container_quotas(tmp_path, membership, files, expected):
     for name, text in (files | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert sorted(cores.cpu_quotas(tmp_path, tmp_path / "membership")) == expected
+    assert sorted(quotas.cpu_quotas(tmp_path, tmp_path / "membership")) == expected
 
 
 def test_less_than_a_core_still_gets_a_thread(monkeypatch):
-    monkeypatch.setattr(cores, "cpu_quotas", lambda: [0])
+    monkeypatch.setattr(quotas, "cpu_quotas", lambda: [0])
     assert CpuBackend().threads == 1
 
 
