@@ -17,13 +17,14 @@ FLAGS = ("--target-env=vulkan1.2", "-O")
 
 def targets(folder: Path) -> dict[str, tuple[str, ...]]:
     """Each SPIR-V file's source and flags."""
-    plain = {f"{source.stem}.spv": (source.name, *FLAGS) for source in sorted(folder.glob("*.comp"))}
-    cooperative = {
-        name.replace(".spv", "_coopmat.spv"): (*arguments, "-DCOOPMAT")
-        for name, arguments in plain.items()
-        if "#ifdef COOPMAT" in (folder / arguments[0]).read_text()
-    }
-    return plain | cooperative
+    found = {source.stem: (source.name, *FLAGS) for source in sorted(folder.glob("*.comp"))}
+    for macro in ("ROUTED", "COOPMAT"):
+        found |= {
+            f"{name}_{macro.lower()}": (*arguments, f"-D{macro}")
+            for name, arguments in found.items()
+            if f"#ifdef {macro}" in (folder / arguments[0]).read_text()
+        }
+    return {f"{name}.spv": arguments for name, arguments in found.items()}
 
 
 def with_includes(source: Path) -> str:

@@ -1,6 +1,6 @@
 """Chooses a device and its kernels, and times them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -13,7 +13,8 @@ from minillm.backends.vulkan.constants import packed_bytes
 from minillm.backends.vulkan.device import open_device
 from minillm.backends.vulkan.engine import VulkanEngine, VulkanTrial
 from minillm.backends.vulkan.hardware import DeviceInfo, find_devices, free_memory
-from minillm.backends.vulkan.layout import Matrix, padded
+from minillm.backends.vulkan.layout import padded
+from minillm.backends.vulkan.lowering import Chooser
 from minillm.backends.vulkan.state import BATCH, StatePlan
 from minillm.backends.vulkan.trust import Verdicts
 from minillm.backends.vulkan.variants import MatVec, Variant, variants_for
@@ -63,18 +64,18 @@ class VulkanBackend(KernelBackend):
         self._check_fit(program, context)
         return VulkanTrial(self.device, program, context, self._chooser(force))
 
-    def _chooser(self, force: Candidate | None = None) -> Callable[[Matrix, int], tuple[Variant, int]]:
+    def _chooser(self, force: Candidate | None = None) -> Chooser:
         costs = load_cost_model(self.family, self.hardware)
 
         @cache
-        def choose_for(shape: Shape) -> tuple[Variant, int]:
+        def choose(shape: Shape, routed: bool) -> tuple[Variant, int]:
             forced = force is not None and force.type == shape.type
-            candidate = force if force and forced else self._pick(costs, shape)
+            candidate = force if force and forced else self._pick(costs, shape, routed)
             if not candidate.fits(shape.k):
                 raise InputError(f"{candidate.key} needs k to be a multiple of {candidate.k_multiple}, not {shape.k}")
             return self._variant(candidate), candidate.split_k
 
-        return lambda matrix, tokens: choose_for(Shape(matrix.type, matrix.rows, tokens, matrix.columns))
+        return choose
 
     def _check_fit(self, program: Program, context: int) -> None:
         widest = max(op.width for op in program.ops if op not in program.output_only)
@@ -92,6 +93,8 @@ class VulkanBackend(KernelBackend):
                 raise self._wrong(f"{name} dequantisation")
         if not self._verdicts.other_kernels_are_right(next((op.type for op in program.windows), "f16")):
             raise self._wrong("attention or norms")
+        if any(isinstance(op, ops.Route) for op in program.ops) and not self._verdicts.routing_is_right():
+            raise self._wrong("the choice of experts")
 
     def _wrong(self, what: str) -> BackendError:
         return BackendError(
@@ -104,23 +107,24 @@ class VulkanBackend(KernelBackend):
             variant for known, variant in self._variants(candidate.type).items() if known.name == candidate.name
         )
 
-    def _pick(self, costs: CostModel, shape: Shape) -> Candidate:
+    def _pick(self, costs: CostModel, shape: Shape, routed: bool) -> Candidate:
         """The cheapest that passes. Checking only those in line to be used keeps a first start short."""
         variants = self._variants(shape.type)
         most_slices = max(1, self.info.buffer_bytes // (4 * padded(shape.m) * shape.n))  # their sums share a buffer
+        most_slices = 1 if routed else most_slices  # the experts already make many workgroups
         fitting = [
             c
             for c, variant in variants.items()
-            if c.fits(shape.k) and c.split_k <= most_slices and self._verdicts.known(c, variant) is not False
+            if c.fits(shape.k) and c.split_k <= most_slices and self._verdicts.known(c, variant, routed) is not False
         ]
         # F32 weights are chosen for their precision, which tiles would round away.
         exact = [c for c in fitting if "f16" not in c.traits] if shape.type == "F32" else []
         for left in (exact, fitting):
             while left:
                 candidate = left.pop(costs.pick(left, shape.m, shape.n, shape.k, self.workers))
-                if self._verdicts.product_is_right(candidate, variants[candidate]):
+                if self._verdicts.product_is_right(candidate, variants[candidate], routed):
                     return candidate
-        raise self._wrong(f"every {shape.type} matrix product")
+        raise self._wrong(f"every {shape.type} {'expert' if routed else 'matrix'} product")
 
     def variants(self, type_name: str) -> list[Candidate]:
         return list(self._variants(type_name))

@@ -10,6 +10,7 @@ from minillm.backends.vulkan.dispatch import upload
 from minillm.backends.vulkan.layout import Matrix, layout_of
 from minillm.program import Program
 from minillm.quant.weights import Floats, Weights
+from minillm.rounding import round_up
 
 _BLOCK_BYTES = 256 << 20
 
@@ -19,10 +20,30 @@ def _identity(tensor: Weights) -> tuple[int, tuple[int, ...], str]:
     return tensor.data.ctypes.data, tensor.data.shape, tensor.type.name
 
 
+def _bytes(tensor: Weights) -> int:
+    return layout_of(tensor.fast_type.name).bytes(tensor.rows, tensor.columns)
+
+
+def _has_affine(op: ops.ExpertMatmul) -> bool:
+    return op.scales is not None or op.biases is not None
+
+
 def packed_bytes(program: Program) -> int:
-    tables = [op.table for op in program.ops if isinstance(op, ops.Embed)]
-    tensors = {_identity(tensor): tensor for tensor in tables + program.matrices}.values()
-    return sum(layout_of(t.fast_type.name).bytes(t.rows, t.columns) for t in tensors)
+    plain = [op.table for op in program.ops if isinstance(op, ops.Embed)]
+    plain += [op.weights for op in program.ops if isinstance(op, ops.Matmul)]
+    stacks = [op for op in program.ops if isinstance(op, ops.ExpertMatmul)]
+    routed = sum(len(op.experts) * (_bytes(op.experts[0]) + 8 * op.experts[0].rows * _has_affine(op)) for op in stacks)
+    return routed + sum(map(_bytes, {_identity(tensor): tensor for tensor in plain}.values()))
+
+
+def _affine_table(matmuls: Sequence[ops.ExpertMatmul], stack: Matrix) -> Floats:
+    """(experts, quads, scale or bias, 4), for rows that the matmuls take in turn."""
+    table = np.zeros((2, stack.experts, round_up(stack.rows, 4)), np.float32)
+    for index, op in enumerate(matmuls):
+        scales, biases = table[:, :, index : stack.rows : len(matmuls)]
+        scales[:] = 1 if op.scales is None else op.scales[:, None]
+        biases[:] = 0 if op.biases is None else op.biases
+    return table.reshape(2, stack.experts, -1, 4).transpose(1, 2, 0, 3)
 
 
 class Constants:
@@ -32,15 +53,32 @@ class Constants:
         self._device = device
         self._arena = Arena(device, min(_BLOCK_BYTES, packed_bytes(program) + (1 << 20)))
         self._matrices: dict[object, Matrix] = {}
+        self._stacks: dict[object, tuple[Matrix, Region | None]] = {}
         self._vectors: dict[int, Region] = {}
         self._turns: dict[ops.Rotation, tuple[int, Region]] = {}
 
     def matrix(self, tensors: Sequence[Weights], interleaved: bool = False) -> Matrix:
         key = (*map(_identity, tensors), interleaved)
         if key not in self._matrices:
-            fast = [tensor.in_fast_type() for tensor in tensors]
-            self._matrices[key] = Matrix(self._device, self._arena, fast, interleaved)
+            self._matrices[key] = self._pack(tensors, interleaved)
         return self._matrices[key]
+
+    def stack(self, *matmuls: ops.ExpertMatmul) -> tuple[Matrix, Region | None]:
+        """The experts, with the matmuls' rows interleaved; and their scales and biases, if they have any."""
+        if matmuls not in self._stacks:
+            tensors = [tensor for expert in zip(*(op.experts for op in matmuls), strict=True) for tensor in expert]
+            stack, affine = self._pack(tensors, True, len(matmuls[0].experts)), None
+            if any(map(_has_affine, matmuls)):
+                table = _affine_table(matmuls, stack)
+                affine = upload(self._device, table, self._arena.take(table.nbytes))
+            self._stacks[matmuls] = stack, affine
+        return self._stacks[matmuls]
+
+    def _pack(self, tensors: Sequence[Weights], interleaved: bool, experts: int = 1) -> Matrix:
+        """A large matrix gets buffers of its own size, since it could leave half of a shared block unused."""
+        large = sum(map(_bytes, tensors)) > _BLOCK_BYTES // 8
+        fast = [tensor.in_fast_type() for tensor in tensors]
+        return Matrix(self._device, Arena(self._device, 0) if large else self._arena, fast, interleaved, experts)
 
     def vector(self, values: Floats | None) -> Region | None:
         if values is not None and id(values) not in self._vectors:

@@ -1,7 +1,7 @@
 """A program on a device. A step writes its tokens to a buffer, and replays the commands recorded for its shape."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +11,10 @@ from minillm.backends.vulkan.constants import Constants
 from minillm.backends.vulkan.device import Buffer, Device
 from minillm.backends.vulkan.dispatch import Copy, Dispatch, Poison, Recording, Stage, download
 from minillm.backends.vulkan.fusion import Product, fuse
-from minillm.backends.vulkan.layout import Matrix, padded
-from minillm.backends.vulkan.lowering import SHALLOW, TOKEN_BYTES, Lowering, Setup, StepShape
+from minillm.backends.vulkan.layout import padded
+from minillm.backends.vulkan.lowering import SHALLOW, TOKEN_BYTES, Chooser, Lowering, Setup, StepShape
 from minillm.backends.vulkan.products import ADD_SLICES
 from minillm.backends.vulkan.state import BATCH, StatePlan, VulkanState
-from minillm.backends.vulkan.variants import Variant
 from minillm.program import Program
 from minillm.quant.weights import Floats
 from minillm.rounding import ceil_div
@@ -31,9 +30,7 @@ class _Step(NamedTuple):
 
 
 class VulkanEngine(Engine):
-    def __init__(
-        self, device: Device, program: Program, context: int, choose: Callable[[Matrix, int], tuple[Variant, int]]
-    ) -> None:
+    def __init__(self, device: Device, program: Program, context: int, choose: Chooser) -> None:
         levels, plan = fuse(program), StatePlan(program)
         tasks = [task for level in levels for task in level]
         widest = max(sum(op.width for op in (t.matmuls if isinstance(t, Product) else t.outputs)) for t in tasks)
@@ -45,7 +42,7 @@ class VulkanEngine(Engine):
         self._setup = Setup(
             device, program, levels, constants, plan, choose, inputs, pool=[], reuse=self.reuses_buffers
         )
-        self._weight_count = sum(weights.rows * weights.columns for weights in program.matrices)
+        self._weight_count = sum(weights.rows * weights.columns for _, weights in program.active)
         self.steps: dict[StepShape, _Step] = {}  # least recently used first
         Lowering(self._setup, StepShape(1, 1, 1, SHALLOW))  # uploads everything, so that a failure comes now
 

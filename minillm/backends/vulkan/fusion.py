@@ -3,6 +3,7 @@
 A token's time goes mostly on barriers and on the first wait for memory after each, so fewer levels is what counts.
 """
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -34,6 +35,31 @@ class Product(_Chain):
 
 
 @dataclass(eq=False, kw_only=True)
+class ExpertProduct(_Chain):
+    """An expert matmul after its norm, or a gated pair of them."""
+
+    matmuls: list[ops.ExpertMatmul]
+    gate: ops.Gate | None = None
+    limit: float = 0.0  # if there is one, the gate stays below it, and what is gated stays within it and gains 1
+
+    @property
+    def inputs(self) -> list[Op]:
+        return [self.x, self.matmuls[0].route]
+
+
+@dataclass(eq=False, kw_only=True)
+class Mixture(_Chain):
+    """A Combine, and then an affine map and a residual, each optional."""
+
+    route: ops.Route
+    affine: ops.Affine | None = None
+
+    @property
+    def inputs(self) -> list[Op]:
+        return [*super().inputs, self.route]
+
+
+@dataclass(eq=False, kw_only=True)
 class Heads(_Chain):
     """An affine map, a norm and RoPE over runs of `size` columns, each optional; then a residual or a cache store."""
 
@@ -56,7 +82,7 @@ class Single:
         return [self.op]
 
 
-Task = Product | Heads | Single
+Task = Product | ExpertProduct | Mixture | Heads | Single
 
 
 def fuse(program: Program) -> list[list[Task]]:
@@ -92,10 +118,18 @@ class _Fuser:
         match op:
             case ops.Matmul():
                 return self._stacked(op)
+            case ops.ExpertMatmul():
+                return [self._expert_product([op], op)]
+            case ops.Combine():
+                return [Mixture(x=op.x, route=op.route, outputs=[op])]
+            case ops.Gate() if experts := self._gated_experts(op):
+                return [experts]
             case ops.Gate():
                 gate, x = (self._private(source, ops.Matmul) for source in op.inputs)
                 if gate and x and gate.x is x.x and gate.weights.type == x.weights.type:
                     return [replace(self._product([gate, x], op), gate=op)]
+            case ops.Add() if mixture := self._mixture(op.x, op.y, op) or self._mixture(op.y, op.x, op):
+                return [mixture]
             case ops.Add():
                 for source, residual in ((op.y, op.x), (op.x, op.y)):
                     if matmul := self._private(source, ops.Matmul):
@@ -110,14 +144,48 @@ class _Fuser:
                 return [replace(self._heads(x, op.head_size, op), cache_side=side) for side, x in enumerate(op.inputs)]
         return [Single(op)]
 
+    def _input_and_norm(self, x: Op) -> tuple[Op, ops.Norm | None]:
+        """A norm of whole rows is left to its readers, if they all multiply whole rows."""
+
+        def multiplies(op: Op) -> bool:
+            return isinstance(op, ops.Matmul) or (isinstance(op, ops.ExpertMatmul) and op.experts[0].columns == x.width)
+
+        if isinstance(x, ops.Norm) and len(x.gain) == x.width and all(map(multiplies, self._readers[x])):
+            self._absorbed.add(x)
+            return x.x, x
+        return x, None
+
     def _product(self, matmuls: list[ops.Matmul], output: Op) -> Product:
         self._absorbed.update(matmuls)
-        x = matmuls[0].x
-        whole_row = isinstance(x, ops.Norm) and len(x.gain) == x.width
-        if isinstance(x, ops.Norm) and whole_row and all(isinstance(op, ops.Matmul) for op in self._readers[x]):
-            self._absorbed.add(x)
-            return Product(x=x.x, norm=x, matmuls=matmuls, outputs=[output])
-        return Product(x=x, matmuls=matmuls, outputs=[output])
+        x, norm = self._input_and_norm(matmuls[0].x)
+        return Product(x=x, norm=norm, matmuls=matmuls, outputs=[output])
+
+    def _expert_product(self, matmuls: list[ops.ExpertMatmul], output: Op) -> ExpertProduct:
+        self._absorbed.update(matmuls)
+        x, norm = self._input_and_norm(matmuls[0].x)
+        return ExpertProduct(x=x, norm=norm, matmuls=matmuls, outputs=[output])
+
+    def _gated_experts(self, op: ops.Gate) -> ExpertProduct | None:
+        sources, limit, between = op.inputs, 0.0, set[Op]()
+        capped, raised = self._private(op.gate, ops.Clamp), self._private(op.x, ops.Affine)
+        if capped and raised and (bounded := self._private(raised.x, ops.Clamp)):
+            limit, adds_one = capped.high, raised.scale == 1 and raised.bias is not None and (raised.bias == 1).all()
+            if adds_one and limit > 0 and (capped.low, bounded.low, bounded.high) == (-math.inf, -limit, limit):
+                sources, between = [capped.x, bounded.x], {capped, raised, bounded}
+        gate, x = (self._private(source, ops.ExpertMatmul) for source in sources)
+        if not (gate and x and gate.inputs == x.inputs):
+            return None
+        if len({(each.experts[0].type, each.experts[0].columns) for each in (gate, x)}) > 1:
+            return None
+        self._absorbed |= between
+        return replace(self._expert_product([gate, x], op), gate=op, limit=float(limit))
+
+    def _mixture(self, source: Op, residual: Op, output: Op) -> Mixture | None:
+        affine = self._private(source, ops.Affine)
+        if not (combine := self._private(affine.x if affine else source, ops.Combine)):
+            return None
+        self._absorbed |= {source, combine}
+        return Mixture(x=combine.x, route=combine.route, affine=affine, residual=residual, outputs=[output])
 
     def _stacked(self, op: ops.Matmul) -> list[Task]:
         if op.width % 4:  # the rows below it would not start on a quad

@@ -9,12 +9,15 @@ from minillm import program as ops
 from minillm.backends.vulkan.constants import Constants
 from minillm.backends.vulkan.device import Buffer, Device, Kernel, Region
 from minillm.backends.vulkan.dispatch import Dispatch, Stage
-from minillm.backends.vulkan.fusion import Heads, Product, Single, Task
-from minillm.backends.vulkan.layout import Matrix, padded
+from minillm.backends.vulkan.experts import ROUTE, expert_stages, typical_shape
+from minillm.backends.vulkan.fusion import ExpertProduct, Heads, Mixture, Product, Single, Task
+from minillm.backends.vulkan.layout import padded
+from minillm.backends.vulkan.pointwise import Pointwise
 from minillm.backends.vulkan.products import ACTIVATIONS, THREADS, Operands, Rows, product_stages
 from minillm.backends.vulkan.state import StatePlan
 from minillm.backends.vulkan.variants import Variant
 from minillm.errors import BackendError
+from minillm.picker.cost import Shape
 from minillm.program import Op, Program
 from minillm.rounding import ceil_div
 
@@ -23,6 +26,7 @@ SHALLOW = 512  # the least depth that steps are recorded for; attention cuts onl
 _MOST_QUERIES = 8  # in a workgroup of attention; each takes 8 registers of sums
 _MOST_PARTS = 32
 _LOADS_IN_FLIGHT = 8  # hides a GPU's latency; a software driver would only compile for longer
+Chooser = Callable[[Shape, bool], tuple[Variant, int]]  # a product, and if it is routed -> a variant, and slices of k
 
 
 class StepShape(NamedTuple):
@@ -42,7 +46,7 @@ class Setup(NamedTuple):
     levels: list[list[Task]]
     constants: Constants
     plan: StatePlan
-    choose: Callable[[Matrix, int], tuple[Variant, int]]  # a matrix and a token count -> a variant and its slices of k
+    choose: Chooser
     inputs: Region  # each token's Token; then, for each of a state's buffers, its address for each token
     pool: list[Buffer]  # for results; recordings run one at a time, so all can use it
     reuse: bool  # whether a buffer may hold several results in turn
@@ -74,6 +78,12 @@ class Lowering:
         match task:
             case Product():
                 return self._product(task)
+            case ExpertProduct():
+                return self._expert_product(task)
+            case Mixture():
+                return [Stage("pointwise", [self._mixture(task)])]
+            case Single(ops.Route() as op):
+                return [Stage("route", [self._route(op)])]
             case Heads():
                 return [Stage("norm and rope", [self._heads(task)])]
             case Single(ops.Embed() as op):
@@ -90,7 +100,7 @@ class Lowering:
             case Single(ops.OutputRows() as op) if self._shape.spans == 1 or self._shape.outputs == self._shape.tokens:
                 self.results[op] = self.results[op.x].skip(rows=self._shape.tokens - self._shape.outputs)
                 return []
-        return [Stage("pointwise", [self._pointwise(task.op)])]
+        return [Stage("pointwise", [self._single(task.op)])]
 
     def _row_count(self, op: Op) -> int:
         return self._shape.outputs if op in self._setup.program.output_only else self._shape.tokens
@@ -136,7 +146,21 @@ class Lowering:
             activation=task.gate.activation if task.gate else None,
             residual=self.results[task.residual] if task.residual else None,
         )
-        return product_stages(operands, *self._setup.choose(matrix, operands.tokens), self._scratch)
+        shape = Shape(matrix.type, matrix.rows, operands.tokens, matrix.columns)
+        return product_stages(operands, *self._setup.choose(shape, False), self._scratch)
+
+    def _expert_product(self, task: ExpertProduct) -> list[Stage]:
+        op, (stack, affine) = task.matmuls[0], self._constants.stack(*task.matmuls)
+        x, y, tokens = self.results[task.x], self._allocate(*task.outputs), self._row_count(op)
+        operands = Operands(stack, x, y, tokens, *self._norm(task.norm), task.gate.activation if task.gate else None)
+        variant, _ = self._setup.choose(typical_shape(stack, tokens, op.route.used), True)
+        return expert_stages(op, operands, self.results[op.route].region, affine, task.limit, variant, self._scratch)
+
+    def _route(self, op: ops.Route) -> Dispatch:
+        logits = self.results[op.logits]
+        regions = (logits.region, self._constants.vector(op.bias), self._allocate(op).region)
+        numbers = (op.experts, op.used, logits.stride, op.gating == "softmax", op.normalised)
+        return Dispatch(ROUTE, (1, self._row_count(op), 1), regions, numbers)
 
     def _norm(self, op: ops.Norm | None) -> tuple[Region | None, float]:
         return (self._constants.vector(op.gain), float(op.epsilon)) if op else (None, 0.0)
@@ -153,30 +177,37 @@ class Lowering:
             for first, quads, region in table.parts
         ]
 
-    def _pointwise(self, op: Op) -> Dispatch:
-        gate, bias, residual, outputs, activation, scale, cap = None, None, None, None, 0, 1.0, 0.0
-        x = self.results[op.inputs[0]]
+    def _single(self, op: Op) -> Dispatch:
+        x, y, rows = self.results[op.inputs[0]], self._allocate(op), self._row_count(op)
+        plain = Pointwise(x, y, rows, op.width)
         match op:
             case ops.Gate():
-                gate, x, activation = op.gate, self.results[op.x], ACTIVATIONS.index(op.activation)
+                return plain._replace(x=self.results[op.x], gate=x, activation=op.activation).dispatch()
             case ops.Affine():
-                scale, bias = float(op.scale), self._constants.vector(op.bias)
+                return self._with_affine(plain, op).dispatch()
             case ops.Add():
-                residual = op.y
+                return plain._replace(residual=self.results[op.y]).dispatch()
+            case ops.Clamp():
+                return plain._replace(low=op.low, high=op.high).dispatch()
             case ops.Softcap():
-                cap = float(op.cap)
+                return plain._replace(cap=op.cap).dispatch()
             case ops.Slice():
-                x = x.skip(columns=op.start)
+                return plain._replace(x=x.skip(columns=op.start)).dispatch()
             case ops.OutputRows():
-                outputs = self._tokens
-            case _:
-                raise NotImplementedError(type(op))
-        (gates, gate_stride), (added, added_stride), y = *map(self._optional, (gate, residual)), self._allocate(op)
-        return Dispatch(
-            Kernel("pointwise", (THREADS,)),
-            (ceil_div(op.width, THREADS), self._row_count(op), 1),
-            (x.region, gates, bias, added, outputs, y.region),
-            (op.width, x.stride, gate_stride, added_stride, y.stride, activation, scale, cap),
+                return plain._replace(tokens=self._tokens).dispatch()
+        raise NotImplementedError(type(op))
+
+    def _with_affine(self, work: Pointwise, op: ops.Affine | None) -> Pointwise:
+        return work._replace(scale=op.scale, bias=self._constants.vector(op.bias)) if op else work
+
+    def _mixture(self, task: Mixture) -> Dispatch:
+        op, route = task.outputs[0], self.results[task.route].region
+        plain = Pointwise(self.results[task.x], self._allocate(op), self._row_count(op), op.width)
+        residual = self.results[task.residual] if task.residual else None
+        return (
+            self._with_affine(plain, task.affine)
+            ._replace(route=route, used=task.route.used, residual=residual)
+            .dispatch()
         )
 
     def _heads(self, task: Heads) -> Dispatch:
@@ -223,7 +254,8 @@ class Lowering:
 
         x, y = self.results[op.queries], self._allocate(op)
         partials = self._scratch(4 * shape.tokens * heads * parts * (size + 2)) if parts > 1 else None
-        regions = (x.region, self._tokens, self._addresses(op.cache), self._addresses(op.cache, 1), partials, y.region)
+        caches = self._addresses(op.cache), self._addresses(op.cache, 1)
+        regions = (x.region, self._constants.vector(op.sinks), self._tokens, *caches, partials, y.region)
         numbers = (
             *(shape.tokens, heads, op.cache.heads, parts, op.window or 2**31),
             *(x.stride, y.stride, *self._cache_places(op.cache), float(op.scale), float(op.softcap)),

@@ -36,6 +36,15 @@ class Operands(NamedTuple):
     residual: Rows | None = None
 
 
+def halve(operands: Operands, scratch: Callable[[int], Region], slots: int = 1) -> tuple[Dispatch, Rows, Region]:
+    """Makes a tile's input: a row of halves for each slot of each token, and a scale for each row."""
+    matrix, x, rows = operands.matrix, operands.x, operands.tokens * slots
+    halves, scales = Rows(scratch(rows * matrix.octets * 16), matrix.octets * 4), scratch(4 * rows)
+    regions = (x.region, operands.gain, halves.region, scales)
+    sizes = (matrix.columns, slots, x.stride, operands.epsilon)
+    return Dispatch(Kernel("halve", (THREADS,)), (slots, operands.tokens, 1), regions, sizes), halves, scales
+
+
 def product_stages(operands: Operands, variant: Variant, slices: int, scratch: Callable[[int], Region]) -> list[Stage]:
     matrix, x, y, tokens, gain, epsilon, activation, residual = operands
     x_scale, prepare, multiply, add = None, [], [], []
@@ -43,11 +52,8 @@ def product_stages(operands: Operands, variant: Variant, slices: int, scratch: C
         kernel = variant.kernel(matrix.type, normed=gain is not None)
     else:
         kernel = variant.kernel(matrix.type)
-        halves, x_scale = Rows(scratch(tokens * matrix.octets * 16), matrix.octets * 4), scratch(4 * tokens)
-        regions = (x.region, gain, halves.region, x_scale)
-        sizes = (matrix.columns, x.stride // 4, epsilon)
-        prepare.append(Dispatch(Kernel("halve", (THREADS,)), (1, tokens, 1), regions, sizes))
-        x = halves
+        halving, x, x_scale = halve(operands, scratch)
+        prepare.append(halving)
 
     for first_quad, quads, weights in matrix.parts:
         partials = scratch(slices * tokens * quads * 16) if slices > 1 else None

@@ -30,9 +30,9 @@ class MatVec:
     def shared_bytes(self) -> int:
         return self.threads // 4 * self.tokens * 4 * (self.rows + 1)
 
-    def kernel(self, type_name: str, normed: bool = False) -> Kernel:
-        shape = (self.rows // 4, self.tokens, self.depth, normed)
-        return Kernel("matvec", (self.threads, *layout_of(type_name).constants, *shape))
+    def kernel(self, type_name: str, normed: bool = False, routed: bool = False, ragged: bool = False) -> Kernel:
+        shape = (self.rows // 4, self.tokens, self.depth, normed, ragged)
+        return Kernel("matvec" + "_routed" * routed, (self.threads, *layout_of(type_name).constants, *shape))
 
     def candidates(self, type_name: str) -> list[Candidate]:
         return [Candidate(type_name, self.name, self.rows, self.tokens, k_multiple=8, traits=("vector",))]
@@ -81,14 +81,14 @@ class Tile:
         strips = self._patches * tokens * (4 * min(self.patch_rows, 2 * rows) + 32)  # see patch_coopmat.glsl
         return max(stages, strips)
 
-    def kernel(self, type_name: str) -> Kernel:
+    def kernel(self, type_name: str, routed: bool = False) -> Kernel:
         constants = (
             *(self.threads, *layout_of(type_name).constants),
             *(self.rows, self.tokens, self.depth // 8, self.patch_rows, self.patch_tokens),
             *(self.aligned, 2 if self.roles else 1, *self._loaders, self.shared_bytes // 16),
             *(self.matrix_shape or ()),
         )
-        return Kernel("matmul_coopmat" if self.matrix_shape else "matmul", constants)
+        return Kernel("matmul" + "_routed" * routed + "_coopmat" * bool(self.matrix_shape), constants)
 
     def candidates(self, type_name: str) -> list[Candidate]:
         multiple = self.depth if self.aligned else 1

@@ -135,6 +135,10 @@ void main() {
         tops[q] = NO_SCORE;
         totals[q] = 0;
         sums[2 * q] = sums[2 * q + 1] = vec4(0);
+        if (PRESENT(p.sinks) && gl_WorkGroupID.z == 0) {  // as if one thread had already met a score with no value
+            tops[q] = p.sinks.at[HEAD(q)];
+            totals[q] = float(THREAD == 0);
+        }
     }
     for (uint first = oldest; first < end; first += THREADS) {
         uint mine = first + THREAD;

@@ -1,7 +1,7 @@
 // What the attention kernels share. Where few workgroups would each face a long past, it is cut into parts.
 layout(push_constant) uniform Arguments {
     uvec2 first_group;
-    ConstFloats queries;
+    ConstFloats queries, sinks;
     Tokens tokens;
     Addresses keys, values;
     Floats partials;  // (tokens, heads, parts) records: a head's weighted values, its top score and its total weight

@@ -12,6 +12,7 @@ const uint MOST_SUBGROUPS = THREADS / 4;  // a driver may choose any subgroup si
 #define THREAD gl_LocalInvocationID.x
 #define GROUP (gl_WorkGroupID.xy + p.first_group)  // a grid above the device's limit is run in parts
 #define UNROLLED(i, count) [[unroll]] for (uint i = 0; i < (count); i++)
+#define INFINITY uintBitsToFloat(0x7f800000u)
 #define PRESENT(address) (uvec2(address) != uvec2(0))
 #define ARRAY(type, bytes, Name) layout(buffer_reference, buffer_reference_align = bytes) buffer Name { type at[]; }
 
@@ -21,6 +22,7 @@ ARRAY(vec4, 16, Vec4s);
 ARRAY(uint, 4, Words);
 ARRAY(uvec2, 8, Uvec2s);
 readonly ARRAY(float, 4, ConstFloats);
+readonly ARRAY(uint, 4, ConstWords);
 readonly ARRAY(vec4, 16, ConstVec4s);
 readonly ARRAY(uvec4, 16, ConstUvec4s);
 readonly ARRAY(uvec2, 8, Addresses);
@@ -34,7 +36,7 @@ struct Token {
 };
 readonly ARRAY(Token, 16, Tokens);
 
-const uint IDENTITY = 0, SILU = 1, GELU = 2, SIGMOID = 3, NO_ACTIVATION = 4;
+const uint IDENTITY = 0, SILU = 1, GELU = 2, SIGMOID = 3, QUICK_GELU = 4, NO_ACTIVATION = 5;
 
 uint ceil_div(uint a, uint b) { return (a + b - 1) / b; }
 
@@ -45,9 +47,13 @@ float softcap(float x, float cap) { return cap * (2.0 * sigmoid(2.0 * x / cap) -
 
 float activate(float x, uint activation) {
     if (activation == IDENTITY) return x;
-    float share = sigmoid(activation == GELU ? 1.5957691216 * (x + 0.044715 * x * x * x) : x);
+    float steeper = activation == QUICK_GELU ? 1.702 * x : x;
+    float share = sigmoid(activation == GELU ? 1.5957691216 * (x + 0.044715 * x * x * x) : steeper);
     return activation == SIGMOID ? share : x * share;
 }
+
+// A driver's own clamp may lose NaN.
+float bounded(float x, float low, float high) { return floatBitsToUint(x) << 1 > 0xff000000u ? x : clamp(x, low, high); }
 
 // packHalf2x16 may truncate, so round to nearest even first. Saturates, and keeps NaN.
 uint to_halves(vec2 x) {

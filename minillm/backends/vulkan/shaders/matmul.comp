@@ -1,13 +1,18 @@
 #version 460
 // A product with many tokens. A workgroup takes a tile of ROWS x TOKENS, and walks k in steps of OCTETS octets. Both
-// operands pass through shared memory as f16, and are summed in f32. Compiled with and without COOPMAT.
+// operands pass through shared memory as f16, and are summed in f32. Compiled with and without COOPMAT,
+// and with and without ROUTED.
 #ifdef COOPMAT
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #endif
 #include "common.glsl"
+#ifdef ROUTED
+#include "routed.glsl"
+#else
 #include "product.glsl"
+#endif
 #include "weights.glsl"
 
 layout(constant_id = 14) const uint ROWS = 64;
@@ -33,10 +38,12 @@ shared uvec4 staged[SHARED_SIZE];  // a stage is the rows' octets, then the toke
 #define SLICE gl_WorkGroupID.z
 
 void finish(uint quad, uint token, vec4 sums) {
-    if (quad >= p.quads || token >= p.tokens) return;
-    sums *= p.x_scale.at[token];
-    if (p.slices > 1) p.partials.at[(SLICE * p.tokens + token) * p.quads + quad] = sums;
-    else store_result(quad, token, sums + load_residual(quad, token));
+    if (!is_result(quad, token)) return;
+    sums *= x_scale(token);
+#ifndef ROUTED
+    if (SLICES > 1) p.partials.at[(SLICE * p.tokens + token) * p.quads + quad] = sums;
+#endif
+    if (SLICES == 1) store_result(quad, token, sums + load_residual(quad, token));
 }
 
 #ifdef COOPMAT
@@ -51,6 +58,7 @@ const uint X_OCTETS = TOKENS * OCTETS, X_TEAM = X_LOADERS > 0 ? X_LOADERS : COMP
 const uint CELLS_EACH = (CELLS + WEIGHT_TEAM - 1) / WEIGHT_TEAM, X_EACH = (X_OCTETS + X_TEAM - 1) / X_TEAM;
 Cell cells[CELLS_EACH];
 uvec4 xs[X_EACH];
+uint x_starts[X_EACH];
 
 #define MY_SHARE(each, team, total) \
     UNROLLED(i, each) if (member < team && (total % team == 0 || member + i * team < total))
@@ -60,14 +68,14 @@ uint clamped(uint octet) { return ALIGNED ? octet : min(octet, p.octets - 1); }
 void load_weights(uint member, uint step) {
     MY_SHARE(CELLS_EACH, WEIGHT_TEAM, CELLS) {
         uint item = member + i * WEIGHT_TEAM;
-        load_cell(cells[i], min(FIRST_QUAD + item / OCTETS, p.quads - 1), clamped(step * OCTETS + item % OCTETS));
+        load_cell(cells[i], weight_quad(FIRST_QUAD + item / OCTETS), clamped(step * OCTETS + item % OCTETS));
     }
 }
 
 void load_x(uint member, uint step) {
     MY_SHARE(X_EACH, X_TEAM, X_OCTETS) {
-        uint item = member + i * X_TEAM, token = min(FIRST_TOKEN + item / OCTETS, p.tokens - 1);
-        xs[i] = p.x.at[token * p.x_stride + clamped(step * OCTETS + item % OCTETS)];
+        uint item = member + i * X_TEAM;
+        xs[i] = p.x.at[x_starts[i] + clamped(step * OCTETS + item % OCTETS)];
     }
 }
 
@@ -93,6 +101,7 @@ void stage_x(uint member, uint step, uint stage) {
 }
 
 void main() {
+    if (!find_work(GROUP.x, TOKENS, FIRST_QUAD, ROWS / 4)) return;
     load_code_values();
     // Outside its team a thread's number is too large, if need be by wrapping around.
     uint weight_member = WORKER - (WEIGHT_LOADERS > 0 ? COMPUTERS : 0);
@@ -101,9 +110,10 @@ void main() {
     bool computes = COMPUTERS == THREADS || PATCH < ROWS / PATCH_ROWS * PATCHES_ACROSS;
     uint first_row = PATCH / PATCHES_ACROSS * PATCH_ROWS, across = PATCH % PATCHES_ACROSS;
 
-    uint steps = ceil_div(p.octets, OCTETS), slice_steps = ceil_div(steps, p.slices);
+    uint steps = ceil_div(p.octets, OCTETS), slice_steps = ceil_div(steps, SLICES);
     uint first = SLICE * slice_steps, last = min(first + slice_steps, steps);
     clear_patch();
+    UNROLLED(i, X_EACH) x_starts[i] = x_start(FIRST_TOKEN + (x_member + i * X_TEAM) / OCTETS % TOKENS);
     load_weights(weight_member, min(first, steps - 1));
     load_x(x_member, min(first, steps - 1));
     for (uint step = first; step < last; step++) {

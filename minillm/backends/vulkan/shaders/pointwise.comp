@@ -1,23 +1,32 @@
 #version 460
-// y = softcap(activation(gate) * x * scale + bias + residual), where every part but x is optional.
+// y = softcap(clamp(activation(gate) * x * scale + bias + residual)), where every part but x is optional.
 #include "common.glsl"
+#include "seats.glsl"
 
 layout(push_constant) uniform Arguments {
     uvec2 first_group;
     ConstFloats x, gate, bias, residual;
+    ConstFloats route;  // if present, x is the sum of its slots, each times its share
     Tokens tokens;  // if present, only the output rows of x are taken
     Floats y;
-    uint width, x_stride, gate_stride, residual_stride, y_stride, activation;
-    float scale, cap;
+    uint width, x_stride, gate_stride, residual_stride, y_stride, activation, used;
+    float scale, cap, low, high;
 } p;
 
 void main() {
     uint column = GROUP.x * THREADS + THREAD, row = GROUP.y, x_row = row;
     if (column >= p.width) return;
     if (PRESENT(p.tokens)) x_row = p.tokens.at[row].output_row;
-    float y = p.x.at[x_row * p.x_stride + column] * p.scale;
+    uint at = x_row * p.x_stride + column, shares = row * route_stride(p.used) + p.used;
+    float y = p.x.at[at];
+    if (PRESENT(p.route)) {
+        y *= p.route.at[shares];
+        for (uint slot = 1; slot < p.used; slot++) y += p.x.at[at + slot * p.width] * p.route.at[shares + slot];
+    }
+    y *= p.scale;
     if (PRESENT(p.gate)) y *= activate(p.gate.at[row * p.gate_stride + column], p.activation);
     if (PRESENT(p.bias)) y += p.bias.at[column];
     if (PRESENT(p.residual)) y += p.residual.at[row * p.residual_stride + column];
+    y = bounded(y, p.low, p.high);
     p.y.at[row * p.y_stride + column] = p.cap > 0 ? softcap(y, p.cap) : y;
 }

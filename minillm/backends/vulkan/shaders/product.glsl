@@ -15,6 +15,16 @@ layout(push_constant) uniform Arguments {
     float epsilon;
 } p;
 
+#define SLICES p.slices
+#define COLUMNS (8 * p.octets)
+
+// Where a workgroup's operands lie. Those past the edge repeat the last, so that loads need no tests.
+bool find_work(uint tile, uint size, uint first_quad, uint quads) { return true; }
+uint weight_quad(uint quad) { return min(quad, p.quads - 1); }
+uint x_start(uint token) { return min(token, p.tokens - 1) * p.x_stride; }
+float x_scale(uint token) { return p.x_scale.at[token]; }
+bool is_result(uint quad, uint token) { return quad < p.quads && token < p.tokens; }
+
 vec4 load_residual(uint quad, uint token) {
     if (PRESENT(p.residual)) return p.residual.at[token * p.residual_stride + quad];
     return vec4(0);

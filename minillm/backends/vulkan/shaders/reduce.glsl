@@ -1,6 +1,6 @@
 shared vec2 subgroup_results[MOST_SUBGROUPS];
 
-// The sum of x and the maximum of y over the workgroup. A kernel may call it once.
+// The sum of x and the maximum of y over the workgroup. Two calls need a barrier between them.
 vec2 sum_and_max(vec2 mine) {
     mine = vec2(subgroupAdd(mine.x), subgroupMax(mine.y));
     if (subgroupElect()) subgroup_results[gl_SubgroupID] = mine;

@@ -1,0 +1,69 @@
+#version 460
+// Chooses each token's experts. A workgroup takes a token, and each expert counts those that beat it. They compare as
+// integers, which are in order whatever the logits hold, so exactly `used` are chosen.
+#include "common.glsl"
+#include "reduce.glsl"
+#include "seats.glsl"
+
+layout(push_constant) uniform Arguments {
+    uvec2 first_group;
+    ConstFloats logits, bias;
+    Floats route;
+    uint experts, used, logit_stride, softmax, normalised;
+} p;
+
+const float LEAST_SHARES = 1.0 / 16384;  // as in reference.py
+shared uint keys[MOST_EXPERTS], chosen[MOST_EXPERTS / 32];
+shared float shares[MOST_USED];
+float top, total;
+
+#define MY_EXPERTS for (uint expert = THREAD; expert < p.experts; expert += THREADS)
+
+float logit(uint expert) { return p.logits.at[GROUP.y * p.logit_stride + expert]; }
+
+float share(uint expert) { return p.softmax != 0 ? exp(logit(expert) - top) / total : sigmoid(logit(expert)); }
+
+uint in_order(float x) {
+    uint bits = floatBitsToUint(x);
+    return bits >> 31 == 0 ? bits + 0x80000000u : -bits;
+}
+
+void main() {
+    vec2 mine = vec2(0, -INFINITY);
+    MY_EXPERTS mine = vec2(mine.x + float(floatBitsToUint(logit(expert)) << 1 >= 0xff000000u), max(mine.y, logit(expert)));
+    vec2 found = sum_and_max(mine);
+    bool finite = found.x == 0;
+    top = found.y, total = 0;
+    if (THREAD < MOST_EXPERTS / 32) chosen[THREAD] = 0;
+    barrier();
+    MY_EXPERTS total += exp(logit(expert) - top);
+    total = sum_and_max(vec2(total)).x;
+
+    // Without a bias the logits have the shares' order, and keep it where f32 shares would round to a tie.
+    MY_EXPERTS {
+        float score = logit(expert);
+        if (PRESENT(p.bias)) score = share(expert) + p.bias.at[expert];
+        keys[expert] = in_order(score);
+    }
+    barrier();
+    MY_EXPERTS {
+        uint key = keys[expert], rank = 0;
+        for (uint other = 0; other < p.experts; other++) rank += uint(other < expert ? keys[other] >= key : keys[other] > key);
+        if (rank < p.used) atomicOr(chosen[expert / 32], 1u << expert % 32);
+    }
+    barrier();
+
+    uint start = GROUP.y * route_stride(p.used);
+    MY_EXPERTS if ((chosen[expert / 32] >> expert % 32 & 1) != 0) {
+        uint slot = bitCount(chosen[expert / 32] & (1u << expert % 32) - 1);
+        for (uint word = 0; word < expert / 32; word++) slot += bitCount(chosen[word]);
+        p.route.at[start + slot] = float(expert);
+        shares[slot] = share(expert);
+    }
+    barrier();
+    if (THREAD >= p.used) return;
+    float sum = 0;
+    for (uint slot = 0; slot < p.used; slot++) sum += shares[slot];
+    float result = p.normalised != 0 ? shares[THREAD] / max(sum, LEAST_SHARES) : shares[THREAD];
+    Words(p.route).at[start + p.used + THREAD] = finite ? floatBitsToUint(result) : 0x7fc00000u;
+}
