@@ -1,23 +1,34 @@
-"""Check each family end to end: a random transformers model, llama.cpp's converter, then the reference backend.
+"""Check conversion of each family against transformers, peft and llama.cpp, on small random models.
 
-This meets the keys and tensors that published files really hold. It needs torch, transformers and a llama.cpp checkout:
+It needs torch, transformers, peft, llama-cpp-python and a llama.cpp checkout:
 
-    PYTHONPATH=LLAMA_CPP:LLAMA_CPP/gguf-py python -m tools.check_converted
+    PYTHONPATH=LLAMA_CPP:LLAMA_CPP/gguf-py python -m tools.check_converted [--record] [CASE]...
+
+Each figure is the relative error of the logits, at the worst position, against transformers'. `--record` keeps a sample
+of those for the tests.
 """
 
+import argparse
 import json
-import sys
 import tempfile
 import warnings
 from pathlib import Path
 
 import gguf
+import numpy as np
+import peft
 import torch
 import transformers
 from conversion import get_model_class
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
 
-from minillm.backends import bind
-from tests.arch.cases import CONTEXT, TOKENS, program_of, run, worst_error
+from minillm.files.gguf import read_gguf
+from minillm.hub.convert import convert
+from minillm.hub.peft import convert_adapter
+from tests.arch.cases import CONTEXT, TOKENS, worst_error
+from tests.files.checkpoints import RECORDED, SAMPLE, folded, logits_of, write_adapter, write_model
+from tools.peer import peer_logits
 
 SHARED = {
     "vocab_size": 512,
@@ -39,77 +50,181 @@ def rope(kind, **settings):
 
 
 GEMMA = {"head_dim": 32, "sliding_window": 8, "final_logit_softcapping": 3.0}
+GEMMA3 = GEMMA | {"query_pre_attn_scalar": 32, "num_hidden_layers": 6}
+GEMMA4 = GEMMA | {"global_head_dim": 64, "layer_types": 2 * ["sliding_attention", "full_attention"]}
+GEMMA4_SMALL = GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA4_SMALL |= {"vocab_size_per_layer_input": 512, "hidden_size_per_layer_input": 32}
+GEMMA4_LARGE = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+QWEN35 = {"head_dim": 32, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+QWEN35 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
+GRANITE = {"embedding_multiplier": 2, "residual_multiplier": 0.6, "attention_multiplier": 0.4, "logits_scaling": 4}
+GRANITE4 = GRANITE | {"layer_types": 4 * ["attention"], "position_embedding_type": "rope", "mamba_n_heads": 8}
+GRANITE4 |= {"shared_intermediate_size": 96}
+MISTRAL3 = {"head_dim": 32}
+MISTRAL3 |= rope("yarn", beta_fast=32.0, beta_slow=1.0, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.5)
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+NARROW_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+GPT_OSS = EXPERTS | {"head_dim": 32, "sliding_window": 8} | rope("yarn", truncate=False)
 MODELS = {
-    "llama": ("LlamaConfig", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0)),
-    "qwen2": ("Qwen2Config", rope("yarn")),
-    "qwen3": ("Qwen3Config", {"head_dim": 32, "tie_word_embeddings": True}),
-    "qwen35": (
-        "Qwen3_5TextConfig",
-        {"head_dim": 32, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
-        | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
-    ),
-    "gemma2": ("Gemma2Config", GEMMA | {"query_pre_attn_scalar": 32, "attn_logit_softcapping": 2.0}),
-    "gemma3": ("Gemma3TextConfig", GEMMA | {"query_pre_attn_scalar": 32, "num_hidden_layers": 6}),
-    "gemma4": (
-        "Gemma4TextConfig",
-        GEMMA
-        | {"global_head_dim": 64, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
-        | {"vocab_size_per_layer_input": 512, "hidden_size_per_layer_input": 32}
-        | {"layer_types": 2 * ["sliding_attention", "full_attention"]},
-    ),
+    "llama": ("Llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0) | {"attention_bias": True}),
+    "llama-mixtral": ("Mixtral", EXPERTS),
+    "qwen2": ("Qwen2", rope("yarn")),
+    "qwen3": ("Qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
+    "qwen3moe": ("Qwen3Moe", NARROW_EXPERTS | {"head_dim": 32, "norm_topk_prob": True}),
+    "qwen35": ("Qwen3_5Text", QWEN35),
+    "qwen35moe": ("Qwen3_5MoeText", QWEN35 | NARROW_EXPERTS | {"shared_expert_intermediate_size": 96}),
+    "gemma2": ("Gemma2", GEMMA | {"query_pre_attn_scalar": 32, "attn_logit_softcapping": 2.0}),
+    "gemma3": ("Gemma3Text", GEMMA3),
+    "gemma4": ("Gemma4Text", GEMMA4_SMALL),
+    "gemma4-experts": ("Gemma4Text", GEMMA4_LARGE | NARROW_EXPERTS | {"enable_moe_block": True, "top_k_experts": 2}),
     "phi3": (
-        "Phi3Config",
+        "Phi3",
         rope("longrope", short_factor=6 * [1.5], long_factor=6 * [3.0], partial_rotary_factor=0.75)
         | {"original_max_position_embeddings": 16},
     ),
-    "granite": (
-        "GraniteConfig",
-        {"embedding_multiplier": 12.0, "residual_multiplier": 0.3, "attention_multiplier": 0.1, "logits_scaling": 4.0},
+    "granite": ("Granite", GRANITE),
+    "granite-4": (
+        "GraniteMoeHybrid",
+        GRANITE4 | {"num_local_experts": 0, "num_experts_per_tok": 0, "intermediate_size": 96},
     ),
-    "smollm3": ("SmolLM3Config", {}),
-    "mistral3": (
-        "Ministral3Config",
-        {"head_dim": 32}
-        | rope("yarn", beta_fast=32.0, beta_slow=1.0, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.5),
-    ),
-    "lfm2": ("Lfm2Config", {"full_attn_idxs": [1, 3], "block_ff_dim": 128, "block_auto_adjust_ff_dim": False}),
+    "granitemoe": ("GraniteMoe", GRANITE | EXPERTS),
+    "granitemoe-4": ("GraniteMoeHybrid", GRANITE4 | EXPERTS),
+    "smollm3": ("SmolLM3", {}),
+    "mistral3": ("Ministral3", MISTRAL3),
+    "lfm2": ("Lfm2", {"full_attn_idxs": [1, 3], "block_ff_dim": 128, "block_multiple_of": 32}),
+    "lfm2moe": ("Lfm2Moe", NARROW_EXPERTS | {"layer_types": 2 * ["conv", "full_attention"], "num_dense_layers": 1}),
+    "gpt-oss": ("GptOss", GPT_OSS),
+    "gpt-oss-mxfp4": ("GptOss", GPT_OSS | rope("yarn") | {"sliding_window": 6}),  # with 8, a router ties
+    "gemma3-vision": ("Gemma3Text", GEMMA3 | {"final_logit_softcapping": None}),
+    "gemma4-vision": ("Gemma4Text", GEMMA4_LARGE),
+    "qwen35moe-vision": ("Qwen3_5MoeText", QWEN35 | NARROW_EXPERTS | {"shared_expert_intermediate_size": 96}),
+    "mistral3-vision": ("Ministral3", MISTRAL3),
+}
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+VISION |= {"depth": 1, "num_heads": 1, "out_hidden_size": 64, "image_size": 32, "patch_size": 4}
+WRAPPERS = {"gemma3": "Gemma3", "gemma4": "Gemma4", "qwen35moe": "Qwen3_5Moe", "mistral3": "Mistral3"}
+# Published checkpoints, many older than version 5 of transformers, state these otherwise. None removes a setting.
+AS_PUBLISHED = {
+    **{name: {"layer_types": 4 * ["attention"]} for name in ("granite-4", "granitemoe-4")},
+    "gemma3-vision": dict.fromkeys(("rope_parameters", "layer_types", "_sliding_window_pattern"))
+    | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "gemma4-vision": {"per_layer_config": None, "global_head_dim": 64, "num_global_key_value_heads": 1},
+}
+LINEAR = {"target_modules": "all-linear", "r": 4, "lora_alpha": 6}
+ADAPTERS = {
+    "llama": LINEAR | {"use_rslora": True, "rank_pattern": {"k_proj": 2}, "alpha_pattern": {r"layers\.1\..*": 12}},
+    "qwen2": LINEAR | {"target_modules": ["embed_tokens", "lm_head"], "lora_alpha": 16},
+    **dict.fromkeys(("qwen35", "phi3", "granite-4", "lfm2", "gemma3-vision"), LINEAR),
 }
 
 
-def random_model(config_name, settings):
-    config = getattr(transformers, config_name)(**SHARED | settings)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32)
-    torch.manual_seed(0)
-    for weights in model.parameters():
-        if weights.ndim == 1:
-            weights.add_(torch.rand_like(weights) - 0.7)
-        else:
-            weights.normal_(0, weights.shape[-1] ** -0.5)
-    return model.eval()
+def shapes_in(path):
+    with safe_open(path, "pt") as file:
+        return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
 
 
-def convert(model, folder):
-    model.save_pretrained(folder)
-    # There is no tokenizer, but Gemma's converter counts one's entries to trim the embedding.
+def model_class(name):
+    return transformers.AutoModelForImageTextToText if name.endswith("-vision") else transformers.AutoModelForCausalLM
+
+
+def saved_layout(name, folder):
+    """The config and tensor shapes that transformers saves."""
+    kind, settings = MODELS[name]
+    config = getattr(transformers, f"{kind}Config")(**SHARED | settings)
+    if name.endswith("-vision"):
+        wrapper = getattr(transformers, f"{WRAPPERS[name.removesuffix('-vision')]}Config")
+        config = wrapper(text_config=config.to_dict(), vision_config=dict(VISION))
+    model_class(name).from_config(config).save_pretrained(folder)
+    stated, shapes = json.loads((folder / "config.json").read_text()), shapes_in(folder / "model.safetensors")
+    text = stated.get("text_config", stated)
+    for key, value in AS_PUBLISHED.get(name, {}).items():
+        text.pop(key, None) if value is None else text.update({key: value})
+    if name.endswith("-mxfp4"):
+        stated["quantization_config"] = {"quant_method": "mxfp4", "dequantize": True}
+        for tensor in [tensor for tensor in shapes if tensor.endswith("_proj")]:
+            count, columns, rows = shapes.pop(tensor)
+            blocks = [count, rows, columns // 32]
+            shapes |= {f"{tensor}_blocks": [*blocks, 16], f"{tensor}_scales": blocks}
+    return {"config": stated, "tensors": folded(shapes)}
+
+
+def by_llama_cpp(folder, class_name):
+    # The tokenizer is not converted, but Gemma's converter counts its entries to trim the embedding.
     vocabulary = {"model": {"vocab": {str(i): i for i in range(SHARED["vocab_size"])}}, "added_tokens": []}
     (folder / "tokenizer.json").write_text(json.dumps(vocabulary))
-    converter = get_model_class(type(model).__name__)
-    converter.set_vocab = lambda self: None
+    # It would add to norms, and take exponentials, in the checkpoint's own precision.
+    tensors = load_file(path := folder / "model.safetensors")
+    save_file({name: x.astype(np.float32) if x.dtype == np.float16 else x for name, x in tensors.items()}, path)
+    converter = get_model_class(class_name)
+    getattr(converter, "Ministral3Model", converter).set_vocab = lambda self: None
     converter.no_mtp = True
-    path = folder / "model.gguf"
-    converter(folder, gguf.LlamaFileType.ALL_F32, path).write()
-    return path
+    converter(folder, gguf.LlamaFileType.ALL_F32, folder / "theirs.gguf").write()
+    return folder / "theirs.gguf"
+
+
+def differing_tensors(ours, theirs):
+    """Of those that both files have; llama.cpp's converter stacks some that minillm keeps apart."""
+    first, second = (read_gguf(path).tensors for path in (ours, theirs))
+    pairs = {
+        name: [file[name].weights().to_floats().ravel() for file in (first, second)] for name in first & second.keys()
+    }
+    return sum(not np.allclose(*pair, rtol=1e-5, atol=0) for pair in pairs.values())
+
+
+def expected_logits(model, record):
+    logits = model.eval()(torch.tensor([TOKENS])).logits[0].numpy()
+    record["logits"] = [float(f"{value:.5g}") for value in logits[SAMPLE].ravel()]
+    return logits
+
+
+def check_adapter(name, model, base, folder):
+    adapted = peft.get_peft_model(model, peft.LoraConfig(**ADAPTERS[name]))
+    adapted.save_pretrained(folder)
+    stated = json.loads((folder / "adapter_config.json").read_text()) | {"base_model_name_or_path": None}
+    shapes = {key: shape for key, shape in shapes_in(folder / "adapter_model.safetensors").items() if "lora_" in key}
+    record = {"config": stated | {"target_modules": sorted(stated["target_modules"])}, "tensors": folded(shapes)}
+    expected = expected_logits(peft.PeftModel.from_pretrained(adapted.unload(), write_adapter(folder, record)), record)
+    convert_adapter(folder, path := folder / "adapter.gguf", read_gguf(base).metadata, name)
+    found = logits_of(base, path), peer_logits(base, TOKENS, CONTEXT, lora=[(path, 1.0)])
+    return record, " and ".join(f"{worst_error(logits, expected):.2%}" for logits in found)
+
+
+def check(name, folder):
+    record = saved_layout(name, folder)
+    model = model_class(name).from_pretrained(write_model(folder, record), attn_implementation="eager").float()
+    expected, ours, quantised = expected_logits(model, record), folder / "ours.gguf", folder / "quantised.gguf"
+    convert(folder, ours, "F16", "tiny")
+    convert(folder, quantised, "Q6_K", "tiny")
+    theirs = by_llama_cpp(folder, type(model).__name__)
+    found = logits_of(ours), peer_logits(ours, TOKENS, CONTEXT), logits_of(theirs)
+    cells = [f"{worst_error(logits, expected):.2%}" for logits in found] + [differing_tensors(ours, theirs)]
+    cells.append(np.isfinite(peer_logits(quantised, TOKENS, CONTEXT)).all())
+    if name in ADAPTERS:
+        record["adapter"], errors = check_adapter(name, model, ours, folder / "adapter")
+        cells.append(errors)
+    print("|", " | ".join(map(str, [name, *cells])), "|", flush=True)
+    return record
 
 
 @torch.no_grad()
 def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("cases", nargs="*", default=list(MODELS))
+    parser.add_argument("--record", action="store_true")
+    options = parser.parse_args()
     warnings.filterwarnings("error", ".*unused")
-    for name in sys.argv[1:] or MODELS:
-        model = random_model(*MODELS[name])
-        expected = model(torch.tensor([TOKENS])).logits[0].numpy()
+    transformers.logging.disable_progress_bar()
+    records = json.loads(RECORDED.read_text()) if RECORDED.exists() else {}
+    print(
+        "| Case | minillm | llama.cpp on minillm's file | minillm on llama.cpp's file | Tensors that differ |", end=""
+    )
+    print(" llama.cpp runs Q6_K | With an adapter: minillm and llama.cpp |")
+    for name in options.cases:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            ours = run(bind(program_of(convert(model, Path(folder))), CONTEXT, "reference")[1], len(TOKENS))
-        print(f"{name:10} {worst_error(ours, expected):.3%}", flush=True)
+            records[name] = check(name, Path(folder))
+        if options.record:
+            lines = (f'"{case}":{json.dumps(records[case], separators=(",", ":"))}' for case in sorted(records))
+            RECORDED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":

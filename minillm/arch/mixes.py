@@ -49,7 +49,7 @@ def _fits(type_name: str, columns: int) -> bool:
 
 def _layer_type(quant: str, spec: ModelSpec, name: str, shapes: Shapes) -> str | None:
     """For the tensors that get more bits than the mix's own type."""
-    _, number, role, _ = name.split(".")
+    _, number, role, *_ = name.split(".")
     layer, depth = int(number), len(spec.layers)
     if shapes.get(f"blk.{layer}.ffn_gate_inp.weight", ())[1:] == (_EXPERTS_OF_MIXTRAL,):
         if name.endswith((*_VALUES, "attn_k.weight")):

@@ -53,6 +53,8 @@ def describe(stated: dict[str, Any], source: str) -> Description:
 def _family(stated: dict[str, Any], source: str) -> tuple[str, Config]:
     """The first family that has the model's type, and whose requirements the model meets."""
     merged = stated | (stated.get("text_config") or {})
+    if stated.get("tie_word_embeddings"):  # a multimodal model's head is its own, and not its text model's
+        merged["tie_word_embeddings"] = True
     known = [name for recipe in RECIPES.values() for name in recipe.model_types]
     for model_type in (stated.get("model_type"), merged.get("model_type")):
         if model_type not in known:

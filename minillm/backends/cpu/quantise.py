@@ -25,7 +25,7 @@ from minillm.quant.types import TYPES
 from minillm.quant.weights import Floats, Weights
 
 _SPAN = 256  # weights rounded together: one block, or eight short ones
-_TRIALS = 16  # scales tried for each group
+_TRIALS, _TRIALS_IF_SHORT = 16, 4  # scales tried for each group; short blocks have bits to spare, and gain less
 _LARGEST_HALF = 65504.0
 
 
@@ -70,7 +70,7 @@ class _Groups:
 
         return self.sums(squared, 1)[0]
 
-    def fit(self) -> list[Vector]:
+    def fit(self, trials: int) -> list[Vector]:
         """Spread each group over a few more or fewer codes than there are, and fit a line to each set of codes."""
         if self.has_offset:
             start, reach, steps = self.lowest, self.highest - self.lowest, self.codes[-1]
@@ -78,8 +78,8 @@ class _Groups:
             start, reach, steps = self.zero, -_further(self.lowest, self.highest), -self.codes[0]
         total, sum_x = self.sums(lambda x, importance: [importance, importance * x], 2)
         best = _Best(self.zero, reach / steps, start)
-        for trial in loop(_TRIALS):
-            inverse_scale = (trial.to(F32) * (2 / _TRIALS) + (steps - 1)) * _inverse(reach)
+        for trial in loop(trials):
+            inverse_scale = (trial.to(F32) * (2 / trials) + (steps - 1)) * _inverse(reach)
 
             def moments(x: Vector, importance: Vector, inverse_scale: Vector = inverse_scale) -> list[Vector]:
                 weighted = importance * (code := self.code(x, inverse_scale, start))
@@ -148,14 +148,14 @@ def round_spans(isa: Isa, type_name: str, *, out: Pointer, x: FloatPointer, coun
     for span in loop(count):
         weights, blocks = x.after(span * _SPAN), out + span * kind.row_bytes(_SPAN)
         groups = _Groups(weights, form.group_size, form.codes.values, form.dmin_at is not None)
-        scale, offset = groups.fit()
+        scale, offset = groups.fit(_TRIALS if form.scales else _TRIALS_IF_SHORT)
 
         # Scales and mins are rounded too, and the nearest pair is often not the best.
         d, scales = _factored(isa, scale, form.scales)
         dmin, mins = _factored(isa, offset * form.min_sign, form.mins)
         scale_unit, offset_unit = isa.from_half(d), isa.from_half(dmin) * form.min_sign
         best = _Best(groups.zero + np.inf, scales(0), mins(0))
-        for up, over in product(*((0, -1, 1) if field else (0,) for field in (form.scales, form.mins))):
+        for up, over in product((0, -1, 1) if form.scales else (), (0, -1, 1) if form.mins else (0,)):
             best.offer(groups.error(scale_unit * scales(up), offset_unit * mins(over)), scales(up), mins(over))
         own_scale, own_min = best.values()
 
