@@ -202,13 +202,9 @@ class Lowering:
 
     def _mixture(self, task: Mixture) -> Dispatch:
         op, route = task.outputs[0], self.results[task.route].region
-        plain = Pointwise(self.results[task.x], self._allocate(op), self._row_count(op), op.width)
-        residual = self.results[task.residual] if task.residual else None
-        return (
-            self._with_affine(plain, task.affine)
-            ._replace(route=route, used=task.route.used, residual=residual)
-            .dispatch()
-        )
+        x, residual = self.results[task.x], self.results[task.residual] if task.residual else None
+        work = Pointwise(x, self._allocate(op), self._row_count(op), op.width, route=route, used=task.route.used)
+        return self._with_affine(work._replace(residual=residual), task.affine).dispatch()
 
     def _heads(self, task: Heads) -> Dispatch:
         op, x, runs = task.outputs[0], self.results[task.x], task.x.width // task.size

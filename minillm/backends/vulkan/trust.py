@@ -112,7 +112,7 @@ def _expert_program(candidate: Candidate, variant: Variant, tokens: int) -> Prog
 
 
 def _routing_operations(tokens: int) -> Iterator[Op]:
-    """With more experts than threads. The numbers are so much larger than the shares that each is checked alone."""
+    """With more experts than threads. Numbers would drown an error in the shares, so they are checked apart."""
     samples, experts, used = Samples(), 300, 6
     logits = given(samples.floats(tokens, experts))
     for route in (

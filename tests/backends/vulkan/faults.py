@@ -1,4 +1,4 @@
-"""The two faults seen in llama.cpp's log from an Apple M1, planted under the kernels' callers."""
+"""Faults planted under the kernels' callers. The first two were seen in llama.cpp's log from an Apple M1."""
 
 
 def plant_unwritten_rows(monkeypatch, folder, size):
@@ -33,6 +33,33 @@ def plant_nan_dequantiser(monkeypatch, folder, type_name):
         return right._replace(fields=(*right.fields[:3], nan)) if name == type_name else right
 
     monkeypatch.setattr(layout, "layout_of", broken)
+
+
+def plant_wrong_number(monkeypatch, folder, shader, index, wrong):
+    """One of this shader's push constants arrives as `wrong` of what was sent."""
+
+    def broken(dispatch):
+        numbers = list(dispatch.numbers)
+        numbers[index] = wrong(numbers[index])
+        return dispatch._replace(numbers=numbers)
+
+    misdispatch(monkeypatch, folder, shader, broken)
+
+
+def misdispatch(monkeypatch, folder, shader, broken):
+    from minillm.backends.vulkan import engine
+
+    monkeypatch.setenv("MINILLM_CACHE", str(folder))
+    recording = engine.Recording
+
+    def changed(command):
+        hit = isinstance(command, engine.Dispatch) and command.kernel.shader.removesuffix("_coopmat") == shader
+        return broken(command) if hit else command
+
+    def record(device, stages, **options):
+        return recording(device, [each._replace(commands=[*map(changed, each.commands)]) for each in stages], **options)
+
+    monkeypatch.setattr(engine, "Recording", record)
 
 
 def _miscompile(monkeypatch, device_class, broken):

@@ -1,5 +1,7 @@
 """Every operation but the products, against the reference backend."""
 
+from typing import get_args
+
 import numpy as np
 import pytest
 
@@ -33,6 +35,7 @@ ROW_OPERATIONS = {
     "affine": lambda x, y, rng: ops.Affine(x, 0.3, floats(rng, 150)),
     "add": lambda x, y, rng: ops.Add(x, y),
     "softcap": lambda x, y, rng: ops.Softcap(ops.Affine(x, 100.0), 3.0),
+    "clamp": lambda x, y, rng: ops.Add(ops.Clamp(x, -0.5, 1), ops.Clamp(y, -np.inf, 0)),
     "slices": lambda x, y, rng: ops.Add(ops.Slice(x, 4, 50), ops.Slice(y, 3, 49)),
     "row norm": lambda x, y, rng: ops.Add(y, ops.Norm(x, floats(rng, 150), 0.1)),
     "odd head norm": lambda x, y, rng: ops.Norm(x, floats(rng, 15), 1e-6),
@@ -43,7 +46,7 @@ ROW_OPERATIONS = {
     ),
     "rope after a wider norm": lambda x, y, rng: ops.Rope(ops.Norm(x, floats(rng, 150), 0.1), 30, rotation(3, False)),
     "short conv": lambda x, y, rng: ops.ShortConv(x, floats(rng, 4, 150), "silu"),
-} | {name: lambda x, y, rng, name=name: ops.Gate(x, y, name) for name in ("identity", "silu", "gelu", "sigmoid")}
+} | {name: lambda x, y, rng, name=name: ops.Gate(x, y, name) for name in get_args(ops.Activation)}
 
 
 @pytest.mark.parametrize("name", ROW_OPERATIONS)
@@ -62,10 +65,18 @@ def test_row_operations(vulkan, rng, name):
         (1, 1, 8, 600, 0.0, [500, 500, 100, 1]),
     ],
 )
-def test_attention(vulkan, rng, heads, cache_heads, size, window, cap, steps):
+@pytest.mark.parametrize("sinks", [False, True])
+def test_attention(vulkan, rng, heads, cache_heads, size, window, cap, steps, sinks):
     cache = ops.KVCache(halves(rng, cache_heads * size), halves(rng, cache_heads * size), size)
-    output = ops.Attention(source(rng, heads * size), cache, size**-0.5, window, cap)
+    output = ops.Attention(
+        source(rng, heads * size), cache, size**-0.5, window, cap, 4 * floats(rng, heads) if sinks else None
+    )
     assert error_against_reference(vulkan, output, steps) <= ERROR
+
+
+def test_nan_survives_a_clamp(vulkan):
+    x = ops.Embed(Weights.from_floats(np.array([[np.nan, -np.inf, np.inf, 0.5]])))
+    np.testing.assert_array_equal(run(vulkan.bind(ops.Program(ops.Clamp(x, -1, 2)), 1), [1]), [[np.nan, -1, 2, 0.5]])
 
 
 def test_layers_share_a_cache(vulkan, rng):

@@ -9,12 +9,18 @@ from minillm.errors import BackendError
 from minillm.picker.cost import CostModel
 from minillm.quant.random import random_weights
 from tests.backends.vulkan.compare import error_against_reference, named, source
-from tests.backends.vulkan.faults import plant_nan_dequantiser, plant_unwritten_rows
+from tests.backends.vulkan.faults import misdispatch, plant_nan_dequantiser, plant_unwritten_rows, plant_wrong_number
 
 
 def product(type_name):
     rng = np.random.default_rng(0)
     return ops.Matmul(source(rng, 64), random_weights(type_name, 70, 64, rng))
+
+
+def experts():
+    rng = np.random.default_rng(0)
+    stack = tuple(random_weights("Q4_0", 70, 64, rng) for _ in range(3))
+    return ops.ExpertMatmul(source(rng, 128), ops.Route(source(rng, 3), 2), stack)
 
 
 @pytest.fixture
@@ -57,6 +63,57 @@ def test_a_dequantiser_that_gives_nan_is_refused(few_variants, monkeypatch, tmp_
         backend.bind(ops.Program(product("Q4_0")), 4)
     with pytest.raises(BackendError, match="computes Q4_0 dequantisation wrongly"):
         backend.bind(ops.Program(ops.Embed(product("Q4_0").weights)), 4)
+
+
+@pytest.mark.parametrize(
+    ("shader", "index", "wrong"),
+    [
+        ("sort", 2, lambda experts: experts - 1),
+        ("halve", 0, lambda width: width - 1),
+        ("matmul_routed", -5, lambda slot_stride: 0),
+    ],
+)
+def test_experts_avoid_a_faulty_tile(few_variants, tiles_look_cheapest, monkeypatch, tmp_path, shader, index, wrong):
+    assert 1e-4 < error_against_reference(open_backend("vulkan"), experts(), [40], trial=False) < 0.01
+    plant_wrong_number(monkeypatch, tmp_path, shader, index, wrong)
+    backend = open_backend("vulkan")
+    assert not error_against_reference(backend, experts(), [40], force=named(backend, "Q4_0", "S")) < 0.01
+    assert error_against_reference(backend, experts(), [40], trial=False) < 1e-5
+
+
+def test_experts_avoid_a_faulty_mat_vec(few_variants, monkeypatch, tmp_path):
+    assert error_against_reference(open_backend("vulkan"), experts(), [1], trial=False) < 1e-5
+    plant_wrong_number(monkeypatch, tmp_path, "matvec_routed", -5, lambda slot_stride: 0)
+    backend = open_backend("vulkan")
+    assert error_against_reference(backend, experts(), [1], force=named(backend, "Q4_0", "vector")) > 0.1
+    assert 1e-5 < error_against_reference(backend, experts(), [1], trial=False) < 0.01  # a tile's f16 rounding
+
+
+@pytest.mark.parametrize(
+    ("shader", "index", "wrong"),
+    [
+        ("route", 0, lambda experts: min(experts, 256)),
+        ("route", 4, lambda normalised: 1),
+        ("pointwise", 6, lambda used: max(0, used - 1)),
+        ("pointwise", -1, lambda high: np.inf),
+    ],
+)
+def test_faulty_routing_refuses_only_experts(vulkan, few_variants, monkeypatch, tmp_path, shader, index, wrong):
+    plant_wrong_number(monkeypatch, tmp_path, shader, index, wrong)
+    backend = open_backend("vulkan")
+    backend.bind(ops.Program(product("Q4_0")), 4)
+    with pytest.raises(BackendError, match="computes the choice of experts wrongly"):
+        backend.bind(ops.Program(experts()), 4)
+
+
+def test_attention_that_ignores_sinks_is_refused(vulkan, monkeypatch, tmp_path):
+    def without_sinks(dispatch):
+        queries, _, *others = dispatch.addresses
+        return dispatch._replace(addresses=(queries, None, *others))
+
+    misdispatch(monkeypatch, tmp_path, "attention", without_sinks)
+    with pytest.raises(BackendError, match="computes attention or norms wrongly"):
+        open_backend("vulkan").bind(ops.Program(product("Q4_0")), 4)
 
 
 def test_verdicts_are_cached_and_a_damaged_cache_costs_only_the_checks(package, few_variants, monkeypatch, tmp_path):

@@ -1,6 +1,7 @@
 #version 460
 // Chooses each token's experts. A workgroup takes a token, and each expert counts those that beat it. They compare as
-// integers, which are in order whatever the logits hold, so exactly `used` are chosen.
+// integers, which are in order whatever the logits hold, so exactly `used` are chosen. A logit that is not finite makes
+// every share NaN.
 #include "common.glsl"
 #include "reduce.glsl"
 #include "seats.glsl"
@@ -13,7 +14,8 @@ layout(push_constant) uniform Arguments {
 } p;
 
 const float LEAST_SHARES = 1.0 / 16384;  // as in reference.py
-shared uint keys[MOST_EXPERTS], chosen[MOST_EXPERTS / 32];
+const uint BATCH = 8;                    // loads in flight
+shared uint keys[MOST_EXPERTS + BATCH], chosen[MOST_EXPERTS / 32];
 shared float shares[MOST_USED];
 float top, total;
 
@@ -23,6 +25,9 @@ float logit(uint expert) { return p.logits.at[GROUP.y * p.logit_stride + expert]
 
 float share(uint expert) { return p.softmax != 0 ? exp(logit(expert) - top) / total : sigmoid(logit(expert)); }
 
+bool is_finite(float x) { return floatBitsToUint(x) << 1 < 0xff000000u; }
+
+// Never 0.
 uint in_order(float x) {
     uint bits = floatBitsToUint(x);
     return bits >> 31 == 0 ? bits + 0x80000000u : -bits;
@@ -30,7 +35,7 @@ uint in_order(float x) {
 
 void main() {
     vec2 mine = vec2(0, -INFINITY);
-    MY_EXPERTS mine = vec2(mine.x + float(floatBitsToUint(logit(expert)) << 1 >= 0xff000000u), max(mine.y, logit(expert)));
+    MY_EXPERTS mine = vec2(mine.x + float(!is_finite(logit(expert))), max(mine.y, logit(expert)));
     vec2 found = sum_and_max(mine);
     bool finite = found.x == 0;
     top = found.y, total = 0;
@@ -45,10 +50,13 @@ void main() {
         if (PRESENT(p.bias)) score = share(expert) + p.bias.at[expert];
         keys[expert] = in_order(score);
     }
+    if (THREAD < BATCH) keys[p.experts + THREAD] = 0;  // below every expert's
     barrier();
     MY_EXPERTS {
         uint key = keys[expert], rank = 0;
-        for (uint other = 0; other < p.experts; other++) rank += uint(other < expert ? keys[other] >= key : keys[other] > key);
+        for (uint first = 0; first < p.experts; first += BATCH) {
+            UNROLLED(i, BATCH) rank += uint(keys[first + i] > key - uint(first + i < expert));  // ties go to the lower
+        }
         if (rank < p.used) atomicOr(chosen[expert / 32], 1u << expert % 32);
     }
     barrier();

@@ -1,5 +1,5 @@
 // Stands in for product.glsl where the matrix is a stack of experts. A workgroup serves one expert, and its "tokens"
-// are seats: each holds one slot of one token. A tile of one seat reads the route itself, and others read sort.comp's.
+// are seats: each holds one slot of one token. A tile of one seat reads the route itself, and others read it sorted.
 #include "seats.glsl"
 
 layout(push_constant) uniform Arguments {
