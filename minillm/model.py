@@ -7,6 +7,7 @@ from numbers import Real
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
 from typing_extensions import Unpack
 
 from minillm.errors import InputError
@@ -18,7 +19,7 @@ from minillm.runtime.sampling import Logprob
 from minillm.runtime.scheduler import Scheduler
 from minillm.runtime.sequence import Sequence
 from minillm.runtime.settings import Options
-from minillm.text.tokenizer import Tokenizer
+from minillm.text.tokenizer import Tokenizer, require_unicode
 
 Prompt = str | Items[int]
 Messages = Items[Mapping[str, Any]]
@@ -183,6 +184,24 @@ class Model:
         reasoning = self._inner.reasoning(reasoning, self._inner.defaults.updated(options))
         prompts = [self._inner.template.encode(each, reasoning=reasoning) for each in conversations]
         return self.generate_batch(prompts, parallel=parallel, **options)
+
+    def embed(
+        self, texts: Iterable[Prompt], normalize: bool = True, dimensions: int | None = None, truncate: bool = False
+    ) -> Floats:
+        """A float32 vector for each text, as (texts, width). A text's vector does not depend on the others.
+
+        `dimensions` keeps the first so many, before normalising. A text over the model's limit is an error, unless
+        `truncate` lets it be cut.
+        """
+        embedder = self._inner.embedder("embedding")
+        batches = embedder.batches(texts, "text", truncate)
+        return np.concatenate([embedder.embed(batch, normalize, dimensions) for batch in batches])
+
+    def rerank(self, query: str, documents: Iterable[str], truncate: bool = False) -> Floats:
+        """A float32 score for each document, in their order: the model's logit that it answers the query."""
+        embedder = self._inner.embedder("reranking")
+        require_unicode(query)
+        return np.concatenate([*map(embedder.score, embedder.batches(documents, "document", truncate, query))])
 
     def close(self) -> None:
         """Free the weights, threads and caches now. Dropping the model does so too."""

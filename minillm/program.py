@@ -7,6 +7,7 @@ An operation is also its result: a float32 matrix with one row a token and `widt
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from math import inf
 from typing import Literal
 
 import numpy as np
@@ -17,7 +18,9 @@ from minillm.errors import ModelError
 from minillm.quant.maths import cos_and_sin, log
 from minillm.quant.weights import Floats, Weights
 
-Activation = Literal["identity", "silu", "gelu", "sigmoid", "quick_gelu"]  # gelu is the tanh form
+# gelu is the tanh form
+Activation = Literal["identity", "silu", "gelu", "sigmoid", "quick_gelu", "exact_gelu", "tanh"]
+Pooling = Literal["mean", "first", "last"]
 Gating = Literal["softmax", "sigmoid"]
 CacheType = Literal["f16", "q8_0"]
 MAX_EXPERTS, MAX_EXPERTS_USED = 1024, 32
@@ -43,12 +46,13 @@ class Op:
 
 
 class Embed(Op):
-    """Each token's row of the table."""
+    """Each token's row of the table: by its id, by its position, or by which of a pair of texts it is in."""
 
     table: Weights
+    by: Literal["token", "position", "segment"] = "token"
 
     def __post_init__(self) -> None:
-        self._shape(self.table.columns)
+        self._shape(self.table.columns, self.by != "segment" or self.table.rows >= 2)
 
 
 class Matmul(Op):
@@ -123,6 +127,7 @@ class Norm(Op):
     x: Op
     gain: Floats
     epsilon: float
+    centred: bool = False  # the run's mean is taken off first, as in LayerNorm
 
     def __post_init__(self) -> None:
         self._shape(self.x.width, self.gain.ndim == 1 and self.gain.size > 0 and self.x.width % self.gain.size == 0)
@@ -156,6 +161,14 @@ class Gate(Op):
 
     def __post_init__(self) -> None:
         self._shape(self.x.width, self.x.width == self.gate.width)
+
+
+class Activate(Op):
+    x: Op
+    activation: Activation
+
+    def __post_init__(self) -> None:
+        self._shape(self.x.width)
 
 
 class Clamp(Op):
@@ -247,14 +260,15 @@ class KVCache(Op):
 
 
 class Attention(Op):
-    """Causal attention. Query head h reads cache head h // group. Several layers may read one cache."""
+    """Query head h reads cache head h // group. Several layers may read one cache."""
 
     queries: Op
     cache: KVCache
     scale: float
-    window: int = 0  # a token sees this many positions, its own included; 0 for all
+    window: int = 0  # a token sees only those less than this far away; 0 for all
     softcap: float = 0.0  # applied to the scaled scores; 0 for none
     sinks: Floats | None = None  # (query heads,): one more score, which takes its share of the softmax and has no value
+    causal: bool = True  # or else a token sees the later ones of its span too
 
     def __post_init__(self) -> None:
         fits = self.queries.width % self.cache.width == 0 and 0 <= self.window < 2**31 and self.softcap >= 0
@@ -308,9 +322,13 @@ class DeltaNet(Op):
 
 
 class OutputRows(Op):
-    """Only the rows whose logits were asked for. What follows may not depend on positions or on other rows."""
+    """Only the rows whose logits were asked for. What follows may not depend on positions or on other rows.
+
+    With pooling, each span is a whole text, and gives one row.
+    """
 
     x: Op
+    pooling: Pooling | None = None
 
     def __post_init__(self) -> None:
         self._shape(self.x.width)
@@ -350,7 +368,17 @@ class Program:
     @property
     def vocabulary(self) -> int:
         """Token ids must be below this."""
-        return min(op.table.rows for op in self.ops if isinstance(op, Embed))
+        return min(op.table.rows for op in self.ops if isinstance(op, Embed) and op.by == "token")
+
+    @property
+    def positions(self) -> float:
+        """Positions must be below this."""
+        return min((op.table.rows for op in self.ops if isinstance(op, Embed) and op.by == "position"), default=inf)
+
+    @cached_property
+    def pooled(self) -> bool:
+        """Then nothing need be kept from one step to the next."""
+        return any(isinstance(op, OutputRows) and op.pooling for op in self.ops)
 
     @property
     def recurrent(self) -> bool:

@@ -83,6 +83,14 @@ TINY |= {
     ),
 }
 
+_BERT = {"attention.layer_norm_epsilon": 1e-12, "attention.causal": False, "attention.head_count_kv": 4}
+_BERT |= {"pooling_type": 1, "tokenizer.ggml.token_type_count": 2}
+ENCODERS = {
+    "bert": (2, _BERT, ["token_types.weight", *QKV_BIASES, "attn_output.bias", "ffn_up.bias", "ffn_down.bias"]),
+    "nomic-bert": (2, _BERT | {"rope.freq_base": 1e3}, ["token_types.weight", "attn_qkv.weight"]),
+    "gemma-embedding": (6, head_size(32) | WINDOW | {"rope.freq_base": 1e6, "pooling_type": 1}, []),
+}
+
 
 def tiny_model(
     folder,
@@ -109,14 +117,14 @@ def tiny_model(
     take the architecture's prefix unless they begin with "general." or "tokenizer.". Keys in `after` change once the
     tensors' shapes are settled, so they can contradict them.
     """
-    depth, own_keys, own_optional = TINY[architecture]
+    depth, own_keys, own_optional = (TINY | ENCODERS)[architecture]
     width = width or max(64, TYPES[type_name].block_size)
     metadata = model_metadata(
         architecture,
         vocabulary,
-        dimensions(layers or depth, width, hidden or 2 * width, heads, kv_heads, context) | own_keys,
+        dimensions(layers or depth, width, hidden or 2 * width, heads, kv_heads, context),
     )
-    metadata = _with_keys(metadata, keys)
+    metadata = _with_keys(metadata, own_keys | keys)
     spec = replace(FAMILIES[architecture](Keys(Metadata(metadata))), vocabulary=vocabulary)
     optional = own_optional if optional is None else optional
     shapes = tensor_shapes(

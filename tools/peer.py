@@ -25,3 +25,17 @@ def peer_logits(path, tokens, context, batch=512, threads=1, cache_type="f16", l
     logits = np.array(model.scores[: len(tokens)])
     model.close()
     return logits
+
+
+def peer_rows(path, texts, width, ranks):
+    """The pooled row of each list of tokens, not normalised."""
+    ranking = {"pooling_type": llama_cpp.LLAMA_POOLING_TYPE_RANK} if ranks else {}
+    model = llama_cpp.Llama(str(path), embedding=True, n_threads=1, n_threads_batch=1, verbose=False, **ranking)
+    rows = []
+    for tokens in texts:
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(model.ctx), True)
+        ids = (llama_cpp.llama_token * len(tokens))(*tokens)
+        assert llama_cpp.llama_decode(model.ctx, llama_cpp.llama_batch_get_one(ids, len(tokens))) == 0
+        rows.append(llama_cpp.llama_get_embeddings_seq(model.ctx, 0)[:width])
+    model.close()
+    return np.array(rows)

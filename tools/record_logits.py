@@ -8,9 +8,24 @@ Only a sample of the logits is kept, so this also prints the reference backend's
 import json
 import tempfile
 
+import numpy as np
+
 from minillm.backends import bind
-from tests.arch.cases import CASES, CONTEXT, RECORDED, SAMPLE, TOKENS, case_model, program_of, run, worst_error
-from tools.peer import VERSION, peer_logits
+from tests.arch.cases import (
+    CASES,
+    CONTEXT,
+    POOLED,
+    RECORDED,
+    SAMPLE,
+    TEXTS,
+    TOKENS,
+    case_model,
+    pool,
+    program_of,
+    run,
+    worst_error,
+)
+from tools.peer import VERSION, peer_logits, peer_rows
 
 
 def main():
@@ -23,6 +38,15 @@ def main():
             ours = run(bind(program_of(path), CONTEXT, "reference")[1], len(TOKENS))
         print(f"{name:24} {worst_error(ours, batched):8.3%} {worst_error(ours, single):8.3%}", flush=True)
         recorded[name] = [[float(f"{logit:.4g}") for logit in row] for row in batched[SAMPLE]]
+    for name in POOLED:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            path = case_model(folder, name)
+            ours = pool(bind(program_of(path), CONTEXT, "reference")[1])
+            theirs = peer_rows(path, TEXTS, ours.shape[1], "ranking" in name)
+        if name == "qwen3-ranking":  # llama.cpp gives the softmax of the two logits
+            ours = np.exp(ours) / np.exp(ours).sum(axis=1, keepdims=True)
+        print(f"{name:24} {worst_error(ours, theirs):8.3%}", flush=True)
+        recorded[name] = [[float(f"{value:.4g}") for value in row] for row in theirs[:, ::4]]
     lines = [f"{json.dumps(key)}: {json.dumps(value, separators=(',', ':'))}" for key, value in recorded.items()]
     RECORDED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

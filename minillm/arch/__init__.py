@@ -7,7 +7,7 @@ from dataclasses import replace
 from minillm.arch.adapters import Adapter, Adapters
 from minillm.arch.decoder import Decoder
 from minillm.arch.families import FAMILIES
-from minillm.arch.keys import Keys
+from minillm.arch.keys import MAX_COUNT, Keys
 from minillm.arch.parameters import FileTensors, Outlines, Parameters, TensorShape
 from minillm.arch.spec import ModelSpec
 from minillm.errors import ModelError
@@ -24,6 +24,10 @@ def read_spec(file: GgufFile) -> ModelSpec:
     _refuse_other_kinds(file)
     keys = Keys(file.metadata)
     spec = FAMILIES[keys.architecture](keys)
+    if spec.layer_norms and spec.pooling and (head := file.tensors.get("cls.output.weight")):
+        # llama.cpp's converter marks a BERT that ranks by nothing but its head.
+        labels = ("score",) * (*head.shape, 1)[1] if head.size <= MAX_COUNT else ()
+        spec = replace(spec, pooling=replace(spec.pooling, kind="first", labels=spec.pooling.labels or labels))
     embedding = file.tensors.get("token_embd.weight")
     return replace(spec, vocabulary=embedding.shape[1] if embedding and len(embedding.shape) > 1 else 1)
 
@@ -43,7 +47,8 @@ def build_program(
     # Draft layers cannot change the output, nor can scales for rounding activations.
     drafts = tuple(f"blk.{len(spec.layers) + i}." for i in range(spec.draft_layers))
     spare = (name for name in file.tensors if name not in tensors.taken)
-    if unused := [name for name in spare if not (name.startswith(drafts) or name.endswith(".input_scale"))]:
+    heads = ("output.weight",) if spec.pooling else ("cls.output.weight",)  # a decoder that pools can also generate
+    if unused := [name for name in spare if not (name.startswith(drafts + heads) or name.endswith(".input_scale"))]:
         shown = ", ".join(repr(name) for name in unused[:_SHOWN_NAMES]) + (", ..." if unused[_SHOWN_NAMES:] else "")
         warnings.warn(
             f"{len(unused)} of the file's tensors went unused ({shown}); the output may be wrong", stacklevel=2
@@ -74,8 +79,6 @@ def _refuse_other_kinds(file: GgufFile) -> None:
         problem = "does not name its architecture (general.architecture is missing)"
     elif architecture not in FAMILIES:
         problem = f"has the unsupported architecture {architecture[:40]!r}; minillm runs {', '.join(FAMILIES)}"
-    elif not metadata.flag(f"{architecture}.attention.causal", True):
-        problem = "is an embedding model, whose attention is not causal; it cannot generate text"
     elif "prism.hadamard.version" in metadata:
         problem = "has Hadamard-rotated weights, which minillm cannot run"
     elif f"{architecture}.rope.global.freq_base" in metadata or any(name.startswith("v.") for name in file.tensors):

@@ -1,4 +1,4 @@
-"""The forward pass of every family, from token ids to logits.
+"""The forward pass of every family, from token ids to logits, or to a vector for each text.
 
 Nothing is computed here: each line adds operations to a Program, which a backend then runs. Every value has one
 row a token. Each tensor is asked for with its shape, which is how a file is checked.
@@ -11,7 +11,16 @@ import numpy as np
 from minillm import program as ops
 from minillm.arch.parameters import Linear, Parameters, scaled
 from minillm.arch.rope import DIVISOR_NAMES, rotation
-from minillm.arch.spec import AttentionSpec, ConvSpec, DeltaNetSpec, ExpertsSpec, LayerSpec, ModelSpec, RopeSpec
+from minillm.arch.spec import (
+    AttentionSpec,
+    ConvSpec,
+    DeltaNetSpec,
+    ExpertsSpec,
+    LayerSpec,
+    ModelSpec,
+    PoolingSpec,
+    RopeSpec,
+)
 from minillm.program import Op, Program
 
 
@@ -27,10 +36,13 @@ class Decoder:
         # Look each token up. x is the residual stream, which every layer reads and adds to.
         embedding = model.matrix("token_embd.weight", spec.width, spec.vocabulary)
         x = scaled(model.embed(embedding), spec.embedding_scale)
+        x = self.placed(x) if spec.layer_norms else x
         layer_embeddings = self.layer_embeddings(x) if spec.layer_embedding else None
 
         for index in range(len(spec.layers)):
             x = self.layer(index, x, layer_embeddings)
+        if spec.pooling:
+            return Program(self.pooled(spec.pooling, x if spec.layer_norms else model.norm(spec.output_norm, x)))
 
         # Score every token of the vocabulary. Small models reuse the embedding for this.
         if "output.weight" in model:
@@ -42,13 +54,16 @@ class Decoder:
 
     def layer(self, index: int, x: Op, layer_embeddings: Op | None) -> Op:
         spec, block = self.spec, self.model.layer(index)
-        last = index == len(spec.layers) - 1
+        pooling = spec.pooling.kind if spec.pooling else None
+        last = index == len(spec.layers) - 1 and pooling != "mean"
 
-        def join(x: Op, branch: Op, post_norm: str) -> Op:
+        def join(x: Op, branch: Op, post_norm: str, layer_norm: str = "") -> Op:
+            if spec.layer_norms:
+                return block.layer_norm(layer_norm, ops.Add(x, branch))
             return ops.Add(x, scaled(block.norm(post_norm, branch) if spec.post_norms else branch, spec.residual_scale))
 
         # Let each token draw on the earlier ones.
-        normed = block.norm("attn_norm", x)
+        normed = x if spec.layer_norms else block.norm("attn_norm", x)
         match mixer := spec.layers[index].mixer:
             case AttentionSpec():
                 mixed, projection = self.attention(index, mixer, block, normed), "attn_output"
@@ -58,17 +73,17 @@ class Decoder:
                 mixed, projection = short_conv(mixer, block, normed), "shortconv.out_proj"
         if last:
             # Rows do not meet again, so those whose logits nobody wants can stop here.
-            x, mixed = ops.OutputRows(x), ops.OutputRows(mixed)
-        x = join(x, block.project(projection, mixed, x.width), "post_attention_norm")
+            x, mixed = ops.OutputRows(x, pooling), ops.OutputRows(mixed, pooling)
+        x = join(x, block.project(projection, mixed, x.width), "post_attention_norm", "attn_output_norm")
 
         # Transform each token by itself.
-        x = join(x, self.feed_forward(spec.layers[index], block, x), "post_ffw_norm")
+        x = join(x, self.feed_forward(spec.layers[index], block, x), "post_ffw_norm", "layer_output_norm")
 
         # Gemma 4 reminds each layer of which token this is.
         if layer_embeddings is not None:
             own = ops.Slice(layer_embeddings, index * spec.layer_embedding, (index + 1) * spec.layer_embedding)
             gate = block.project("inp_gate", x, own.width)
-            reminder = ops.Gate(gate, ops.OutputRows(own) if last else own, spec.activation)
+            reminder = ops.Gate(gate, ops.OutputRows(own, pooling) if last else own, spec.activation)
             x = join(x, block.project("proj", reminder, x.width), "post_norm")
         return scaled(x, block.multiplier("layer_output_scale.weight"))
 
@@ -101,11 +116,11 @@ class Decoder:
         cache = self._caches[index if spec.borrows is None else spec.borrows]
 
         sinks = block.vector("attn_sinks.weight", spec.heads) if spec.sinks else None
-        mixed = ops.Attention(queries, cache, spec.scale, spec.window, spec.softcap, sinks)
+        mixed = ops.Attention(queries, cache, spec.scale, spec.window, spec.softcap, sinks, spec.causal)
         return ops.Gate(to_gate(x), mixed, "sigmoid") if spec.gated else mixed
 
     def feed_forward(self, layer: LayerSpec, block: Parameters, x: Op) -> Op:
-        normed, experts = block.norm(self.spec.ffn_norm, x), layer.experts
+        normed, experts = x if self.spec.layer_norms else block.norm(self.spec.ffn_norm, x), layer.experts
         if experts is None:
             return self.dense(block, normed, layer.hidden)
         if not experts.beside_dense:
@@ -119,6 +134,9 @@ class Decoder:
 
     def dense(self, block: Parameters, x: Op, hidden: int, suffix: str = "") -> Op:
         """Widen twice, let one copy gate the other, and narrow again."""
+        if not self.spec.gated:
+            widened = ops.Activate(block.project("ffn_up", x, hidden), self.spec.activation)
+            return block.project("ffn_down", widened, x.width)
         if self.spec.fused_gate:
             gate, up = block.linear("ffn_up", x.width, 2 * hidden).split(hidden, hidden)
         else:
@@ -145,6 +163,28 @@ class Decoder:
             gate, up = ops.Clamp(gate, -np.inf, limit), ops.Clamp(up, -limit, limit)
             up = ops.Affine(up, bias=np.ones(up.width, np.float32))
         return ops.Gate(gate, up, self.spec.activation)
+
+    def placed(self, x: Op) -> Op:
+        """BERT adds a row for each token's position, and one for which text of a pair it is in."""
+        spec, model = self.spec, self.model
+        if spec.segments and "token_types.weight" in model:
+            table = model.small_table("token_types", x.width, spec.segments)
+            paired = spec.segments > 1
+            x = ops.Add(x, ops.Embed(table, "segment")) if paired else ops.Affine(x, bias=table.to_floats()[0])
+        if spec.learned_positions:
+            x = ops.Add(x, ops.Embed(model.small_table("position_embd", x.width, spec.context), "position"))
+        return model.layer_norm("token_embd_norm", x)
+
+    def pooled(self, spec: PoolingSpec, x: Op) -> Op:
+        """One row a text, and then a head. A first or last row was already picked out in the last layer."""
+        x = ops.OutputRows(x, "mean") if spec.kind == "mean" else x
+        if spec.labels:
+            x = ops.Activate(self.model.project("cls", x, x.width), "tanh") if "cls.weight" in self.model else x
+            return self.model.project("cls.output", x, len(spec.labels))
+        for number, (rows, activation) in enumerate(spec.dense, 2):
+            x = self.model.project(f"dense_{number}", x, rows)
+            x = x if activation == "identity" else ops.Activate(x, activation)
+        return x
 
     def layer_embeddings(self, x: Op) -> Op:
         """A small embedding for every layer, side by side: one part looked up, one projected from the main one."""

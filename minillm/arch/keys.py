@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from minillm.arch.spec import AttentionSpec, ExpertsSpec, LayerSpec, Mixer, ModelSpec, RopeSpec
+from minillm.arch.spec import AttentionSpec, ExpertsSpec, LayerSpec, Mixer, ModelSpec, PoolingSpec, RopeSpec
 from minillm.errors import ModelError
 from minillm.files.metadata import Metadata
-from minillm.program import MAX_EXPERTS, MAX_EXPERTS_USED
+from minillm.program import MAX_EXPERTS, MAX_EXPERTS_USED, Activation, Pooling
 from minillm.quant.maths import log
 
 # Far above any real model. Widths are bounded again by the tensors, which must lie inside the file.
@@ -18,6 +18,7 @@ MAX_HEAD_SIZE = 1024
 MAX_TAPS = 16
 MAX_COUNT = 1 << 24
 MAX_NUMBER = 1e15
+_RANKING = 4  # as a pooling_type
 TINY = 1e-15  # the least value for a number that must be positive
 
 
@@ -55,6 +56,9 @@ class Keys:
     def flag(self, key: str, default: bool) -> bool:
         return self._metadata.flag(self._full(key), default)
 
+    def segments(self) -> int:
+        return min(max(self._metadata.integer("tokenizer.ggml.token_type_count", 0), 0), MAX_COUNT)
+
     def is_array(self, key: str) -> bool:
         return isinstance(self._metadata.get(self._full(key)), np.ndarray)
 
@@ -89,7 +93,8 @@ class Keys:
             raise ModelError("the model's key and value heads differ in size, which minillm cannot run")
         turned = self.count(f"rope.dimension_count{suffix}", size, least=2, most=size)
         scale = self.number("attention.scale", 0.0) or size**-0.5
-        return replace(AttentionSpec(heads, kv_heads, size, scale, self._rope(turned, neox)), **changes)
+        rope, causal = self._rope(turned, neox), self.flag("attention.causal", True)
+        return replace(AttentionSpec(heads, kv_heads, size, scale, rope, causal=causal), **changes)
 
     def _rope(self, size: int, neox: bool) -> RopeSpec:
         kind = self._metadata.text(self._full("rope.scaling.type"), "linear")
@@ -128,6 +133,21 @@ class Keys:
         shared = self.count("expert_shared_feed_forward_length", 0, least=0)
         return LayerSpec(mixer, dense, ExpertsSpec(count, used, hidden or dense, shared=shared))
 
+    def _pooling(self, causal: bool) -> PoolingSpec | None:
+        """A model whose tokens see later ones cannot generate, so it pools even where the file does not say how."""
+        labels = tuple(self._metadata.texts(self._full("classifier.output_labels"), ()))
+        number = self.count("pooling_type", 0, least=0, most=_RANKING)
+        if causal and not number:
+            return None
+        kinds: list[Pooling] = ["mean", "mean", "first", "last", "last" if causal else "first"]
+        dense: list[tuple[int, Activation]] = [
+            (rows, "tanh" if self.flag(f"{name}_tanh", False) else "identity")
+            for name in ("dense_2", "dense_3")
+            if (rows := self.count(f"{name}_feat_out", 0, least=0))
+        ]
+        labels = (labels or ("score",)) * (number == _RANKING)
+        return PoolingSpec(kinds[number], tuple(dense), labels, self.count("text_length", 0, least=0))
+
     def model(self, mixers: Sequence[Mixer], **changes: Any) -> ModelSpec:
         """A plain decoder around one mixer a layer, with a family's changes."""
         return ModelSpec(
@@ -136,7 +156,8 @@ class Keys:
             vocabulary=0,  # only the embedding knows
             width=self.width,
             layers=tuple(self._layer(layer, mixer) for layer, mixer in enumerate(mixers)),
-            epsilon=self.number("attention.layer_norm_rms_epsilon"),
+            epsilon=self.number(f"attention.layer_norm{'' if changes.get('layer_norms') else '_rms'}_epsilon"),
+            pooling=self._pooling(all(mixer.causal for mixer in mixers if isinstance(mixer, AttentionSpec))),
             draft_layers=self._blocks - len(self.layers),
             **changes,
         )

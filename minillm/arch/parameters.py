@@ -138,6 +138,14 @@ class Parameters:
         """Over each head of this size, or by default the whole row."""
         return Norm(x, self.vector(f"{name}.weight", size or x.width), self.epsilon)
 
+    def layer_norm(self, name: str, x: Op) -> Op:
+        gain, bias = (self.vector(f"{name}.{part}", x.width) for part in ("weight", "bias"))
+        return Affine(Norm(x, gain, self.epsilon, centred=True), bias=bias)
+
+    def small_table(self, name: str, columns: int, rows: int) -> Weights:
+        """Copied out of the file, since every token reads it."""
+        return self.matrix(f"{name}.weight", columns, rows).take(np.arange(rows))
+
     def terms(self, name: str, *shape: int) -> tuple[LowRank, ...]:
         return self.adapters.terms(f"{self.prefix}{name}.weight", shape)
 

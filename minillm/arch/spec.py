@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from minillm.program import Activation, Gating
+from minillm.program import Activation, Gating, Pooling
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,8 @@ class AttentionSpec:
     head_size: int
     scale: float
     rope: RopeSpec | None
-    window: int = 0  # positions that a token sees; 0 for all
+    window: int = 0  # a token sees only those less than this far away; 0 for all
+    causal: bool = True
     softcap: float = 0.0
     head_norms: bool = False  # on each query and key head
     value_norm: bool = False
@@ -82,6 +83,16 @@ class LayerSpec:
 
 
 @dataclass(frozen=True)
+class PoolingSpec:
+    """How a whole text becomes one vector, or a pair of texts a score."""
+
+    kind: Pooling
+    dense: tuple[tuple[int, Activation], ...] = ()  # the rows and activation of each further projection
+    labels: tuple[str, ...] = ()  # a ranking head's outputs
+    longest: int = 0  # the most tokens that its makers give it, where that is less than the context
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     architecture: str
     context: int  # the length that the model was trained for
@@ -92,15 +103,25 @@ class ModelSpec:
     activation: Activation = "silu"
     gate_limit: float = 0.0  # both sides of the gate are clamped to this, and 1 is added to the gated one
     post_norms: bool = False  # each branch is normalised again before it joins the residual stream
+    layer_norms: bool = False  # as in BERT, the stream itself is normalised, after each branch has joined it
+    gated: bool = True
     fused_gate: bool = False  # ffn_up holds the gate's rows and then its own
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     logit_softcap: float = 0.0
+    learned_positions: bool = False
+    segments: int = 0  # rows of the table that tells a pair's texts apart
+    pooling: PoolingSpec | None = None  # in place of logits
     layer_embedding: int = 0  # the width of the embedding that each layer has of its own
     draft_layers: int = 0  # blocks after the last layer that predict further tokens, and are not run
     ffn_norm: str = "ffn_norm"  # tensor names that differ between families
     output_norm: str = "output_norm"
+
+    @property
+    def causal(self) -> bool:
+        """Only then can it generate."""
+        return all(layer.mixer.causal for layer in self.layers if isinstance(layer.mixer, AttentionSpec))
 
     def with_experts(self, dense_layers: int = 0, **changes: Any) -> "ModelSpec":
         layers = [replace(layer, experts=layer.experts and replace(layer.experts, **changes)) for layer in self.layers]

@@ -46,6 +46,7 @@ class Span(NamedTuple):
     start: int  # the first token's position
     tokens: Sequence[int]
     outputs: int  # the last `outputs` tokens get a row of output
+    second: int = 2**31  # the position at which the second of a pair of texts starts
 
 
 class Engine(ABC):
@@ -54,17 +55,22 @@ class Engine(ABC):
     reuses_buffers = True  # for several results in turn
 
     def __init__(self, program: Program, context: int, batch: int) -> None:
+        if context > program.positions:
+            raise ContextError(f"the model knows {program.positions} positions, so its context cannot be {context}")
         self.program = program
         self.context = context
-        self.batch = batch  # the most tokens that one step takes
+        self.full_step = batch  # more tokens than this gain no speed
+        self.batch = max(batch, context) if program.pooled else batch  # the most tokens that one step takes
         self._vocabulary = program.vocabulary
 
     def step(self, spans: Sequence[Span]) -> Floats:
         """Run spans of different sequences together. Returns a new array of their output rows, in order."""
         assert 0 < sum(len(span.tokens) for span in spans) <= self.batch
         assert len({id(span.state) for span in spans}) == len(spans)
-        for _, start, tokens, outputs in spans:
-            assert start >= 0 and 0 <= outputs <= len(tokens)
+        for _, start, tokens, outputs, _ in spans:
+            assert (
+                start >= 0 and 0 <= outputs <= len(tokens) and (not self.program.pooled or (start, outputs) == (0, 1))
+            )
             if start + len(tokens) > self.context:
                 raise ContextError(f"{start + len(tokens)} tokens do not fit in a context of {self.context}")
             if min(tokens) < 0 or max(tokens) >= self._vocabulary:

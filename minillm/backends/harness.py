@@ -60,12 +60,16 @@ def uniform(rng: "np.random.Generator", *shape: int, limit: float = 1.0) -> Floa
 
 
 def spans(engine: Engine, steps: Sequence[int], start: int = 0) -> Iterator[Span]:
-    """One sequence that cycles through the token ids, in steps of these sizes or the most that the engine takes."""
+    """One sequence that cycles through the token ids, in steps of these sizes or the most that the engine takes.
+
+    For a program that pools, each step is a pair of texts instead.
+    """
     state, vocabulary = engine.new_state(), engine.program.vocabulary
     for first, stop in pairwise(accumulate(steps, initial=0)):
         for at in range(first, stop, engine.batch):
             tokens = [index % vocabulary for index in range(at, min(at + engine.batch, stop))]
-            yield Span(state, start + at, tokens, len(tokens))
+            text = Span(state, 0, tokens, 1, len(tokens) // 3)
+            yield text if engine.program.pooled else Span(state, start + at, tokens, len(tokens))
 
 
 def run(engine: Engine, steps: Sequence[int], start: int = 0) -> Floats:
@@ -82,8 +86,9 @@ def run_program(backend: KernelBackend, program: Program, steps: Sequence[int], 
         return run(engine, steps, start)
 
 
-def evaluate(engine: ReferenceEngine, count: int, start: int = 0) -> Array:
-    return np.concatenate([engine.evaluate(span)[engine.program.output] for span in spans(engine, [count], start)])
+def evaluate(engine: ReferenceEngine, steps: int | Sequence[int], start: int = 0) -> Array:
+    every = spans(engine, [steps] if isinstance(steps, int) else steps, start)
+    return np.concatenate([engine.evaluate(span)[engine.program.output] for span in every])
 
 
 def milliseconds(engine: Engine, count: int, work: str) -> float:

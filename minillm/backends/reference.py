@@ -1,5 +1,6 @@
 """What each operation means, in NumPy and float64. Slow, and the standard that kernels are held to."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -26,6 +27,8 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": lambda x: x * sigmoid(x),
     "gelu": lambda x: 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
     "quick_gelu": lambda x: x * sigmoid(1.702 * x),
+    "exact_gelu": lambda x: 0.5 * x * np.vectorize(math.erfc, otypes=[float])(-x / np.sqrt(2)),
+    "tanh": np.tanh,
 }
 
 
@@ -73,7 +76,8 @@ class ReferenceEngine(Engine):
     def apply(self, op: Op, span: Span, *inputs: Array) -> Array:
         positions = span.start + np.arange(len(span.tokens))
         if isinstance(op, ops.Embed):
-            return op.table.take(np.array(span.tokens)).to_floats().astype(np.float64)
+            rows = {"token": span.tokens, "position": positions, "segment": positions >= span.second}[op.by]
+            return op.table.take(np.array(rows, int)).to_floats().astype(np.float64)
         x = inputs[0]
         match op:
             case ops.Matmul():
@@ -84,10 +88,13 @@ class ReferenceEngine(Engine):
                 return self._experts(op, *inputs)
             case ops.Combine():
                 return (x.reshape(len(x), op.route.used, op.width) * inputs[1][:, op.route.used :, None]).sum(axis=1)
+            case ops.Activate():
+                return ACTIVATIONS[op.activation](x)
             case ops.Clamp():
                 return x.clip(op.low, op.high)
             case ops.Norm():
                 runs = x.reshape(-1, len(op.gain))
+                runs = runs - runs.mean(axis=1, keepdims=True) if op.centred else runs
                 return (runs / np.sqrt((runs**2).mean(axis=1, keepdims=True) + op.epsilon) * op.gain).reshape(x.shape)
             case ops.Affine():
                 return x * op.scale + (0 if op.bias is None else op.bias)
@@ -99,8 +106,10 @@ class ReferenceEngine(Engine):
                 return op.cap * np.tanh(x / op.cap)
             case ops.Slice():
                 return x[:, op.start : op.stop]
+            case ops.OutputRows(pooling="mean"):
+                return x.mean(axis=0, keepdims=True)
             case ops.OutputRows():
-                return x[len(x) - span.outputs :]
+                return x[:1] if op.pooling == "first" else x[len(x) - span.outputs :]
             case ops.Rope():
                 return _rope(op, positions, x)
             case ops.KVCache():
@@ -166,7 +175,7 @@ def _attention(op: ops.Attention, positions: NDArray[np.integer], queries: Array
     if op.softcap:
         scores = op.softcap * np.tanh(scores / op.softcap)
     age = positions[:, None] - np.arange(len(cache))
-    scores = np.where((age >= 0) & (age < (op.window or np.inf)), scores, -np.inf)
+    scores = np.where(((age >= 0) | (not op.causal)) & (abs(age) < (op.window or np.inf)), scores, -np.inf)
     sinks = -np.inf if op.sinks is None else op.sinks[:, None, None]
     peaks = np.maximum(scores.max(axis=2, keepdims=True), sinks)
     shares = np.exp(scores - peaks)

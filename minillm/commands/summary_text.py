@@ -9,7 +9,7 @@ _SHOWN_CHARACTERS = 70
 
 def overview_lines(facts: Facts) -> list[str]:
     rows = [("file", facts["path"]), ("format", f"GGUF V{facts['version']}")]
-    rows += [(key, _brief(facts[key])) for key in ("architecture", "name") if facts[key] is not None]
+    rows += [(key, _brief(facts[key])) for key in ("architecture", "name", "purpose") if facts[key] is not None]
     rows += [(f"type {name}", f"{of['tensor_count']} tensors, {_size(of)}") for name, of in facts["types"].items()]
     rows.append(("parameters", f"{_rounded(facts['parameters'])} in {facts['tensor_count']} tensors"))
     if experts := facts["experts"]:

@@ -63,8 +63,9 @@ def _assess(gguf: GgufFile, context: int, cache_type: ops.CacheType) -> Facts:
         warnings.simplefilter("always", UserWarning)
         file = ModelFile(gguf, context, None, cache_type)
     notes, problems = [str(warning.message) for warning in caught], list(map(str, file.problems))
+    purpose = file.purpose if hasattr(file, "spec") else None
     try:
-        if hasattr(file, "chat_template"):
+        if hasattr(file, "chat_template") and purpose in (None, "generation"):
             if not file.chat_template:
                 raise ModelError("it has no chat template, so it completes text")
             ChatTemplate(file.chat_template, file.tokenizer).render([{"role": "user", "content": "Hello"}])
@@ -72,7 +73,8 @@ def _assess(gguf: GgufFile, context: int, cache_type: ops.CacheType) -> Facts:
         notes.append(str(error))
     memory = _memory(file.program, gguf, file.context) if hasattr(file, "program") else None
     experts = experts_of(file.program, gguf) if hasattr(file, "program") else None
-    return {"runnable": not problems, "problems": problems, "notes": notes, "memory": memory, "experts": experts}
+    verdict = {"runnable": not problems, "problems": problems, "notes": notes}
+    return verdict | {"memory": memory, "experts": experts, "purpose": purpose}
 
 
 def experts_of(program: ops.Program, file: GgufFile) -> Facts | None:
@@ -92,7 +94,8 @@ def _memory(program: ops.Program, file: GgufFile, context: int) -> Facts:
     )
     # A sliding layer also holds a step's new positions, and what a rewind needs.
     held = {op: min(context, window + 3 * REWIND if window else context) for op, window in program.windows.items()}
-    cache = round(sum(op.position_bytes * positions for op, positions in held.items()))
+    layers = [op.position_bytes * positions for op, positions in held.items()]
+    cache = round(max(layers, default=0) if program.pooled else sum(layers))  # layers that keep nothing share one
     floats = sum(math.prod(op.memory_shape) for op in program.ops if isinstance(op, ops.DeltaNet))
     floats += sum(op.taps[1:].size for op in program.ops if isinstance(op, ops.ShortConv))
     parts = {"weights": weights, "kv_cache": cache, "recurrent_state": 4 * floats}

@@ -1,9 +1,12 @@
 """All that a GGUF file says about a model, read without binding its weights. `run` and `inspect` both judge by it."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from typing import Literal
 
-from minillm.arch import build_program, read_spec
+from minillm.arch import ModelSpec, build_program, read_spec
 from minillm.arch.adapters import Adapter
 from minillm.errors import ModelError
 from minillm.files.gguf import GgufFile
@@ -13,6 +16,7 @@ from minillm.text.tokenizer import Tokenizer
 
 # The KV cache grows with use, so this costs nothing up front. It bounds what a model that never stops can take.
 DEFAULT_CONTEXT = 16_384
+Purpose = Literal["generation", "embedding", "reranking"]
 
 
 class ModelFile:
@@ -29,14 +33,35 @@ class ModelFile:
         self.gguf, self.problems = gguf, list[ModelError]()
         with self._noting_problems():
             self.spec = spec = read_spec(gguf)
-            self.context = min(spec.context, DEFAULT_CONTEXT) if context is None else context or spec.context
-            self.program = program = build_program(spec, gguf, self.context, cache_type, adapters)
+            usual = min(spec.context, (spec.pooling and spec.pooling.longest) or DEFAULT_CONTEXT)
+            self.context = usual if context is None else context or spec.context
+            self.build = partial(
+                build_program, file=gguf, context=self.context, cache_type=cache_type, adapters=adapters
+            )
+            self.program = program = self.build(spec)
+            self._check_head(spec)
         with self._noting_problems():
             self.tokenizer = tokenizer = Tokenizer(gguf.metadata)
             self.chat_template = chat_template or gguf.metadata.text("tokenizer.chat_template", "") or None
             self.suppressed = suppressed_tokens(gguf.metadata, len(tokenizer))
-            if not self.problems and len(tokenizer) > (rows := min(program.vocabulary, program.output.width)):
+            if not self.problems and len(tokenizer) > (rows := program.vocabulary):
                 raise ModelError(f"the model has {len(tokenizer)} tokens but weights for {rows}; the file is damaged")
+
+    @property
+    def purpose(self) -> Purpose:
+        pooling = self.spec.pooling
+        return "generation" if not pooling else "reranking" if pooling.labels else "embedding"
+
+    def _check_head(self, spec: ModelSpec) -> None:
+        labels = spec.pooling.labels if spec.pooling else ()
+        if len(labels) > 1 and labels != ("yes", "no"):
+            raise ModelError(f"the model is a classifier with {len(labels)} labels; minillm runs only heads that rank")
+        if labels and spec.layer_norms and "cls.weight" not in self.gguf.tensors:
+            warnings.warn(
+                "the file has no pooler (cls.weight), which llama.cpp's converter drops from BERT rerankers, so its "
+                "scores are not the published model's; run that by its Hugging Face name",
+                stacklevel=2,
+            )
 
     @contextmanager
     def _noting_problems(self) -> Iterator[None]:

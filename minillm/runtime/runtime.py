@@ -9,14 +9,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
+from minillm.arch import read_spec
 from minillm.arch.adapters import Adapter
 from minillm.backends import bind
 from minillm.errors import ContextError, InputError
 from minillm.files.gguf import GgufFile, read_gguf
-from minillm.hub import conversions
+from minillm.hub.conversions import converted_adapter
 from minillm.hub.sources import locate_adapter, resolve
 from minillm.program import CacheType
-from minillm.runtime.model_file import ModelFile
+from minillm.runtime.model_file import ModelFile, Purpose
 from minillm.runtime.request import Request
 from minillm.runtime.scheduler import Scheduler
 from minillm.runtime.sequence import Runner
@@ -25,10 +26,17 @@ from minillm.runtime.settings import Settings, file_settings
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
+    from minillm.runtime.embedding import Embedder
     from minillm.text.template import ChatTemplate
 
 Source = str | os.PathLike[str]
 Count = int | None  # None for the default
+_USES = {
+    "generation": "generating text (minillm run, model.chat)",
+    "embedding": "embedding texts (minillm embed, model.embed, /v1/embeddings)",
+    "reranking": "ranking documents by a query (model.rerank, /v1/rerank)",
+}
+_VERBS = {"generation": "generate text", "embedding": "embed", "reranking": "rerank, having no ranking head"}
 
 
 class Runtime:
@@ -61,12 +69,46 @@ class Runtime:
         self.context, self.tokenizer, self.chat_template = file.context, file.tokenizer, file.chat_template
         self.defaults = file_settings(file.gguf.metadata)
         self.backend, engine = bind(file.program, self.context, backend, threads=threads, device=device)
-        self.runner = Runner(engine)
-        self.scheduler = Scheduler(self.runner, self.backend)
+        self.purpose, self._generates, self.own_runner = file.purpose, file.spec.causal, Runner(engine)
+        self._scheduler = None if file.spec.pooling else Scheduler(self.own_runner, self.backend)
+        self._embedder = None
+        if file.spec.pooling:
+            from minillm.runtime.embedding import Embedder
+            from minillm.text.framing import Framer
+
+            self._embedder = Embedder(self.own_runner, Framer(self.tokenizer, gguf.metadata), file.spec.pooling.labels)
+
+    def require(self, purpose: Purpose) -> None:
+        """A decoder that pools can still generate."""
+        if purpose != self.purpose and not (purpose == "generation" and self._generates):
+            raise InputError(f"this model is for {_USES[self.purpose]}, and cannot {_VERBS[purpose]}")
+
+    def embedder(self, purpose: Purpose) -> "Embedder":
+        self.require(purpose)
+        assert self._embedder
+        return self._embedder
+
+    @property
+    def scheduler(self) -> Scheduler:
+        if self._scheduler is None:
+            self.require("generation")
+            with self.own_runner.lock:
+                context = self.own_runner.engine.context  # refuses a closed model
+                if self._scheduler is None:
+                    engine = self.backend.bind(self.file.build(replace(self.file.spec, pooling=None)), context)
+                    self._scheduler = Scheduler(Runner(engine, self.own_runner), self.backend)
+        return self._scheduler
+
+    @property
+    def runner(self) -> Runner:
+        """The one that generates."""
+        return self.scheduler.runner
 
     def close(self) -> None:
-        self.scheduler.clear()
-        self.runner.close()
+        if self._scheduler:
+            self._scheduler.clear()
+            self._scheduler.runner.close()
+        self.own_runner.close()
         self.backend.close()
         vars(self).pop("file", None)  # Windows cannot delete or replace a file that is mapped
 
@@ -74,6 +116,7 @@ class Runtime:
     def template(self) -> "ChatTemplate":
         from minillm.text.template import ChatTemplate
 
+        self.require("generation")
         if self.chat_template is None:
             raise InputError("the model has no chat template; give it one, or complete plain text instead")
         return ChatTemplate(self.chat_template, self.tokenizer)
@@ -140,5 +183,6 @@ def _read_adapter(model: GgufFile, path: Path, name: str, scale: float) -> Adapt
     if not math.isfinite(scale):
         raise InputError(f"the scale of the adapter {name} must be a finite number, not {scale}")
     if path.is_dir():
-        path = conversions.converted_adapter(path, model.metadata, name)
+        read_spec(model)  # conversion needs a family, and this says why a file has none
+        path = converted_adapter(path, model.metadata, name)
     return Adapter(read_gguf(path), name, scale)

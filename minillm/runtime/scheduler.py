@@ -25,7 +25,7 @@ class _Seat:
 class Scheduler:
     def __init__(self, runner: Runner, backend: Backend) -> None:
         self.capacity = 1  # sequences to keep for their prefixes
-        self._runner = runner
+        self.runner = runner
         self.sequences: list[Sequence] = []  # least recently started first
         self._seats: WeakKeyDictionary[Request, _Seat] = WeakKeyDictionary()  # dropping a request frees its seat
         # A guess must leave the logits as they were.
@@ -44,7 +44,7 @@ class Scheduler:
 
     def step(self, requests: list[Request]) -> None:
         """Advance the requests together, by one step of the engine. A fault of one ends that one alone."""
-        with self._runner.lock:
+        with self.runner.lock:
             began = time.perf_counter()
             try:
                 seated = [(each, self._seat(each)) for each in requests if not each.finish_reason]
@@ -52,7 +52,7 @@ class Scheduler:
                 work = self._plan([(each, seat) for each, seat in seated if not each.finish_reason])
                 if not work:
                     return
-                logits = self._runner.step([(seat.sequence, span) for _, seat, span in work])
+                logits = self.runner.step([(seat.sequence, span) for _, seat, span in work])
                 for request, seat, span in work:
                     prompting = len(request.history) == request.prompt_tokens
                     self._accept(request, seat, logits[: span.outputs])
@@ -104,7 +104,7 @@ class Scheduler:
             sequence = self._sequence_for(prompt, _snapshot_marks(request))
             request.cached_tokens = sequence.computed
             speculate = self._speculative and request.settings.speculate
-            self._seats[request] = _Seat(sequence, PromptLookup(prompt, self._runner.recurrent) if speculate else None)
+            self._seats[request] = _Seat(sequence, PromptLookup(prompt, self.runner.recurrent) if speculate else None)
         return self._seats[request]
 
     def _sequence_for(self, prompt: list[int], marks: list[int]) -> Sequence:
@@ -118,7 +118,7 @@ class Scheduler:
         elif idle and len(self.sequences) >= self.capacity:
             sequence = idle[0]
         else:
-            sequence = Sequence(self._runner)
+            sequence = Sequence(self.runner)
         sequence.start(prompt, source or sequence, marks)
         others = [other for other in self.sequences if other is not sequence]
         spare = [other for other in others if other in idle][: max(0, len(others) + 1 - self.capacity)]
@@ -126,7 +126,7 @@ class Scheduler:
         return sequence
 
     def clear(self) -> None:
-        with self._runner.lock:
+        with self.runner.lock:
             self.sequences.clear()
             self._seats.clear()
 

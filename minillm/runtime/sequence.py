@@ -17,8 +17,8 @@ _SNAPSHOTS = 5  # each is as large as the recurrent memory
 class Runner:
     """An engine that threads can share and that can be closed."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.lock = threading.RLock()
+    def __init__(self, engine: Engine, beside: "Runner | None" = None) -> None:
+        self.lock: threading.RLock = beside.lock if beside else threading.RLock()  # one backend runs a step at a time
         self.recurrent, self.vocabulary = engine.program.recurrent, engine.program.vocabulary
         self._engine: Engine | None = engine
 

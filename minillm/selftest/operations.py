@@ -15,6 +15,7 @@ from minillm import program as ops
 from minillm.backends.base import KernelBackend
 from minillm.backends.harness import Samples, evaluate, given, run_program, uniform
 from minillm.backends.reference import Array, ReferenceEngine
+from minillm.quant.weights import Weights
 from minillm.selftest.check import ULP, Check, Result, compare
 
 STEPS = (37, 1, 1, 6, 19)  # a prompt, single tokens, and more of each
@@ -51,6 +52,11 @@ def _cases(rounding: float) -> dict[str, Callable[[Generator], Case]]:
 
     for activation in ("identity", "sigmoid", "silu", "gelu", "quick_gelu"):
         add("GATE", _gate, activation=activation)
+    for activation in ("exact_gelu", "tanh"):
+        add("ACTIVATE", _activate, activation=activation)
+    add("NORM", _layer_norm, size=_WIDTH, centred=True)
+    for pooling in ("mean", "first", "last"):
+        add("POOL", _pool, pooling=pooling)
     for size, heads in ((_WIDTH, 1), (4096, 1), (64, 9)):
         add("NORM", _norm, size=size, heads=heads)
     for style, turned in (("norm", 64), ("neox", 64), ("neox", 24)):
@@ -62,6 +68,8 @@ def _cases(rounding: float) -> dict[str, Callable[[Generator], Case]]:
     add("ATTENTION", attention, tokens=140, heads=8, kv_heads=1, head_size=20)
     add("ATTENTION", attention, tokens=300, heads=6, kv_heads=2, head_size=80, cache="q8_0")
     add("ATTENTION", attention, tokens=300, heads=4, kv_heads=2, head_size=64, sinks=True)
+    add("ATTENTION", attention, tokens=600, heads=4, kv_heads=4, head_size=32, causal=False)
+    add("ATTENTION", attention, tokens=600, heads=3, kv_heads=1, head_size=64, window=70, causal=False)
     add("SHORT_CONV", _short_conv, taps=3, activation="identity")
     add("SHORT_CONV", _short_conv, taps=4, activation="silu")
     add("DELTA_NET", _delta_net, key_heads=2, value_heads=4, head_size=128)
@@ -72,7 +80,7 @@ def _cases(rounding: float) -> dict[str, Callable[[Generator], Case]]:
 def check_case(backend: KernelBackend, make: Callable[[Generator], Case], rng: Generator) -> Result:
     output, tolerance, relative, steps, start = make(rng)
     program = ops.Program(output)
-    expected = evaluate(ReferenceEngine(program, start + sum(steps)), sum(steps), start)
+    expected = evaluate(ReferenceEngine(program, start + sum(steps)), steps, start)
     return compare(run_program(backend, program, steps, start), expected, tolerance + relative * np.abs(expected))
 
 
@@ -116,6 +124,27 @@ def _gate(rng: Generator, activation: ops.Activation) -> Case:
     gate, x = _wide(rng), uniform(rng, TOKENS, _WIDTH)
     factor = 1 if activation == "sigmoid" else np.abs(gate)
     return Case(ops.Gate(given(gate), given(x), activation), _SIGMOID_ERROR * factor * np.abs(x))
+
+
+def _activate(rng: Generator, activation: ops.Activation) -> Case:
+    x = _wide(rng)
+    return Case(ops.Activate(given(x), activation), _SIGMOID_ERROR * (2 if activation == "tanh" else np.abs(x)))
+
+
+def _layer_norm(rng: Generator, size: int, centred: bool) -> Case:
+    """The mean is of values below 6, and its error is divided by a deviation of over a half."""
+    x = uniform(rng, TOKENS, size) + uniform(rng, TOKENS, 1, limit=5)
+    return Case(ops.Norm(given(x), uniform(rng, size), 1e-12, centred), size / 2 * 12 * ULP, (size / 4 + 8) * ULP)
+
+
+def _pool(rng: Generator, pooling: ops.Pooling, longest: int = 600) -> Case:
+    """Each step is a pair of texts, whose rows are looked up by token, position and segment. They are below 3."""
+    position, segment = (Weights.from_floats(uniform(rng, rows, _WIDTH)) for rows in (longest + TOKENS, 2))
+    x = ops.Add(
+        given(uniform(rng, longest + TOKENS, _WIDTH)),
+        ops.Add(ops.Embed(position, "position"), ops.Embed(segment, "segment")),
+    )
+    return Case(ops.OutputRows(x, pooling), 3 * (2 + longest / 2 * (pooling == "mean")) * ULP, steps=(longest, *STEPS))
 
 
 def _softcap(rng: Generator, cap: float = 3.0) -> Case:
@@ -168,6 +197,7 @@ def _attention(
     softcap: int = 0,
     cache: ops.CacheType = "f16",
     sinks: bool = False,
+    causal: bool = True,
 ) -> Case:
     scale = head_size**-0.5
     queries = uniform(rng, tokens, heads * head_size, limit=6)
@@ -176,12 +206,14 @@ def _attention(
         keys, values = (Samples(rng).exact_heads(kv_heads, head_size, tokens, mixed) for mixed in (True, False))
     sink_scores = np.linspace(-2, 8, heads, dtype=np.float32) if sinks else None
     output = ops.Attention(
-        given(queries), ops.KVCache(keys, values, head_size, cache), scale, window, softcap, sink_scores
+        given(queries), ops.KVCache(keys, values, head_size, cache), scale, window, softcap, sink_scores, causal
     )
     # Each share errs by its score's error and exp's, and so does their sum. Keys and values are at most 1.
     largest = 8 * scale * np.linalg.norm(queries.reshape(tokens, heads, -1), axis=2).max()  # as for a matmul's sums
     share_error = (head_size / 2 * largest + exp_ulps(2 * largest)) * ULP + 2 * softcap * _SIGMOID_ERROR
-    return Case(output, 2 * share_error + tokens * ULP, steps=(tokens - TOKENS - 1, *STEPS, 1))
+    # What a token sees ahead ends with its step, so no step may be longer than any backend takes.
+    steps = (tokens - TOKENS - 1, *STEPS, 1) if causal else (256, 200, 80, *STEPS)
+    return Case(output, 2 * share_error + tokens * ULP, steps=steps)
 
 
 def _short_conv(rng: Generator, taps: int, activation: ops.Activation) -> Case:

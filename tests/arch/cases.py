@@ -8,7 +8,7 @@ from minillm.arch import build_program, read_spec
 from minillm.backends.base import Span
 from minillm.files.gguf import read_gguf
 from minillm.standin import head_size
-from tests.models import EXPERTS, QKV_BIASES, TINY, WINDOW, YARN, tiny_model
+from tests.models import ENCODERS, EXPERTS, QKV_BIASES, TINY, WINDOW, YARN, tiny_model
 
 RECORDED = Path(__file__).with_name("llama_cpp_logits.json")
 CONTEXT = 256
@@ -74,9 +74,9 @@ CASES = {architecture: {} for architecture in TINY} | {
     "llama-mixtral": {"expert_count": 8, "expert_used_count": 2},
     "granitemoe-shared": {"expert_shared_feed_forward_length": 96, "hidden": 75},
     "qwen35moe-stacked": {"optional": ["ffn_gate_up_exps.weight"]},
-    # With seed 0 two experts nearly tie at one position, and llama.cpp's f16 GELU table tips the choice.
+    # With many seeds two experts nearly tie at one position, and llama.cpp's f16 GELU table tips the choice.
     "gemma4-experts": {
-        "seed": 1,
+        "seed": 5,
         "optional": [*TINY["gemma4"][2], "ffn_gate_up_exps.weight", "ffn_down_exps.scale"],
         **EXPERTS,
     },
@@ -84,9 +84,28 @@ CASES = {architecture: {} for architecture in TINY} | {
 }
 
 
+# The same, for models that give a vector or a score for each of TEXTS.
+_HEAD = ["cls.weight", "cls.bias", "cls.output.bias"]
+POOLED = {architecture: {} for architecture in ENCODERS} | {
+    "bert-first": {"pooling_type": 2, "tokenizer.ggml.token_type_count": 1},
+    "bert-ranking": {"pooling_type": 4, "optional": [*ENCODERS["bert"][2], *_HEAD]},
+    "gemma-embedding-dense": {
+        "dense_2_feat_in": 64,
+        "dense_2_feat_out": 96,
+        "dense_3_feat_in": 96,
+        "dense_3_feat_out": 64,
+    },
+    "qwen3-last": {"pooling_type": 3},
+    "qwen3-mean": {"pooling_type": 1},
+    "qwen3-ranking": {"pooling_type": 4, "classifier.output_labels": ["yes", "no"]},
+    "llama-both-ways": {"pooling_type": 1, "attention.causal": False},
+}
+TEXTS = [TOKENS, TOKENS[5:6], TOKENS[20:43], TOKENS[::-1][:9]]
+
+
 def case_model(folder, name, **changes):
-    architecture = name if name in TINY else name.split("-")[0]
-    return tiny_model(folder, architecture, context=4 * CONTEXT, **(CASES[name] | changes))
+    architecture = max((each for each in TINY | ENCODERS if f"{name}-".startswith(f"{each}-")), key=len)
+    return tiny_model(folder, architecture, context=4 * CONTEXT, **((CASES | POOLED)[name] | changes))
 
 
 def program_of(path):
@@ -99,6 +118,11 @@ def run(engine, batch, tokens=TOKENS, state=None, start=0):
     state = state or engine.new_state()
     steps = [(start + at, tokens[at : at + batch]) for at in range(0, len(tokens), batch)]
     return np.concatenate([engine.step([Span(state, at, part, len(part))]) for at, part in steps])
+
+
+def pool(engine, texts=TEXTS):
+    """A row for each text, from one step."""
+    return engine.step([Span(engine.new_state(), 0, tokens, 1) for tokens in texts])
 
 
 def worst_error(actual, expected):

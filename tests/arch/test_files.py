@@ -17,13 +17,13 @@ from minillm.errors import ModelError
 from minillm.files.gguf import GgufFile, read_gguf
 from minillm.files.metadata import Metadata
 from tests.arch.cases import CONTEXT, TOKENS, program_of, run
-from tests.models import TINY, tiny_model
+from tests.models import ENCODERS, TINY, tiny_model
 
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    return {architecture: read_gguf(tiny_model(folder, architecture)) for architecture in TINY}
+    return {architecture: read_gguf(tiny_model(folder, architecture)) for architecture in TINY | ENCODERS}
 
 
 def changed(file, keys=None, tensors=None):
@@ -36,7 +36,7 @@ def build(file):
 
 
 def test_every_family_has_a_tiny_model():
-    assert set(TINY) == set(FAMILIES)
+    assert set(TINY | ENCODERS) == set(FAMILIES)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_every_family_has_a_tiny_model():
         ({"llama.expert_count": 2**20, "llama.expert_used_count": 2}, "llama.expert_count"),
         ({"llama.expert_count": 8, "llama.expert_used_count": 2}, "no tensor 'blk.0.ffn_gate_inp.weight'"),
         ({"llama.expert_count": 8, "llama.expert_group_count": 2}, "by groups"),
-        ({"llama.attention.causal": False}, "embedding model"),
+        ({"llama.pooling_type": 5}, "llama.pooling_type"),
         ({"llama.rope.global.freq_base": 1e6}, "Ollama"),
         ({"prism.hadamard.version": 1}, "Hadamard"),
         ({"llama.attention.layer_norm_rms_epsilon": None}, "llama.attention.layer_norm_rms_epsilon"),
@@ -88,7 +88,7 @@ def test_bundled_vision_tensors_are_named(tmp_path):
         program_of(tiny_model(tmp_path, "gemma3", tensors={"v.blk.0.attn_q.weight": np.ones((4, 4))}))
 
 
-@pytest.mark.parametrize("architecture", TINY)
+@pytest.mark.parametrize("architecture", TINY | ENCODERS)
 def test_every_tensor_is_used_and_its_shape_is_checked(files, architecture):
     file = files[architecture]
     with warnings.catch_warnings():

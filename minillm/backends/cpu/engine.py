@@ -44,12 +44,12 @@ class CpuEngine(Engine):
         )
 
     def _run(self, spans: Sequence[Span]) -> Floats:
-        outputs = self.plan.step.fill(spans)
+        outputs = self.plan.step.fill(spans, self.program.pooled)
         self._team.run(self._schedule.stages, len(self._schedule.labels))
         return self._output[:outputs].copy()
 
     def profile(self, spans: Sequence[Span]) -> dict[str, float]:
-        self.plan.step.fill(spans)
+        self.plan.step.fill(spans, self.program.pooled)
         seconds: dict[str, float] = defaultdict(float)
         for index, label in enumerate(self._schedule.labels):
             seconds[label] += self._team.time(self._schedule.stages + index * Stage.dtype().itemsize, 1)

@@ -33,7 +33,7 @@ class Plan:
         # What no cache or memory depends on serves only the output rows. That is over half of a small Gemma 4.
         self.for_all_rows: set[Op] = set()
         for op in reversed(program.ops):
-            if op in self.for_all_rows or isinstance(op, ops.KVCache | ops.ShortConv | ops.DeltaNet):
+            if op in self.for_all_rows or isinstance(op, ops.KVCache | ops.ShortConv | ops.DeltaNet) or program.pooled:
                 self.for_all_rows.update([op, *op.inputs])
 
     def buffer(self, op: Op) -> Buffer:

@@ -26,6 +26,7 @@ class Run(Record):
     first_row: Int
     rows: Int
     position: Int
+    stop: Int  # the position after the span's last
     pages: Pointer  # the sequence's table, with an entry for each page: its address in each pool
     entry_bytes: Int
 
@@ -51,8 +52,9 @@ class Step:
         self.tile_scratch = allocate(threads * TILE_SCRATCH_BYTES)
         self.places = np.array([(row, 0) for row in range(batch)], Place.dtype())  # of a product with no experts
         self.token_readers: list[Callable[[list[int]], None]] = []  # each is given every step's tokens
-        self._table = np.zeros((6, batch), np.int64)
-        self.tokens, self.slots, self.pages, self.entries, self.memories, self.output_sources = self._table
+        self._table = np.zeros((7, batch), np.int64)
+        self.tokens, self.slots, self.pages, self.entries, self.memories, self.positions, self.segments = self._table
+        self.output_sources, self.first_rows = np.zeros((2, batch), np.int64)  # by output row, and by span
         self._runs, self._finished = np.zeros(batch, Run.dtype()), allocate(2 * threads * SHARE_BYTES)
         self.workspace = np.zeros(1, Workspace.dtype())
         self.workspace[["runs", "finished"]] = address(self._runs), address(self._finished)
@@ -69,13 +71,13 @@ class Step:
         self._scratch_floats = max(self._scratch_floats, scratch_floats)
         self._page_floats = max(self._page_floats, page_floats)
 
-    def fill(self, spans: Sequence[Span]) -> int:
+    def fill(self, spans: Sequence[Span], pooled: bool) -> int:
         """Describe a step to the kernels. Returns the number of output rows."""
         rows: list[tuple[int, ...]] = []
         outputs: list[int] = []
         runs: list[tuple[int, ...]] = []
         page_count = 0
-        for index, (state, start, tokens, output_count) in enumerate(spans):
+        for index, (state, start, tokens, output_count, second) in enumerate(spans):
             first_row, stop = len(rows), start + len(tokens)
             page_table = state.prepare(start, stop)
             if start == 0:
@@ -83,16 +85,19 @@ class Step:
             table, entry_bytes, memory = address(page_table), page_table.strides[0], state.memory_address
             for at, token in enumerate(tokens, start):
                 page, slot = divmod(at, PAGE)
-                rows.append((token, slot, page_table.item(page, 0), table + page * entry_bytes, memory))
+                rows.append(
+                    (token, slot, page_table.item(page, 0), table + page * entry_bytes, memory, at, at >= second)
+                )
             outputs += range(len(rows) - output_count, len(rows))
             self.spans[1 + index] = first_row, len(rows)
-            first_output = stop - output_count
+            self.first_rows[index] = first_row
+            first_output = start if pooled else stop - output_count
             edges = [*range(start, first_output, RUN_TOKENS), *range(first_output, stop, RUN_TOKENS), stop]
-            runs += [(first_row + at - start, end - at, at, table, entry_bytes) for at, end in pairwise(edges)]
+            runs += [(first_row + at - start, end - at, at, stop, table, entry_bytes) for at, end in pairwise(edges)]
             page_count = max(page_count, ceil_div(stop, PAGE))
         for read in self.token_readers:
             read([row[0] for row in rows])
-        self._table.T[: len(rows), :5] = rows
+        self._table.T[: len(rows)] = rows
         self.output_sources[: len(outputs)] = outputs
         self._runs[: len(runs)] = runs
         late_row = outputs[0] if outputs else len(rows)

@@ -63,7 +63,7 @@ class VulkanEngine(Engine):
         positions: list[int] = []
         output_rows: list[int] = []
         span_starts = []
-        for state, start, tokens, outputs in spans:
+        for state, start, tokens, outputs, _ in spans:
             state.prepare(start, start + len(tokens))
             span_starts.append(len(ids))
             ids.extend(tokens)

@@ -21,6 +21,7 @@ _LN2_HIGH = 0.693359375  # nine bits, so its product with k is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # (exp(r) - 1 - r) / r**2 on |r| <= ln(2) / 2, highest power first: a minimax fit of exp's relative error, 3.1e-9.
 _EXP_TAIL = (0.0013814467, 0.008368781, 0.041668393, 0.1666652, 0.49999994)
+_NORMAL_TAIL = (1.330274429, -1.821255978, 1.781477937, -0.356563782, 0.319381530)
 _EXP2 = (0.0095828635, 0.055906458, 0.24024099, 0.6931242, 1)  # the same for 2**r on |r| <= 1 / 2, with 2.9e-6
 
 
@@ -89,6 +90,16 @@ def softplus(isa: Isa, x: Vector) -> Vector:
     return maximum(x, 0) + s * _polynomial(isa, s * s, tuple(2 / power for power in range(15, 0, -2)))
 
 
+def normal_cdf(isa: Isa, x: Vector) -> Vector:
+    """Within 2e-7, by Abramowitz and Stegun's 26.2.17."""
+    t = 1 / isa.fma(abs(x), 0.2316419, 1)
+    mantissa, k = _split_exp(isa, maximum(x * x * -0.5, -60))
+    tail = (
+        _polynomial(isa, t, tuple(c / math.sqrt(2 * math.pi) for c in _NORMAL_TAIL)) * t * mantissa * _power_of_two(k)
+    )
+    return select(x < 0, tail, -tail + 1)
+
+
 def activate(isa: Isa, activation: str, x: Vector) -> Vector:
     match activation:
         case "sigmoid":
@@ -99,6 +110,10 @@ def activate(isa: Isa, activation: str, x: Vector) -> Vector:
             return x / (exp(isa, x * isa.fma(x * x, 0.044715, 1) * -math.sqrt(8 / math.pi)) + 1)
         case "quick_gelu":
             return x / (exp(isa, x * -1.702) + 1)
+        case "exact_gelu":
+            return x * normal_cdf(isa, x)
+        case "tanh":
+            return tanh(isa, x)
     assert activation == "identity"
     return x
 

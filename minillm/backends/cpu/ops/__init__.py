@@ -17,6 +17,7 @@ from minillm.backends.cpu.ops import (
     kv_cache,
     matmul,
     norm,
+    output_rows,
     pointwise,
     rope,
     route,
@@ -24,7 +25,7 @@ from minillm.backends.cpu.ops import (
 )
 
 OPERATIONS: dict[type[ops.Op], ModuleType] = {
-    **dict.fromkeys((ops.Affine, ops.Add, ops.Gate, ops.Clamp, ops.Softcap, ops.Slice, ops.OutputRows), pointwise),
+    **dict.fromkeys((ops.Affine, ops.Add, ops.Gate, ops.Clamp, ops.Softcap, ops.Slice, ops.Activate), pointwise),
     **dict.fromkeys((ops.Route, ops.Combine), route),
     ops.Attention: attention,
     ops.DeltaNet: delta_net,
@@ -33,6 +34,7 @@ OPERATIONS: dict[type[ops.Op], ModuleType] = {
     ops.KVCache: kv_cache,
     ops.Matmul: matmul,
     ops.Norm: norm,
+    ops.OutputRows: output_rows,
     ops.Rope: rope,
     ops.ShortConv: short_conv,
 }

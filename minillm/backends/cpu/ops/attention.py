@@ -43,6 +43,7 @@ class Heads(Record):
     stride: Int  # floats, of both
     group: Int
     window: Int
+    ahead: Int  # later positions that a query sees
     scale: Float
     cap: Float
     sinks: FloatPointer  # in powers of 2
@@ -99,7 +100,7 @@ class _Head:
         self.cache, self.size, self.floats = job.cache, job.cache.padded_size, job.cache.padded_size + _SUMMARY
         self.count = run.rows * job.group
         self.first_page = maximum(run.position + 1 - job.window, 0) // PAGE
-        self.stop_page = ceil_div(run.position + run.rows, PAGE)
+        self.stop_page = ceil_div(minimum(run.position + run.rows + job.ahead, run.stop), PAGE)
         # `_scratch_floats` adds these up.
         self.scores = job.workspace.scratch.after(thread * job.workspace.scratch_stride)
         self.weights = self.scores.after(_MOST_QUERIES * PAGE)
@@ -116,8 +117,9 @@ class _Head:
 
     def _visible(self, query: Int, page: Int) -> tuple[Int, Int]:
         """The slots of a page that a query sees."""
-        stop = self.run.position + query // self.job.group + 1 - page * PAGE
-        return maximum(stop - self.job.window, 0), minimum(stop, PAGE)
+        after = self.run.position + query // self.job.group + 1
+        first, stop = after - self.job.window, minimum(after + self.job.ahead, self.run.stop)
+        return maximum(first - page * PAGE, 0), minimum(stop - page * PAGE, PAGE)
 
     def _summary(self, results: FloatPointer, query: Int) -> FloatPointer:
         return results.after(query * self.floats + self.size)
@@ -283,6 +285,7 @@ def lower(plan: Plan, op: ops.Attention, queries: Buffer, stored: Buffer) -> Buf
         stride=out.stride // F32.size,
         group=op.group,
         window=op.window or 2**31 - 1,
+        ahead=0 if op.causal else (op.window or 2**31) - 1,
         scale=op.scale,
         cap=op.softcap,
         sinks=as_floats([_LOWEST] * (cache.heads * op.group) if op.sinks is None else op.sinks / math.log(2)),

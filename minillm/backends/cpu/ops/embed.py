@@ -44,8 +44,11 @@ def embed(isa: Isa, type_name: str, *, out: FloatPointer, row: Pointer, width: I
 
 def lower(plan: Plan, op: ops.Embed) -> Buffer:
     table = op.table.in_fast_type()
-    row = Operand(table.data, table.data.shape[1], plan.step.tokens)
-    if file := table.mapping:  # a table may be too large to copy, and its file may be overwritten
+    by_row = {"token": plan.step.tokens, "position": plan.step.positions, "segment": plan.step.segments}[op.by]
+    row = Operand(table.data, table.data.shape[1], by_row)
+    if op.by == "token" and (
+        file := table.mapping
+    ):  # a table may be too large to copy, and its file may be overwritten
         row = Operand(np.zeros((plan.step.batch, row.stride), np.uint8), row.stride)
         plan.step.token_readers.append(partial(file.read_rows, file.offset_of(table.data), out=row.base))
     return plan.by_row(op, embed, table.type.name, row=row)

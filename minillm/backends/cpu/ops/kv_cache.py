@@ -145,7 +145,11 @@ def pairs(
 def lower(plan: Plan, op: ops.KVCache, keys: Buffer, values: Buffer) -> Buffer:
     padded, pool = round_up(op.head_size, BLOCK), plan.pools.index(plan.program.windows[op])
     size = PAGE * (F32.size + padded * CODE_BYTES[op.type] + padded // BLOCK * I16.size * (op.type == "q8_0"))
-    place = {"pool": pool, "offset": plan.in_page(2 * op.heads * size, pool), "half_bytes": size}
+    # Where no later step reads a cache, each layer writes over the last one's.
+    room = (pool, 2 * op.heads * size) if plan.program.pooled and len(plan.program.readers[op]) == 1 else (op, "room")
+    if room not in plan.shared:
+        plan.shared[room] = plan.in_page(2 * op.heads * size, pool)
+    place = {"pool": pool, "offset": plan.shared[room], "half_bytes": size}
     cache = plan.shared[op] = CacheLayout(heads=op.heads, head_size=op.head_size, padded_size=padded, **place)
     entry, slot = Operand(0, 1, plan.step.entries), Operand(0, 1, plan.step.slots)
     return plan.by_row(op, store, op.type, entry=entry, slot=slot, cache=cache, keys=keys, values=values)

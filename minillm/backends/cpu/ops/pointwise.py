@@ -1,4 +1,4 @@
-"""Operations on each value alone: Affine, Add, Gate, Clamp and Softcap, and the copies Slice and OutputRows."""
+"""Operations on each value alone: Affine, Add, Activate, Gate, Clamp and Softcap, and the copy Slice."""
 
 from minillm import program as ops
 from minillm.backends.cpu.codegen import Isa, Operand, maths
@@ -17,6 +17,11 @@ def softcap(isa: Isa, *, out: FloatPointer, x: FloatPointer, width: Int, cap: Fl
 def clamp(isa: Isa, *, out: FloatPointer, x: FloatPointer, width: Int, low: Float, high: Float) -> None:
     for at in strips(width, isa.lanes):
         out[at] = minimum(maximum(x[at], low), high)
+
+
+def activate(isa: Isa, activation: str, *, out: FloatPointer, x: FloatPointer, width: Int) -> None:
+    for at in strips(width, 2 * isa.lanes):
+        out[at] = maths.activate(isa, activation, x[at])
 
 
 def gate(isa: Isa, activation: str, *, out: FloatPointer, gates: FloatPointer, x: FloatPointer, width: Int) -> None:
@@ -42,20 +47,22 @@ def lower(plan: Plan, op: ops.Op, x: Buffer, y: Buffer | None = None) -> Buffer:
             return plan.by_row(op, scale, x=x, factor=op.scale)
         case ops.Gate():
             return plan.by_row(op, gate, op.activation, gates=x, x=y)
+        case ops.Activate():
+            return plan.by_row(op, activate, op.activation, x=x)
         case ops.Clamp():
             return plan.by_row(op, clamp, x=x, low=op.low, high=op.high)
         case ops.Softcap():
             return plan.by_row(op, softcap, x=x, cap=op.cap)
         case ops.Slice():
             return plan.by_row(op, scale, x=Operand(x, x.stride, offset=op.start * F32.size), factor=1)
-        case ops.OutputRows():
-            return plan.by_row(op, scale, x=Operand(x, x.stride, plan.step.output_sources), factor=1)
     return plan.by_row(op, add, x=x, y=y, factor=1)
 
 
 def probe(op: ops.Op, samples: Samples) -> ops.Op:
     if isinstance(op, ops.Gate):
         return ops.Gate(ops.Affine(samples.rows(), 4), samples.rows(), op.activation)
+    if isinstance(op, ops.Activate):
+        return ops.Activate(ops.Affine(samples.rows(), 2), op.activation)
     if isinstance(op, ops.Clamp):
         return ops.Clamp(samples.rows(), -0.5, 1)
     x = ops.Affine(ops.Affine(samples.rows(), 0.7), 0.3, samples.floats(140))
