@@ -15,7 +15,7 @@ import typer
 from minillm.commands.terminal import installed_version, note
 from minillm.errors import MinillmError
 
-COMMANDS = ("run", "serve", "inspect", "tokenize", "convert", "perplexity", "bench", "tune", "selftest")
+COMMANDS = ("run", "serve", "embed", "inspect", "tokenize", "convert", "perplexity", "bench", "tune", "selftest")
 
 
 def _show_version(wanted: bool) -> None:
