@@ -112,6 +112,7 @@ class Backend(ABC):
     name: str  # "cpu", "vulkan" or "reference"
     description: str  # one line about the hardware
     threads: int = 1
+    failure: str | None = None  # why it can never run a step again, such as a lost GPU
 
     @abstractmethod
     def bind(self, program: Program, context: int) -> Engine: ...

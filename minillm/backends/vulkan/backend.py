@@ -55,6 +55,10 @@ class VulkanBackend(KernelBackend):
         self._verdicts = Verdicts(self.device)
         self._variants = cache(lambda type_name: variants_for(info, type_name))
 
+    @property
+    def failure(self) -> str | None:  # type: ignore[override]
+        return self.device.failure
+
     def bind(self, program: Program, context: int) -> VulkanEngine:
         self._check_fit(program, context)
         self._check_driver(program)

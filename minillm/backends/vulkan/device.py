@@ -126,6 +126,7 @@ class Device:
     @translated_errors()
     def __init__(self, info: DeviceInfo) -> None:
         self.info = info
+        self.failure: str | None = None
         self.lock = threading.RLock()  # guards the queue, the staging buffers and the pipelines
         families = vk.vkGetPhysicalDeviceQueueFamilyProperties(info.handle)
         self.family = next(i for i, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
@@ -191,6 +192,7 @@ class Device:
                 finally:  # even after Ctrl-C, since buffers must not be freed under a running step
                     result = self._wait()
             if result == vk.VK_ERROR_DEVICE_LOST:
+                self.failure = f"{self.info.name} was lost (its driver reset it, or it hung)"
                 open_device.cache_clear()
             if result != vk.VK_SUCCESS:
                 raise vk.exception_codes.get(result, vk.VkErrorUnknown)

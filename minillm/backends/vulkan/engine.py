@@ -42,6 +42,8 @@ class VulkanEngine(Engine):
         self._setup = Setup(
             device, program, levels, constants, plan, choose, inputs, pool=[], reuse=self.reuses_buffers
         )
+        # Pooled texts keep nothing, so those of a step lie end to end in one cache.
+        self._shared = VulkanState(device, plan, self.batch) if program.pooled else None
         self._weight_count = sum(weights.rows * weights.columns for _, weights in program.active)
         self.steps: dict[StepShape, _Step] = {}  # least recently used first
         Lowering(self._setup, StepShape(1, 1, 1, SHALLOW))  # uploads everything, so that a failure comes now
@@ -61,17 +63,27 @@ class VulkanEngine(Engine):
     def _write_inputs(self, spans: Sequence[Span]) -> StepShape:
         ids: list[int] = []
         positions: list[int] = []
+        segments: list[bool] = []
+        ends: list[int] = []
         output_rows: list[int] = []
         span_starts = []
-        for state, start, tokens, outputs, _ in spans:
-            state.prepare(start, start + len(tokens))
+        if self._shared:
+            self._shared.reserve(sum(len(span.tokens) for span in spans))
+        for state, start, tokens, outputs, second in spans:
+            stop = start + len(tokens)
+            if self._shared:
+                state.share_of(self._shared, len(ids))
+            else:
+                state.prepare(start, stop)
             span_starts.append(len(ids))
             ids.extend(tokens)
-            positions.extend(range(start, start + len(tokens)))
+            positions.extend(range(start, stop))
+            segments.extend(position >= second for position in range(start, stop))
+            ends.extend([stop] * len(tokens))
             output_rows.extend(range(len(ids) - outputs, len(ids)))
         mapped = self._inputs.mapped
-        table = mapped[: TOKEN_BYTES * len(ids)].view(np.uint32).reshape(-1, 4)
-        for field, values in enumerate((ids, positions, output_rows, span_starts)):
+        table = mapped[: TOKEN_BYTES * len(ids)].view(np.uint32).reshape(len(ids), -1)
+        for field, values in enumerate((ids, positions, segments, ends, output_rows, span_starts)):
             table[: len(values), field] = values
         addresses = spans[0].state.addresses
         if len(spans) > 1:
@@ -110,7 +122,7 @@ class VulkanEngine(Engine):
         return dict(totals)
 
     def close(self) -> None:
-        for holder in ("steps", "_setup", "_inputs", "_outputs"):
+        for holder in ("steps", "_setup", "_shared", "_inputs", "_outputs"):
             vars(self).pop(holder, None)
 
 

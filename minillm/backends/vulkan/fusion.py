@@ -145,12 +145,17 @@ class _Fuser:
         return [Single(op)]
 
     def _input_and_norm(self, x: Op) -> tuple[Op, ops.Norm | None]:
-        """A norm of whole rows is left to its readers, if they all multiply whole rows."""
+        """An RMS norm of whole rows is left to its readers, if they all multiply whole rows."""
 
         def multiplies(op: Op) -> bool:
             return isinstance(op, ops.Matmul) or (isinstance(op, ops.ExpertMatmul) and op.experts[0].columns == x.width)
 
-        if isinstance(x, ops.Norm) and len(x.gain) == x.width and all(map(multiplies, self._readers[x])):
+        if (
+            isinstance(x, ops.Norm)
+            and not x.centred
+            and len(x.gain) == x.width
+            and all(map(multiplies, self._readers[x]))
+        ):
             self._absorbed.add(x)
             return x.x, x
         return x, None

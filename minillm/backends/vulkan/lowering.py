@@ -21,7 +21,7 @@ from minillm.picker.cost import Shape
 from minillm.program import Op, Program
 from minillm.rounding import ceil_div
 
-TOKEN_BYTES = 16  # a Token of common.glsl
+TOKEN_BYTES = 24  # a Token of common.glsl
 SHALLOW = 512  # the least depth that steps are recorded for; attention cuts only a longer past into parts
 _MOST_QUERIES = 8  # in a workgroup of attention; each takes 8 registers of sums
 _MOST_PARTS = 32
@@ -36,6 +36,10 @@ class StepShape(NamedTuple):
     outputs: int
     spans: int
     depth: int  # positions are below this
+
+    @property
+    def outputs_are_last(self) -> bool:
+        return self.spans == 1 or self.outputs == self.tokens
 
 
 class Setup(NamedTuple):
@@ -97,7 +101,7 @@ class Lowering:
             case Single(ops.Slice() as op) if op.start % 4 == 0:
                 self.results[op] = self.results[op.x].skip(columns=op.start)
                 return []
-            case Single(ops.OutputRows() as op) if self._shape.spans == 1 or self._shape.outputs == self._shape.tokens:
+            case Single(ops.OutputRows(pooling=None | "last") as op) if self._shape.outputs_are_last:
                 self.results[op] = self.results[op.x].skip(rows=self._shape.tokens - self._shape.outputs)
                 return []
         return [Stage("pointwise", [self._single(task.op)])]
@@ -172,8 +176,9 @@ class Lowering:
         table, y = self._constants.matrix([op.table]), self._allocate(op)
         kernel = Kernel("embed", (THREADS, *table.layout.constants))
         grid = (ceil_div(table.octets, THREADS), self._shape.tokens, 1)
+        by = ("token", "position", "segment").index(op.by)
         return [
-            Dispatch(kernel, grid, (region, self._tokens, y.region), (*table.arguments, first, quads, table.octets))
+            Dispatch(kernel, grid, (region, self._tokens, y.region), (*table.arguments, first, quads, table.octets, by))
             for first, quads, region in table.parts
         ]
 
@@ -183,6 +188,8 @@ class Lowering:
         match op:
             case ops.Gate():
                 return plain._replace(x=self.results[op.x], gate=x, activation=op.activation).dispatch()
+            case ops.Activate():
+                return plain._replace(activation=op.activation).dispatch()
             case ops.Affine():
                 return self._with_affine(plain, op).dispatch()
             case ops.Add():
@@ -194,7 +201,7 @@ class Lowering:
             case ops.Slice():
                 return plain._replace(x=x.skip(columns=op.start)).dispatch()
             case ops.OutputRows():
-                return plain._replace(tokens=self._tokens).dispatch()
+                return plain._replace(tokens=self._tokens, pooling=op.pooling or "last").dispatch()
         raise NotImplementedError(type(op))
 
     def _with_affine(self, work: Pointwise, op: ops.Affine | None) -> Pointwise:
@@ -221,11 +228,12 @@ class Lowering:
             pairs, neox = len(rotation.frequencies), rotation.neox
         rounded = isinstance(op, ops.KVCache) and op.type == "q8_0"
         threads = 32 if task.size <= 64 else 128 if task.size <= 256 else min(512, self._info.most_threads)
+        shape = (task.size, runs, pairs, neox, bool(task.norm and task.norm.centred))
         return Dispatch(
             Kernel("heads", (threads, task.size * rounded, rounded and task.cache_side == 0)),
             (runs, self._row_count(op), 1),
             (x.region, bias, gain, turns, added, self._tokens, caches, y),
-            (task.size, runs, pairs, neox, x.stride, added_stride, y_stride, *self._cache_places(op), scale, epsilon),
+            (*shape, x.stride, added_stride, y_stride, *self._cache_places(op), scale, epsilon),
         )
 
     def _attention(self, op: ops.Attention) -> list[Dispatch]:
@@ -252,8 +260,9 @@ class Lowering:
         partials = self._scratch(4 * shape.tokens * heads * parts * (size + 2)) if parts > 1 else None
         caches = self._addresses(op.cache), self._addresses(op.cache, 1)
         regions = (x.region, self._constants.vector(op.sinks), self._tokens, *caches, partials, y.region)
+        reach = (op.window or 2**31) - 1
         numbers = (
-            *(shape.tokens, heads, op.cache.heads, parts, op.window or 2**31),
+            *(shape.tokens, heads, op.cache.heads, parts, reach, 0 if op.causal else reach),
             *(x.stride, y.stride, *self._cache_places(op.cache), float(op.scale), float(op.softcap)),
         )
         attend = Dispatch(

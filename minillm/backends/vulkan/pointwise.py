@@ -1,12 +1,12 @@
 """The dispatch of work that treats each column alone."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from minillm.backends.vulkan.device import Kernel, Region
 from minillm.backends.vulkan.dispatch import Dispatch
 from minillm.backends.vulkan.products import ACTIVATIONS, THREADS, Rows
-from minillm.program import Activation
+from minillm.program import Activation, Pooling
 from minillm.rounding import ceil_div
 
 
@@ -18,6 +18,7 @@ class Pointwise(NamedTuple):
     rows: int
     width: int
     tokens: Region | None = None  # to take only the output rows of x
+    pooling: Pooling = "last"
     route: Region | None = None  # to combine x's slots, of which there are `used`
     used: int = 0
     scale: float = 1.0
@@ -37,7 +38,7 @@ class Pointwise(NamedTuple):
             (self.x.region, gates, self.bias, added, self.route, self.tokens, self.y.region),
             (
                 *(self.width, self.x.stride, gate_stride, added_stride, self.y.stride),
-                *(ACTIVATIONS.index(self.activation), self.used),
+                *(ACTIVATIONS.index(self.activation), self.used, get_args(Pooling).index(self.pooling)),
                 *map(float, (self.scale, self.cap, self.low, self.high)),
             ),
         )

@@ -24,7 +24,9 @@ class StatePlan:
         self.position_bytes: list[int] = []
         self.memory_bytes: list[int] = []
         # A sliding layer's cache is a ring, with room for its window, a step and a rewind.
-        self.windows = {op: window for op, window in program.windows.items() if 0 < window < 2**30}
+        self.windows = {
+            op: window for op, window in program.windows.items() if 0 < window < 2**30 and not program.pooled
+        }
         self.rings: dict[Op, int] = {op: 1 << (w + BATCH + REWIND - 1).bit_length() for op, w in self.windows.items()}
         self._most_positions: list[int] = []
         for op in program.ops:
@@ -62,7 +64,7 @@ class VulkanState(State):
         self.furthest = 0  # where the rings' latest positions end
         self.caches: list[Region] = []
         self._memories = Arena.holding(device, plan.memory_bytes)
-        self.addresses = np.zeros(len(plan), np.uint64)
+        self.addresses = np.array([0] * len(plan.position_bytes) + [m.address for m in self._memories], np.uint64)
 
     def resumable(self, length: int) -> int:
         plan = self._plan
@@ -80,7 +82,12 @@ class VulkanState(State):
         caches = Arena.holding(self._device, self._plan.cache_bytes(capacity))
         self._copy(self.caches, caches)
         self.caches, self._capacity = caches, capacity
-        self.addresses[:] = [region.address for region in caches + self._memories]
+        self.addresses[: len(caches)] = [region.address for region in caches]
+
+    def share_of(self, whole: "VulkanState", first: int) -> None:
+        """Use another state's KV cache from a position on, for one step."""
+        sizes = np.array(self._plan.position_bytes, np.uint64)
+        self.addresses[: len(sizes)] = whole.addresses[: len(sizes)] + first * sizes
 
     def snapshot(self) -> list[Region]:
         snapshot = Arena.holding(self._device, self._plan.memory_bytes)

@@ -1,5 +1,5 @@
 #version 460
-// Causal attention with a running softmax. A workgroup takes HEADS heads of TOKENS neighbouring tokens, which all read
+// Attention with a running softmax. A workgroup takes HEADS heads of TOKENS neighbouring tokens, which all read
 // one cache head, and walks the past THREADS positions at a time.
 #include "common.glsl"
 #include "attention.glsl"
@@ -126,7 +126,8 @@ void main() {
     uint position = p.tokens.at[TOKEN(0)].position;
     uvec2 keys = p.keys.at[TOKEN(0) * p.cache_step], values = p.values.at[TOKEN(0) * p.cache_step];
     load_queries();
-    uint oldest = position + 1 - min(p.window, position + 1), end = position + min(TOKENS, p.token_count - TOKEN(0));
+    uint oldest = position - min(p.behind, position);
+    uint end = min(position + TOKENS + p.ahead, p.tokens.at[TOKEN(0)].span_end);
     uint part_size = ceil_div(end - oldest, p.parts * THREADS) * THREADS;
     oldest += gl_WorkGroupID.z * part_size;
     end = min(end, oldest + part_size);
@@ -145,8 +146,8 @@ void main() {
         if (mine < end) score(keys, mine);
         UNROLLED(q, QUERIES) {
             if (p.cap > 0) scores[q] = softcap(scores[q], p.cap);
-            uint age = position + q / HEADS - mine;  // the future wraps around, to beyond any window
-            if (mine >= end || age >= p.window) scores[q] = NO_SCORE;
+            int age = int(position + q / HEADS - mine);
+            if (mine >= end || age > int(p.behind) || -age > int(p.ahead)) scores[q] = NO_SCORE;
         }
         weigh();
         add_values(values, first, min(THREADS, end - first));

@@ -6,7 +6,8 @@ layout(push_constant) uniform Arguments {
     Addresses keys, values;
     Floats partials;  // (tokens, heads, parts) records: a head's weighted values, its top score and its total weight
     Floats y;
-    uint token_count, heads, cache_heads, parts, window;
+    uint token_count, heads, cache_heads, parts;
+    uint behind, ahead;  // how many positions a token sees on each side of it, within its span
     uint query_stride, y_stride, cache_step, position_mask;
     float scale, cap;
 } p;

@@ -31,12 +31,14 @@ readonly ARRAY(uvec2, 8, Addresses);
 struct Token {
     uint id;
     uint position;
+    uint segment;     // which of a pair of texts it is in
+    uint span_end;    // the position after its span's last
     uint output_row;  // entry i names the token that gives row i of the output
     uint span_start;  // entry i names the first token of span i
 };
-readonly ARRAY(Token, 16, Tokens);
+readonly ARRAY(Token, 8, Tokens);
 
-const uint IDENTITY = 0, SILU = 1, GELU = 2, SIGMOID = 3, QUICK_GELU = 4, NO_ACTIVATION = 5;
+const uint IDENTITY = 0, SILU = 1, GELU = 2, SIGMOID = 3, QUICK_GELU = 4, EXACT_GELU = 5, TANH = 6, NO_ACTIVATION = 7;
 
 uint ceil_div(uint a, uint b) { return (a + b - 1) / b; }
 
@@ -45,8 +47,18 @@ float sigmoid(float x) { return 1.0 / (1.0 + exp(-x)); }
 // Some drivers' own tanh gives NaN for large arguments.
 float softcap(float x, float cap) { return cap * (2.0 * sigmoid(2.0 * x / cap) - 1.0); }
 
+// The normal distribution's share below x, within 1e-7: Abramowitz and Stegun's formula 26.2.17.
+float normal_share(float x) {
+    float t = 1.0 / (1.0 + 0.2316419 * abs(x));
+    float series = t * (0.31938153 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))));
+    float tail = 0.39894228 * exp(-0.5 * x * x) * series;
+    return x < 0 ? tail : 1.0 - tail;
+}
+
 float activate(float x, uint activation) {
     if (activation == IDENTITY) return x;
+    if (activation == EXACT_GELU) return x * normal_share(x);
+    if (activation == TANH) return softcap(x, 1.0);
     float steeper = activation == QUICK_GELU ? 1.702 * x : x;
     float share = sigmoid(activation == GELU ? 1.5957691216 * (x + 0.044715 * x * x * x) : steeper);
     return activation == SIGMOID ? share : x * share;

@@ -9,14 +9,16 @@ layout(push_constant) uniform Arguments {
     Vec4s y;
     uint quad_words, high_at, scales_at, d_at;
     uint first_quad, quads;  // of this part of the table
-    uint octets;
+    uint octets, by;         // the row is the id, the position or the segment
 } p;
 
 #include "weights.glsl"
 
 void main() {
     load_code_values();
-    uint octet = GROUP.x * THREADS + THREAD, id = p.tokens.at[GROUP.y].id, quad = id / 4 - p.first_quad;
+    Token token = p.tokens.at[GROUP.y];
+    uint octet = GROUP.x * THREADS + THREAD, id = uvec3(token.id, token.position, token.segment)[p.by];
+    uint quad = id / 4 - p.first_quad;
     if (octet >= p.octets || quad >= p.quads) return;
     Cell cell;
     vec4 weights[8];

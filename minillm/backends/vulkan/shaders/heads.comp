@@ -1,5 +1,5 @@
 #version 460
-// Work on runs of columns, such as heads: a bias, an RMS norm, RoPE, then a residual or a store to the KV cache.
+// Work on runs of columns, such as heads: a bias, a norm, RoPE, then a residual or a store to the KV cache.
 // Every part is optional. A workgroup takes one run of one token, and a thread two neighbouring columns at a time.
 #include "common.glsl"
 #include "cache.glsl"
@@ -18,15 +18,17 @@ layout(push_constant) uniform Arguments {
     Tokens tokens;
     Addresses caches;
     Floats y;
-    uint size, runs, pairs, neox;
+    uint size, runs, pairs, neox, centred;
     uint x_stride, residual_stride, y_stride, cache_step, position_mask;
     float scale, epsilon;
 } p;
 
+float mean = 0;
+
 float biased(uint column) {
     float x = p.x.at[GROUP.y * p.x_stride + GROUP.x * p.size + column] * p.scale;
     if (PRESENT(p.bias)) x += p.bias.at[GROUP.x * p.size + column];
-    return x;
+    return x - mean;
 }
 
 float gained(uint column) {
@@ -78,6 +80,12 @@ void main() {
     if (PRESENT(p.caches)) cache = p.caches.at[token * p.cache_step];
     uint row = (position & p.position_mask) * p.runs + GROUP.x;
     float norm = 1;
+    if (p.centred != 0) {
+        float sum = 0;
+        for (uint column = THREAD; column < p.size; column += THREADS) sum += biased(column);
+        mean = sum_and_max(vec2(sum)).x / float(p.size);
+        barrier();
+    }
     if (PRESENT(p.gain)) {
         float squares = 0;
         for (uint column = THREAD; column < p.size; column += THREADS) squares += biased(column) * biased(column);
