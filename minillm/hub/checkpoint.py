@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from minillm.quant.mapping import MappedFile
 from minillm.quant.types import TYPES
 
 _TYPES = {name: TYPES[name] for name in FLOAT_TYPES} | {"U8": TYPES["I8"]}  # bytes hold MXFP4's blocks
+_MODULE_FILES = {"Pooling": ["config.json"], "Dense": ["config.json", "model.safetensors"]}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -35,6 +37,24 @@ def weight_files(folder: Path) -> list[Path]:
     if not isinstance(index, dict) or (folder / "model.safetensors").exists():
         return [folder / "model.safetensors"]
     return sorted({folder / Path(str(name)).name for name in index.values()})
+
+
+def modules(folder: Path) -> list[tuple[str, str]]:
+    """The class and folder of each step of a sentence-transformers model."""
+    path = folder / "modules.json"
+    try:
+        listed = json.loads(path.read_bytes()) if path.exists() else []
+        steps = [(step["type"].rpartition(".")[2], step["path"]) for step in listed]
+        if all(re.fullmatch(r"(\w[\w.-]*)?", place) for _, place in steps):
+            return steps
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        pass
+    raise ModelError(f"{path} should list modules, each with a type and a path inside the model's folder")
+
+
+def module_files(folder: Path) -> list[str]:
+    """What those steps need beside the transformer's own files."""
+    return [f"{place}/{name}" for kind, place in modules(folder) if place for name in _MODULE_FILES.get(kind, ())]
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:

@@ -59,7 +59,7 @@ def convert(folder: Path, output: Path, type_name: str, name: str, threads: int 
             write_gguf(output, metadata, shapes, types, rows_of)
 
 
-def check_config(config: dict[str, Any], source: str) -> None:
+def check_config(config: dict[str, Any], source: str, pools: bool = False) -> None:
     """Refuse what cannot be converted, before any weights are fetched."""
     with explained(source):
         describe(config, source)

@@ -1,13 +1,13 @@
-"""The three kinds of tokenizer. Each cuts text into words, then merges a word's characters pair by pair."""
+"""The three kinds of tokenizer that merge a word's characters pair by pair."""
 
 import heapq
 import re
 import warnings
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from functools import cached_property
 
-from minillm.errors import ModelError
 from minillm.files.metadata import Metadata
+from minillm.text.scheme import Scheme
 from minillm.text.vocabulary import SPACE, Vocabulary
 
 # Byte-level vocabularies write a byte as its Latin-1 character, or, if that is invisible, as one from U+0100 up.
@@ -16,19 +16,7 @@ BYTE_LETTERS = "".join(chr(0x100 + _INVISIBLE.index(byte) if byte in _INVISIBLE 
 _LETTER_BYTES = {letter: bytes([byte]) for byte, letter in enumerate(BYTE_LETTERS)}
 
 
-class Merger(ABC):
-    """Turns text that holds no special tokens into ids, and an ordinary token back into bytes."""
-
-    add_bos: bool
-    space_prefix = False
-
-    def __init__(self, vocabulary: Vocabulary, metadata: Metadata) -> None:
-        self.vocabulary = vocabulary
-
-    @abstractmethod
-    def words(self, text: str) -> list[str]:
-        """Cut text where no merge crosses."""
-
+class Merger(Scheme):
     @abstractmethod
     def rank(self, left: str, right: str) -> float | None:
         """The lowest rank merges first; None never does."""
@@ -36,15 +24,6 @@ class Merger(ABC):
     def encode_word(self, word: str) -> list[int]:
         ids = self.vocabulary.ids
         return [token for part in self.merge(word) for token in ([ids[part]] if part in ids else self.spell(part))]
-
-    def spell(self, part: str) -> list[int]:
-        """One token for each byte. A byte that has none is the unknown token, or failing that is left out."""
-        ids, unknown = self.vocabulary.ids, self.vocabulary.unknown_id
-        tokens = (ids.get(f"<0x{byte:02X}>", unknown) for byte in part.encode())
-        return [token for token in tokens if token is not None]
-
-    def decode(self, token: str) -> bytes:
-        return token.replace(SPACE, " ").encode(errors="replace")
 
     def merge(self, word: str) -> list[str]:
         """Merge the best pair, leftmost first, until none is left. A heap of candidates makes it O(n log n)."""
@@ -74,8 +53,6 @@ class Merger(ABC):
 
 class SentencePiece(Merger):
     """Merges the pair that makes the token with the highest score."""
-
-    add_bos = True
 
     def __init__(self, vocabulary: Vocabulary, metadata: Metadata) -> None:
         super().__init__(vocabulary, metadata)
@@ -141,8 +118,6 @@ class ByteLevel(RankedMerges):
 class Gemma4(RankedMerges):
     """Ranked merges on SentencePiece's alphabet, within lines and within runs of newlines."""
 
-    add_bos = True
-
     def words(self, text: str) -> list[str]:
         lines = re.findall(r"\n+|[^\n]+", text.replace(" ", SPACE))
         return [word for line in lines for word in self.vocabulary.word_start.split(line)]
@@ -151,15 +126,3 @@ class Gemma4(RankedMerges):
         if word.startswith("\n") and word in self.vocabulary.ids:
             return [self.vocabulary.ids[word]]
         return super().encode_word(word)
-
-
-MERGERS: dict[str, type[Merger]] = {"llama": SentencePiece, "gpt2": ByteLevel, "gemma4": Gemma4}
-
-
-def find_merger(metadata: Metadata) -> type[Merger]:
-    name = metadata.text("tokenizer.ggml.model", default="none")
-    if name in ("none", "no_vocab"):
-        raise ModelError("the file holds no tokenizer (tokenizer.ggml.model)")
-    if name not in MERGERS:
-        raise ModelError(f"the tokenizer {name[:80]!r} is not supported; supported: {', '.join(MERGERS)}")
-    return MERGERS[name]

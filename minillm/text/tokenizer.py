@@ -1,25 +1,34 @@
-"""Text to token ids and back, with the ids that llama.cpp gives."""
+"""Text to token ids and back, with the ids that llama.cpp gives, or for encoders those of transformers."""
 
 import re
 from collections.abc import Callable, Iterable
-from functools import cache
 from os import PathLike
 
-from minillm.errors import InputError
+from minillm.errors import InputError, ModelError
 from minillm.files.gguf import read_gguf
 from minillm.files.metadata import Metadata
-from minillm.text.merging import Gemma4, find_merger
+from minillm.text.merging import ByteLevel, Gemma4, SentencePiece
+from minillm.text.pieces import Unigram, WordPiece
+from minillm.text.scheme import Scheme
 from minillm.text.specials import SpecialFinder
 from minillm.text.vocabulary import BYTE, NORMAL, Vocabulary
 
+_SCHEMES: dict[str, type[Scheme]] = {
+    "llama": SentencePiece,
+    "gpt2": ByteLevel,
+    "gemma4": Gemma4,
+    "bert": WordPiece,
+    "t5": Unigram,
+}
+
 
 class Tokenizer:
-    """The tokenizer of a GGUF file. It never changes, so threads may share it."""
+    """The tokenizer of a GGUF file. Threads may share it."""
 
     def __init__(self, metadata: Metadata) -> None:
-        merger = find_merger(metadata)
+        scheme = _find_scheme(metadata)
         self._vocabulary = vocabulary = Vocabulary(metadata)
-        self._merger = merger(vocabulary, metadata)
+        self._scheme = scheme(vocabulary, metadata)
         self._name = str(metadata.get("general.name", "")).lower()
         self._finders: dict[frozenset[int], SpecialFinder] = {}
         self.bos_id = vocabulary.bos_id
@@ -29,7 +38,7 @@ class Tokenizer:
         #: The tokens that structure a prompt and are no part of its text.
         self.control_ids = vocabulary.control_ids
         # Early Gemma 4 files wrongly say that the model takes no BOS.
-        wanted = merger is Gemma4 or metadata.flag("tokenizer.ggml.add_bos_token", default=self._merger.add_bos)
+        wanted = scheme is Gemma4 or metadata.flag("tokenizer.ggml.add_bos_token", default=self._scheme.add_bos)
         #: Whether the model expects its input to start with BOS.
         self.add_bos = wanted and self.bos_id is not None
 
@@ -59,7 +68,7 @@ class Tokenizer:
     def decode(self, ids: Iterable[int], special: bool = False) -> str:
         """The text of some ids, less the space that SentencePiece puts first. `special` keeps control tokens."""
         data = b"".join(self.piece(token, special) for token in ids)
-        return data.removeprefix(b" " * self._merger.space_prefix).decode(errors="replace")
+        return data.removeprefix(b" " * self._scheme.space_prefix).decode(errors="replace")
 
     def piece(self, id: int, special: bool = False) -> bytes:
         """The bytes of one token, which may be part of a character. A control token has none without `special`."""
@@ -68,7 +77,7 @@ class Tokenizer:
             raise InputError(f"token id {id} is outside the vocabulary of {len(self):,} tokens")
         text, kind = vocabulary.tokens[id], vocabulary.kinds.item(id)
         if kind == NORMAL:
-            return self._merger.decode(text)
+            return self._scheme.decode(text)
         if kind == BYTE and re.fullmatch("<0x[0-9A-Fa-f]{2}>", text):
             return bytes.fromhex(text[3:5])
         if id in vocabulary.special_ids and (special or id not in self.control_ids):
@@ -90,24 +99,29 @@ class Tokenizer:
     ) -> list[int]:
         """`allowed(token, start)` says where a special token is read as one. Merging yields none of `reserved`."""
         require_unicode(text)
-        merger, tokens = self._merger, self._vocabulary.tokens
-
-        @cache
-        def encode_word(word: str) -> list[int]:
-            merged = merger.encode_word(word)
-            if reserved.isdisjoint(merged):
-                return merged
-            spelled = (merger.spell(tokens[token]) if token in reserved else [token] for token in merged)
-            return [token for part in spelled for token in part if token not in reserved]
+        scheme, tokens = self._scheme, self._vocabulary.tokens
 
         def encode_plain(plain: str) -> list[int]:
-            return [token for word in merger.words(plain) for token in encode_word(word)] if plain else []
+            merged = scheme.encode(plain) if plain else []
+            if not reserved or reserved.isdisjoint(merged):
+                return merged
+            spelled = (scheme.spell(tokens[token]) if token in reserved else [token] for token in merged)
+            return [token for part in spelled for token in part if token not in reserved]
 
         ids, done = [], 0
         for start, end, token in self._specials(reserved).find(text, allowed):
             ids += [*encode_plain(text[done:start]), token]
             done = end
         return ids + encode_plain(text[done:])
+
+
+def _find_scheme(metadata: Metadata) -> type[Scheme]:
+    name = metadata.text("tokenizer.ggml.model", default="none")
+    if name in ("none", "no_vocab"):
+        raise ModelError("the file holds no tokenizer (tokenizer.ggml.model)")
+    if name not in _SCHEMES:
+        raise ModelError(f"the tokenizer {name[:80]!r} is not supported; supported: {', '.join(_SCHEMES)}")
+    return _SCHEMES[name]
 
 
 def require_unicode(text: str) -> None:

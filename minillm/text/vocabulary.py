@@ -37,7 +37,13 @@ INFILL_MARKERS = {
     "fim_sep": ("<|file_sep|>",),
 }
 INFILL_ENDS = ("fim_pad", "fim_rep", "fim_sep")
-DEFAULT_IDS = {"llama": {"unknown": 0, "bos": 1, "eos": 2}, "gpt2": {"bos": 11, "eos": 11}}
+DEFAULT_IDS = {
+    "llama": {"unknown": 0, "bos": 1, "eos": 2},
+    "gpt2": {"bos": 11, "eos": 11},
+    "bert": {"unknown": 100, "bos": 101, "eos": 102},
+    "t5": {"unknown": 2, "eos": 1},
+}
+_BERT_ROLES = {"bos": "cls", "eos": "seperator"}  # GGUF's spelling. Older files have only these names.
 
 
 class Vocabulary:
@@ -92,9 +98,11 @@ class Vocabulary:
 
     def _named_id(self, role: str) -> int | None:
         """The token that the file gives a role. Converters write an id out of range, such as -1, to mean none."""
-        default = DEFAULT_IDS.get(self._metadata.text("tokenizer.ggml.model"), {}).get(role, -1)
-        named = self._metadata.integer(f"tokenizer.ggml.{role}_token_id", default=default)
-        return next((token for token in (named, default) if 0 <= token < len(self.tokens)), None)
+        scheme = self._metadata.text("tokenizer.ggml.model")
+        names = [_BERT_ROLES[role], role] if scheme == "bert" and role in _BERT_ROLES else [role]
+        named = [self._metadata.integer(f"tokenizer.ggml.{name}_token_id", default=-1) for name in names]
+        default = DEFAULT_IDS.get(scheme, {}).get(role, -1)
+        return next((token for token in (*named, default) if 0 <= token < len(self.tokens)), None)
 
     def _find_ends(self) -> frozenset[int]:
         """The tokens that stop generation. One known by its text is a control token, whatever the file says."""

@@ -9,8 +9,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from minillm import InputError, ModelError, Tokenizer
-from minillm.files.metadata import Metadata
-from minillm.text.merging import Merger, find_merger
+from minillm.text.merging import Merger, RankedMerges, SentencePiece
 from tests.text.vocabularies import FRAGMENTS, NAMES, TEXTS, fields, make_tokenizer, observe, write_vocabulary
 
 RECORDED = json.loads((Path(__file__).parent / "recorded" / "tokenizers.json").read_text())
@@ -74,7 +73,7 @@ def test_a_turn_ends_at_more_than_the_eos_id():
 @pytest.mark.parametrize("letters", ["ab", " ", "你好"])
 def test_a_long_word_takes_a_few_lookups_a_byte(name, letters, monkeypatch):
     tokenizer, word, looked_up = make_tokenizer(name), letters * 10_000, []
-    merger = find_merger(Metadata(fields(name)))
+    merger = SentencePiece if name == "spm" else RankedMerges
     rank = merger.rank
     monkeypatch.setattr(merger, "rank", lambda *pair: looked_up.append(1) or rank(*pair))
     assert tokenizer.decode(tokenizer.encode(word)) == word
@@ -103,7 +102,7 @@ def test_a_missing_pretokenizer_is_llama_cpps_default_with_a_warning():
     ("name", "changes", "message"),
     [
         ("qwen2", {"pre": "qwen99"}, "'qwen99'.*not supported"),
-        ("qwen2", {"model": "bert"}, "'bert' is not supported"),
+        ("qwen2", {"model": "rwkv"}, "'rwkv' is not supported"),
         ("qwen2", {"model": None}, "no tokenizer"),
         ("qwen2", {"model": "no_vocab"}, "no tokenizer"),
         ("qwen2", {"merges": None}, "merges"),
@@ -128,12 +127,13 @@ odd_values = odd_tokens | odd_numbers | st.none() | st.booleans() | st.integers(
 
 @given(
     name=st.sampled_from(["spm", "gemma4", "llama-bpe"]),
+    scheme=st.sampled_from([{}, {}, {"model": "bert", "unknown_token_id": 0}, {"model": "t5"}]),
     base=st.fixed_dictionaries({"tokens": odd_tokens, "merges": odd_tokens, "token_type": odd_numbers}),
     changes=st.dictionaries(st.sampled_from([key.split(".")[-1] for key in fields("spm")]), odd_values, max_size=2),
 )
-def test_any_vocabulary_works_or_gives_a_clean_error(name, base, changes):
+def test_any_vocabulary_works_or_gives_a_clean_error(name, scheme, base, changes):
     try:
-        tokenizer = make_tokenizer(name, **base | changes)
+        tokenizer = make_tokenizer(name, **base | scheme | changes)
     except ModelError:
         return
     ids = tokenizer.encode("aa a</s> é] \\ \n", bos=True, special=True)

@@ -3,7 +3,7 @@ import pytest
 from minillm.text.tokenizer import Tokenizer
 
 
-@pytest.mark.parametrize("name", ["deepseek-llm", "gpt-2", "llama-spm", "phi-3", "starcoder"])
+@pytest.mark.parametrize("name", ["bert-bge", "deepseek-llm", "gpt-2", "llama-spm", "phi-3", "starcoder"])
 def test_ids_equal_the_public_vectors(shared, name):
     path = shared / "tokenizer-vectors" / f"ggml-vocab-{name}.gguf"
     tokenizer = Tokenizer.from_gguf(path)
@@ -13,4 +13,4 @@ def test_ids_equal_the_public_vectors(shared, name):
     for text, line in zip(texts, lines, strict=True):
         ids = [int(word) for word in line.split()]
         assert tokenizer.encode(text) == ids, text
-        assert tokenizer.decode(ids) == text
+        assert tokenizer.decode(ids) == text or name == "bert-bge"  # which drops case and spacing
