@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -121,6 +122,37 @@ def test_speculation_changes_the_steps_and_nothing_else(tmp_path, monkeypatch, f
         fast = finish(model.generate("ab", **options))
     assert (fast.text, fast.logprobs, fast.finish_reason) == (plain.text, plain.logprobs, plain.finish_reason)
     assert len(steps) < len(fast.tokens)
+
+
+@pytest.mark.parametrize("max_tokens", [0, 3])
+def test_a_prompt_is_scored_a_few_rows_at_a_time_whatever_is_cached(path, monkeypatch, max_tokens):
+    monkeypatch.setattr("minillm.runtime.scheduler._MOST_LOGITS", 512 * 7)
+    prompt = random.Random(0).choices(range(260, 400), k=30)
+    with minillm.load(path, backend="cpu", context=30 + max_tokens + 1) as model:
+        runtime, options = runtime_of(model), OPTIONS | {"max_tokens": max_tokens, "logprobs": 2}
+        logits = model.session().eval(prompt, all_logits=True).astype(np.float64)
+        plain, steps = finish(model.generate(prompt, **options)), record_steps(model)
+        settings = replace(runtime.defaults.updated(options), prompt_logprobs=True)
+        *requests, lone = runtime.finish([list(prompt), list(prompt), prompt[:1]], settings, 3)
+    expected = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+    for request in requests:
+        assert (request.logprobs, request.finish_reason) == (plain.logprobs, "length")
+        assert [score.token for score in request.prompt_logprobs] == prompt[1:]
+        for score, row in zip(request.prompt_logprobs, expected, strict=False):
+            assert score.logprob == pytest.approx(row[score.token], abs=1e-5)
+            assert list(score.top) == np.argsort(-row)[:2].tolist()
+    assert lone.prompt_logprobs == []
+    assert max(sum(span.outputs for span in spans) for spans in steps) <= 7 + 2
+
+
+@pytest.mark.parametrize("marker", ["<|im_start|>", "<|im_end|>"])
+def test_a_stop_string_that_spells_a_control_token_stops(tmp_path, marker):
+    with minillm.load(tiny_model(tmp_path), backend="cpu") as model:
+        token = model.tokenizer.encode(marker, special=True)[-1]
+        assert token in model.tokenizer.control_ids
+        generation = finish(model.generate("a", stop=["never", marker], logit_bias={token: 100}, max_tokens=5))
+        assert (generation.text, generation.tokens, generation.finish_reason) == ("", [token], "stop")
+        assert runtime_of(generation).stop_string == marker
 
 
 def replay(prompt, answer):

@@ -10,9 +10,9 @@ from llguidance.gbnf_to_lark import any_to_lark
 from minillm.errors import InputError, ModelError
 from minillm.quant.weights import Floats
 from minillm.runtime.settings import Settings
+from minillm.text.schemas import json_rule
 from minillm.text.stream import is_tag
 from minillm.text.tokenizer import Tokenizer, require_unicode
-from minillm.text.tools import json_rule
 
 # llguidance recurses along a chain of rules or references, and overflowing the stack would end the process. The limit
 # bounds the chain, and the stack has room for it. Pages that are never touched cost nothing.

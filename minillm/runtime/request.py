@@ -23,6 +23,7 @@ class Request:
         self.prompt_tokens = len(prompt)
         self.cached_tokens = 0  # of the prompt, reused from earlier work
         self.logprobs: list[Logprob] = []  # one for each token, if asked for
+        self.prompt_logprobs: list[Logprob] = []  # one for each of the prompt's tokens but the first, if asked for
         self.finish_reason: FinishReason | None = None
         self.prompt_seconds = 0.0  # until the first token
         self.generation_seconds = 0.0  # from then on
@@ -36,7 +37,7 @@ class Request:
         self._pieces: list[str] = []
         self.unread: deque[str] = deque()  # pieces of text that nobody has taken yet
         self.error: Exception | None = None
-        if settings.max_tokens == 0:
+        if settings.max_tokens == 0 and not self.scoring:
             self.finish_reason = "length"
 
     @property
@@ -53,29 +54,55 @@ class Request:
     def room(self) -> int:
         return self.settings.max_tokens - (len(self.history) - self.prompt_tokens)
 
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended the answer."""
+        return self._stream.stop_string
+
+    @property
+    def scoring(self) -> bool:
+        """Whether some of the prompt's tokens still wait for their log-probabilities."""
+        return self.settings.prompt_logprobs and len(self.prompt_logprobs) < self.prompt_tokens - 1
+
+    def shows(self, token: int) -> bool:
+        """Whether a control token's text belongs in the answer."""
+        return token in self.settings.shown or is_tag(self.tokenizer, token)
+
     def cancel(self, error: Exception | None = None) -> None:
         """End it early, for the reason given. Any thread may call this."""
         if not self.finish_reason:
             self.error, self.finish_reason = error, "cancelled"
+
+    def score(self, logits: Floats) -> None:
+        """Take the logits that came before the prompt's next unscored token."""
+        check_finite(logits)
+        token = self.history[len(self.prompt_logprobs) + 1]
+        width = max(len(self.tokenizer), token + 1)  # a prompt of ids may reach into an output matrix's padding
+        self.prompt_logprobs.append(logprob(logits[:width], token, self.settings.logprobs or 0))
+        if not self.scoring and not self.room:
+            self.finish_reason = "length"
 
     def choose(self, logits: Floats) -> int:
         """Take the next token from its logits."""
         check_finite(logits)
         logits = logits[: len(self.tokenizer)]  # an output matrix may be padded
         token = self._sampler.sample(self._constraint.mask(logits) if self._constraint else logits, self.history)
-        self.history.append(token)
         if self.settings.logprobs is not None:
             self.logprobs.append(logprob(logits, token, self.settings.logprobs))
+        self.take(token)
+        return token
 
+    def take(self, token: int) -> None:
+        """Add a token to the answer. Before the first step, this carries on an answer that began elsewhere."""
+        self.history.append(token)
         ended = token in self.tokenizer.end_ids
-        if not ended:
-            self._emit(self._stream.push(token, special=is_tag(self.tokenizer, token)))
-            ended = self._stream.stopped or (self._constraint is not None and self._constraint.ends_with(token))
+        if not ended or token in self.tokenizer.control_ids:  # a stop string may spell the end of the turn too
+            self._emit(self._stream.push(token, special=not ended and self.shows(token)))
+        ended = ended or self._stream.stopped or (self._constraint is not None and self._constraint.ends_with(token))
         if ended or not self.room:
             self._emit(self._stream.flush())
             self._constraint = None  # a finished generation may be kept, and a parser is large
             self.finish_reason = "stop" if ended or self._stream.stopped else "length"
-        return token
 
     def _emit(self, text: str) -> None:
         if text:

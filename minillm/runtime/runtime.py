@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import tee
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
@@ -22,6 +23,7 @@ from minillm.runtime.request import Request
 from minillm.runtime.scheduler import Scheduler
 from minillm.runtime.sequence import Runner
 from minillm.runtime.settings import Settings, file_settings
+from minillm.text.lengths import TokenFloor
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -37,6 +39,9 @@ _USES = {
     "reranking": "ranking documents by a query (model.rerank, /v1/rerank)",
 }
 _VERBS = {"generation": "generate text", "embedding": "embed", "reranking": "rerank, having no ranking head"}
+_REMEDY = "shorten it, or raise the context (-c)"
+_FEW_CHARACTERS = 2**17  # are tokenized sooner than a TokenFloor is built, and then an error can give their count
+_DROPPED_CHARACTERS = 2**20  # an allowance for those that make no token, as some control characters do
 
 
 class Runtime:
@@ -131,7 +136,25 @@ class Runtime:
         """Token ids, or text in which control tokens are parsed."""
         if not isinstance(prompt, str):
             return self.runner.check_tokens(prompt)
+        self.check_length(prompt)
         return self.tokenizer.encode(prompt, bos=True, special=True)
+
+    @cached_property
+    def most_characters(self) -> int:
+        """No longer text is taken, so a reader may stop one character past this and call `check_length`."""
+        longest = max(map(len, self.file.gguf.metadata.texts("tokenizer.ggml.tokens")))
+        return self.context * longest + _DROPPED_CHARACTERS
+
+    @cached_property
+    def _token_floor(self) -> TokenFloor:
+        return TokenFloor(self.tokenizer)
+
+    def check_length(self, text: str) -> None:
+        """Refuse a long text that cannot fit the context, without the time and memory that its tokens would take."""
+        if len(text) > max(self.context, _FEW_CHARACTERS) and (
+            len(text) > self.most_characters or self._token_floor.exceeds(text, self.context)
+        ):
+            raise ContextError(f"the text has more tokens than fit in a context of {self.context}; {_REMEDY}")
 
     def reasoning(self, wish: bool | None, settings: Settings) -> bool | None:
         """What to tell the template, for a wish that both it and the settings can honour."""
@@ -140,7 +163,7 @@ class Runtime:
 
     def request(self, prompt: list[int], settings: Settings) -> Request:
         """Nothing is computed until the scheduler steps it."""
-        room = self._room_after(prompt)
+        room = self._room_after(prompt, settings)
         max_tokens = settings.max_tokens if 0 <= settings.max_tokens <= room else room
         settings = replace(settings, max_tokens=max_tokens, logit_bias={**self.file.suppressed, **settings.logit_bias})
         if not settings.constrained:
@@ -151,30 +174,22 @@ class Runtime:
 
     def finish(self, prompts: list[list[int]], settings: Settings, parallel: int) -> list[Request]:
         """Answer every prompt, with `parallel` of them sharing each step."""
-        if parallel < 1:
-            raise InputError(f"parallel must be at least 1, not {parallel}")
         for prompt in prompts:  # a bad one is refused before any work is done
-            self._room_after(prompt)
-        started: list[Request] = []
-        running: list[Request] = []
-        while running or len(started) < len(prompts):
-            while len(running) < parallel and len(started) < len(prompts):
-                started.append(self.request(prompts[len(started)], settings))
-                running.append(started[-1])
-            self.scheduler.step(running)
-            if failed := next((request.error for request in running if request.error), None):
-                raise failed
-            running = [request for request in running if not request.finish_reason]
-        return started
+            self._room_after(prompt, settings)
+        requests, in_order = tee(self.request(prompt, settings) for prompt in prompts)
+        for request in self.scheduler.completed(requests, parallel):
+            if request.error:
+                raise request.error
+        return list(in_order)
 
-    def _room_after(self, prompt: list[int]) -> int:
+    def _room_after(self, prompt: list[int], settings: Settings) -> int:
         if not prompt:
             raise InputError("the prompt is empty")
         room = self.runner.engine.context - len(prompt)
-        if room < 1:
+        if room < (0 if settings.prompt_logprobs and settings.max_tokens == 0 else 1):
             raise ContextError(
                 f"the prompt has {len(prompt)} tokens, which leaves no room for an answer in a context of "
-                f"{self.context}; shorten it, or raise the context (-c)"
+                f"{self.context}; {_REMEDY}"
             )
         return room
 

@@ -1,16 +1,19 @@
 """The generation loop. One step serves a single answer, a batch and the server alike."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from weakref import WeakKeyDictionary
 
 from minillm.backends.base import Backend, Span
-from minillm.errors import MinillmError
+from minillm.errors import InputError, MinillmError
 from minillm.quant.weights import Floats
 from minillm.runtime.request import Request
 from minillm.runtime.sequence import Runner, Sequence
 from minillm.runtime.speculation import PromptLookup
+
+_MOST_LOGITS = 2**24  # in one step, for prompts that are being scored
 
 
 @dataclass
@@ -42,6 +45,17 @@ class Scheduler:
         if request.error:
             raise request.error
 
+    def completed(self, requests: Iterable[Request], parallel: int) -> Iterator[Request]:
+        """Each request as it ends, with `parallel` sharing each step. One is drawn only when there is room for it."""
+        if parallel < 1:
+            raise InputError(f"parallel must be at least 1, not {parallel}")
+        waiting, running = iter(requests), list[Request]()
+        while running := running + list(islice(waiting, parallel - len(running))):
+            self.step(running)
+            ended = [request for request in running if request.finish_reason]
+            running = [request for request in running if request not in ended]
+            yield from ended
+
     def step(self, requests: list[Request]) -> None:
         """Advance the requests together, by one step of the engine. A fault of one ends that one alone."""
         with self.runner.lock:
@@ -68,9 +82,14 @@ class Scheduler:
 
     def _plan(self, running: list[tuple[Request, _Seat]]) -> list[tuple[Request, _Seat, Span]]:
         """Share out a step's tokens: first to answers under way, then to the shortest prompts."""
-        work, room = [], self.batch
+        work, room, rows = [], self.batch, max(1, _MOST_LOGITS // self.runner.vocabulary)
         for request, seat in sorted(running, key=lambda pair: pair[1].sequence.pending):
-            if room:
+            if request.scoring:
+                if room and rows:
+                    span = seat.sequence.next_span(min(room, rows), request.prompt_tokens)
+                    work.append((request, seat, span))
+                    room, rows = room - len(span.tokens), rows - span.outputs
+            elif room:
                 # In company a step has no idle arithmetic for guesses to use.
                 alone = len(running) == 1 and seat.sequence.pending == 1
                 seat.draft = seat.lookup.draft(min(room, request.room) - 1) if seat.lookup and alone else []
@@ -82,9 +101,12 @@ class Scheduler:
 
     def _accept(self, request: Request, seat: _Seat, logits: Floats) -> None:
         """Sample as plain decoding would. A row after the first is good only while the draft was what came."""
-        if not len(logits):
-            return
         try:
+            while len(logits) and request.scoring:
+                request.score(logits[0])
+                logits = logits[1:]
+            if not len(logits) or request.finish_reason:
+                return
             for row, guess in zip(logits, [*seat.draft, None], strict=True):
                 token = request.choose(row)
                 if seat.lookup:
@@ -101,7 +123,8 @@ class Scheduler:
     def _seat(self, request: Request) -> _Seat:
         if request not in self._seats:
             prompt = request.history
-            sequence = self._sequence_for(prompt, _snapshot_marks(request))
+            sequence = self._sequence_for(prompt[:1] if request.scoring else prompt, _snapshot_marks(request))
+            sequence.tokens = list(prompt)
             request.cached_tokens = sequence.computed
             speculate = self._speculative and request.settings.speculate
             self._seats[request] = _Seat(sequence, PromptLookup(prompt, self.runner.recurrent) if speculate else None)

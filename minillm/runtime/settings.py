@@ -65,6 +65,9 @@ class Settings:
     json_schema: Mapping[str, Any] | str | None = None
     grammar: str | None = None
     speculate: bool = True
+    # These two are not among the options.
+    prompt_logprobs: bool = False  # score the prompt's own tokens too, so that none of them comes from the cache
+    shown: frozenset[int] = frozenset()  # control tokens whose text belongs in the answer
 
     def __post_init__(self) -> None:
         for entry in (entry for entry in fields(self) if entry.metadata):
@@ -84,8 +87,6 @@ class Settings:
             raise InputError("a logit_bias must be from -1e6 to 1e6, or -inf")
         if self.json_schema is not None and self.grammar is not None:
             raise InputError("give a JSON schema or a grammar, not both")
-        if self.constrained and self.stop:
-            raise InputError("a stop string could cut structured output short; leave one of the two out")
 
     @property
     def constrained(self) -> bool:
@@ -103,7 +104,10 @@ class Settings:
         given = {name: value for name, value in options.items() if value is not None}
         if isinstance(given.get("stop"), str):
             given["stop"] = [given["stop"]]
-        return replace(self, **given)
+        settings = replace(self, **given)
+        if settings.constrained and settings.stop:
+            raise InputError("a stop string could cut structured output short; leave one of the two out")
+        return settings
 
 
 def file_settings(metadata: Mapping[str, Any]) -> Settings:

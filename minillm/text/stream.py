@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Sequence
+from functools import reduce
 
 from minillm.text.tokenizer import Tokenizer
 
@@ -18,32 +19,51 @@ class TextStream:
 
     def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = ()) -> None:
         self._tokenizer = tokenizer
-        self._stops = list(stop)
+        self._stops = {text: text for text in stop}  # by what to look for
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
-        #: Whether a stop string has appeared. Nothing comes out from its start on.
-        self.stopped = False
+        # A hidden control token that a stop string spells passes through as a lone surrogate, which no text holds.
+        self._stand_ins: dict[str, str] = {}
+        #: The stop string that has appeared. Nothing comes out from its start on.
+        self.stop_string: str | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     def push(self, id: int, special: bool = False) -> str:
         """Take a token, and return the text that is now certain. A control token has text only with `special`."""
-        return self._release(self._decoder.decode(self._tokenizer.piece(id, special)))
+        piece = self._tokenizer.piece(id, special)
+        return self._release(self._decoder.decode(piece) if piece else self._stand_in(id))
 
     def flush(self) -> str:
         """Return what was held back, once no more tokens will come."""
         text = self._release(self._decoder.decode(b"", final=True))
-        text, self._held = text + self._held, ""
+        text, self._held = text + self._visible(self._held), ""
         return text
+
+    def _stand_in(self, id: int) -> str:
+        name = self._tokenizer.piece(id, special=True).decode(errors="replace")
+        if name and name not in self._stand_ins and any(name in stop for stop in self._stops.values()):
+            self._stand_ins[name] = chr(0xD800 + len(self._stand_ins) % 0x800)
+            for stop in dict.fromkeys(self._stops.values()):
+                self._stops[reduce(lambda text, pair: text.replace(*pair), self._stand_ins.items(), stop)] = stop
+        return self._stand_ins.get(name, "")
+
+    def _visible(self, text: str) -> str:
+        return text.encode(errors="ignore").decode() if self._stand_ins else text
 
     def _release(self, new: str) -> str:
         if self.stopped:
             return ""
         text = self._held + new
-        if found := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)]
+        if found := [(start, len(stop), stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            start, _, stop = min(found)
+            self.stop_string, self._held = self._stops[stop], ""
+            return self._visible(text[:start])
         certain = next((start for start in range(len(text)) if self._starts_a_stop(text[start:])), len(text))
         self._held = text[certain:]
-        return text[:certain]
+        return self._visible(text[:certain])
 
     def _starts_a_stop(self, text: str) -> bool:
         return any(stop.startswith(text) for stop in self._stops)

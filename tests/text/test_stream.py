@@ -54,3 +54,20 @@ def test_the_stream_ends_at_the_first_stop_string_however_it_is_cut(parts, stop)
     stream, text = TextStream(SPM, ["never", stop]), "".join(parts)
     assert "".join(streamed(stream, *parts)) == text.split(stop)[0]
     assert stream.stopped == (stop in text)
+
+
+@pytest.mark.parametrize(
+    ("text", "stops", "kept", "fired"),
+    [
+        ("a\n<|im_start|>user b", ["\n<|im_start|>user"], "a", "\n<|im_start|>user"),
+        ("a\n<|im_start|>us b<|im_start|>", ["\n<|im_start|>user", "<|im_start|>x"], "a\nus b", None),
+        ("a<|im_end|><|im_start|>b", ["<|im_end|><|im_start|>"], "a", "<|im_end|><|im_start|>"),
+        ("a<|im_start|>b", ["start", "<"], "ab", None),
+        ("xa<|im_start|>b", ["ab"], "x", "ab"),
+    ],
+)
+def test_a_hidden_token_counts_only_for_a_stop_string_that_spells_it_whole(text, stops, kept, fired):
+    tokenizer = TOKENIZERS["qwen2"]
+    stream = TextStream(tokenizer, stops)
+    assert "".join(map(stream.push, tokenizer.encode(text, special=True))) + stream.flush() == kept
+    assert stream.stop_string == fired
