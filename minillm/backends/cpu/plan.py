@@ -57,6 +57,13 @@ class Plan:
         self.work.append(row_work(Kernel(function, settings), extent, out, arguments | usual, parts))
         return out
 
+    def in_place(self, op: Op) -> Buffer:
+        """For a kernel that writes each value after its last read of it. A prompt's rows outgrow the L2 cache."""
+        out = self.buffer(op)
+        spent = (self.results[source] for source in op.inputs if self.program.readers[source] == [op])
+        out.over = next((each for each in spent if each.stride == out.stride), None)
+        return out
+
     def in_page(self, size: int, pool: int = 0) -> int:
         """The offset of `size` new bytes in every page of a pool."""
         offset = self.page_bytes[pool]

@@ -48,7 +48,8 @@ class Schedule:
         for number, stage in stages.items():
             for buffer in (piece.out for piece in stage if piece.out):
                 peers = by_stride[buffer.stride]
-                dead = next((peer for peer in peers if reuse and peer.written <= peer.last_read < number), None)
+                free = (peer for peer in peers if peer.written <= peer.last_read < number)
+                dead = (buffer.over if buffer.over in peers else next(free, None)) if reuse else None
                 if dead:
                     peers.remove(dead)
                 else:

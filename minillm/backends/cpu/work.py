@@ -23,6 +23,7 @@ class Buffer:
     written: int = 0  # in this stage
     last_read: int = 0
     extent: np.ndarray | None = None  # of the work that writes it
+    over: "Buffer | None" = None  # its input, which nothing else reads, so that it may take the same memory
     data: np.ndarray = field(init=False)
 
     @cached_property

@@ -5,9 +5,9 @@ threads cannot change a bit.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import product
+from itertools import pairwise, product
 
 from minillm import program as ops
 from minillm.backends.cpu.codegen import Isa, Record, maths
@@ -169,11 +169,7 @@ class _Head:
             codes = self.codes + first * self.size * I16.size
             self._products(KEYS, here[KEYS], taken, codes, seen, self.scores, ahead)
             for query in loop(taken):
-                low, high = self._visible(first + query, page)
-                whole = (low < 1) & (high >= PAGE)
-                for masked, condition in ((False, whole), (True, ~whole)):
-                    with when(condition):
-                        self._softmax(first + query, query, here, seen, (low, high) if masked else None, partials)
+                self._softmax(first + query, query, here, seen, self._visible(first + query, page), partials)
             out = partials.after(first * self.floats)
             self._products(VALUES, here[VALUES], taken, self.weights, seen, out, ahead)
 
@@ -205,40 +201,23 @@ class _Head:
                         (out + (row + q * stride + p * isa.lanes) * I32.size).store(isa.finish_halves(variable.get()))
 
     def _softmax(
-        self,
-        query: Int,
-        row: Int,
-        halves: list[Half],
-        seen: Int,
-        visible: tuple[Int, Int] | None,
-        partials: FloatPointer,
+        self, query: Int, row: Int, halves: list[Half], seen: Int, visible: tuple[Int, Int], partials: FloatPointer
     ) -> None:
         """From a row of integer scores to one of integer weights, which include the values' steps. In powers of 2."""
         isa, cap, scores = self.isa, self.job.cap, self.scores.after(row * PAGE)
         step = self._summary(self.results, query)[_STEP]
         factor = constant(1 / math.log(2), F32) if self.capped else step * (1 / math.log(2))
-
-        def masked(x: Vector, start: Int, otherwise: float) -> Vector:
-            if visible is None:
-                return x
-            slots = constant(range(_LANES), I32) + start.to(I32)
-            return select((slots >= visible[0].to(I32)) & (slots < visible[1].to(I32)), x, otherwise)
-
         peaks = Variable(constant(_LOWEST, F32, _LANES))
-        for start in loop(seen, _LANES):
-            at = Strip(start, _LANES)
+        for at, masked in _masked_strips(seen, *visible):
             score = scores[at].view(I32).to(F32) * halves[KEYS].steps[at]
-            scores[at] = score = masked(
-                maths.tanh(isa, score * (step / cap)) * cap if self.capped else score, start, _LOWEST
-            )
+            scores[at] = score = masked(maths.tanh(isa, score * (step / cap)) * cap if self.capped else score, _LOWEST)
             peaks.set(maximum(peaks.get(), score))
         peak = peaks.get().fold(maximum)
         shares, weights, heaviest = (Variable(constant(0, F32, _LANES)) for _ in range(3))
-        for start in loop(seen, _LANES):
-            at = Strip(start, _LANES)
+        for at, masked in _masked_strips(seen, *visible):
             share = maths.rough_exp2(isa, (scores[at] - peak) * factor)
-            scores[at] = weight = masked(share * halves[VALUES].steps[at], start, 0)
-            shares.set(shares.get() + masked(share, start, 0))
+            scores[at] = weight = masked(share * halves[VALUES].steps[at], 0)
+            shares.set(shares.get() + masked(share, 0))
             weights.set(weights.get() + weight)
             heaviest.set(maximum(heaviest.get(), weight))
         weight_step = maximum(weights.get().fold() * (1 / _MOST_WEIGHT), heaviest.get().fold(maximum) * (1 / MOST_CODE))
@@ -267,6 +246,20 @@ class _Head:
             out, inverse = self.job.out.after(self._home(query)), 1 / self._summary(self.results, query)[_SUM]
             for at in strips(self.cache.head_size, self.isa.lanes):
                 out[at] = self.results[at.after(query * self.floats)] * inverse
+
+
+def _masked_strips(seen: Int, low: Int, high: Int) -> Iterator[tuple[Strip, Callable[[Vector, float], Vector]]]:
+    """Loops over a row of scores, with a function that replaces those outside low to high. Only edges pay for it."""
+
+    def masked(start: Int, x: Vector, otherwise: float) -> Vector:
+        slots = constant(range(_LANES), I32) + start.to(I32)
+        return select((slots >= low.to(I32)) & (slots < high.to(I32)), x, otherwise)
+
+    first = minimum(low + (_LANES - 1) & -_LANES, seen)
+    edges = (0, first, maximum(high & -_LANES, first), seen)
+    for part, (start, stop) in enumerate(pairwise(edges)):
+        for at in loop(stop, _LANES, start):
+            yield Strip(at, _LANES), (lambda x, _: x) if part == 1 else partial(masked, at)
 
 
 def _scratch_floats(size: int, queries: int) -> int:

@@ -41,7 +41,8 @@ def norm(
 
 
 def lower(plan: Plan, op: ops.Norm, x: Buffer) -> Buffer:
-    return plan.by_row(op, norm, op.centred, x=x, gain=as_floats(op.gain), size=len(op.gain), epsilon=op.epsilon)
+    out, gain = plan.in_place(op), as_floats(op.gain)
+    return plan.by_row(op, norm, op.centred, out=out, x=x, gain=gain, size=len(gain), epsilon=op.epsilon)
 
 
 def probe(op: ops.Norm, samples: Samples) -> ops.Op:

@@ -1,5 +1,7 @@
 """Operations on each value alone: Affine, Add, Activate, Gate, Clamp and Softcap, and the copy Slice."""
 
+from functools import partial
+
 from minillm import program as ops
 from minillm.backends.cpu.codegen import Isa, Operand, maths
 from minillm.backends.cpu.codegen.flow import FloatPointer, strips
@@ -40,22 +42,23 @@ def add(isa: Isa, *, out: FloatPointer, x: FloatPointer, y: FloatPointer, width:
 
 
 def lower(plan: Plan, op: ops.Op, x: Buffer, y: Buffer | None = None) -> Buffer:
+    in_place = partial(plan.by_row, op, out=plan.in_place(op))
     match op:
         case ops.Affine() if op.bias is not None:
-            return plan.by_row(op, add, x=x, y=as_floats(op.bias), factor=op.scale)
+            return in_place(add, x=x, y=as_floats(op.bias), factor=op.scale)
         case ops.Affine():
-            return plan.by_row(op, scale, x=x, factor=op.scale)
+            return in_place(scale, x=x, factor=op.scale)
         case ops.Gate():
-            return plan.by_row(op, gate, op.activation, gates=x, x=y)
+            return in_place(gate, op.activation, gates=x, x=y)
         case ops.Activate():
-            return plan.by_row(op, activate, op.activation, x=x)
+            return in_place(activate, op.activation, x=x)
         case ops.Clamp():
-            return plan.by_row(op, clamp, x=x, low=op.low, high=op.high)
+            return in_place(clamp, x=x, low=op.low, high=op.high)
         case ops.Softcap():
-            return plan.by_row(op, softcap, x=x, cap=op.cap)
+            return in_place(softcap, x=x, cap=op.cap)
         case ops.Slice():
             return plan.by_row(op, scale, x=Operand(x, x.stride, offset=op.start * F32.size), factor=1)
-    return plan.by_row(op, add, x=x, y=y, factor=1)
+    return in_place(add, x=x, y=y, factor=1)
 
 
 def probe(op: ops.Op, samples: Samples) -> ops.Op:
