@@ -8,7 +8,7 @@ from minillm.quant.types import TYPES
 
 # llama-quantize's names. Each mix is mostly the type that its name begins with.
 QUANTS = [f"{name}_M" if name in ("Q3_K", "Q4_K", "Q5_K") else name for name in FAST_TYPES]
-_FOR_SHORT_ROWS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
+_FOR_SHORT_ROWS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 
 _NEVER_QUANTISED = ("conv1d.weight", "conv.weight", "ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight")
 _VALUES = ("attn_v.weight", "attn_qkv.weight", "attn_qkv_gate.weight")
@@ -40,7 +40,7 @@ def mixed_type(quant: str, spec: ModelSpec, name: str, shapes: Shapes) -> str:
         kind = "Q6_K"
     elif name == "per_layer_model_proj.weight":
         kind = "F16"
-    return next(each for each in (kind, _FOR_SHORT_ROWS.get(kind, kind), "F16") if _fits(each, shapes[name][0]))
+    return next(each for each in (kind, _FOR_SHORT_ROWS.get(kind, "IQ4_NL"), "F16") if _fits(each, shapes[name][0]))
 
 
 def _fits(type_name: str, columns: int) -> bool:

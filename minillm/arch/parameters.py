@@ -14,7 +14,7 @@ from minillm.arch.adapters import Adapters, LowRank
 from minillm.errors import ModelError
 from minillm.files.gguf import GgufFile
 from minillm.program import Add, Affine, Embed, ExpertMatmul, Matmul, Norm, Op, Route
-from minillm.quant.formats import FAST_TYPES
+from minillm.quant.formats import FAST_TYPES, NEWER_TYPES
 from minillm.quant.types import TensorType
 from minillm.quant.weights import Floats, Weights
 
@@ -38,7 +38,9 @@ class FileTensors:
                 f"tensor {name!r} has shape {list(tensor.shape)}, but the model's metadata calls for {list(shape)}"
             )
         if tensor.type.name not in self._runnable:
-            tensor.weights().take(slice(1)).to_floats()  # refuses a type that the general route cannot read
+            if tensor.type.name not in NEWER_TYPES:
+                raise ModelError(f"tensor {name!r} has type {tensor.type.name}, which minillm cannot run")
+            tensor.weights().take(slice(1)).to_floats()  # refuses it unless the gguf package can check its kernels
             self._runnable.add(tensor.type.name)
         return self.taken.setdefault(name, tensor.weights())
 

@@ -41,6 +41,7 @@ class Samples:
         blocks = ceil_div(width, 256)
         codes = self.rng.integers(-127, 128, (tokens, blocks, 256))
         codes[..., 1::2] = -abs(codes[..., 1::2]) * np.sign(codes[..., ::2])  # a pair's sum is no larger than its parts
+        codes //= 4  # nor do their sizes add up to much
         codes[..., ::32], codes[..., 1::32] = 127, 0
         scales = 2.0 ** self.rng.integers(0, 3, (tokens, blocks, 1)) * self.rng.uniform(0.1, 0.4, (tokens, 1, 1))
         return given(np.multiply(codes, scales).reshape(tokens, -1)[:, :width])

@@ -48,7 +48,7 @@ def tune(
     types = list(FAST_TYPES)
     if model is not None:
         file = read_gguf(resolve(model))
-        types = sorted({weights.fast_type.name for weights in build_program(read_spec(file), file).matrices})
+        types = sorted({weights.type.name for weights in build_program(read_spec(file), file).matrices})
     opened = open_backend(backend, threads=threads, device=device)
     if not isinstance(opened, KernelBackend):
         raise InputError(f"the {backend} backend has no kernels to tune")

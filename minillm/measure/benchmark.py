@@ -12,6 +12,7 @@ from minillm.picker.cost import Shape
 from minillm.picker.profile import load_cost_model
 from minillm.program import Attention, ExpertMatmul, Op, Program
 from minillm.progress import track
+from minillm.quant.packed import packed_type
 from minillm.rounding import ceil_div
 
 
@@ -92,7 +93,7 @@ def bytes_a_token(program: Program, test: Test) -> float:
     caches = sum(
         op.cache.position_bytes * min(length, op.window or length) for op in program.ops if isinstance(op, Attention)
     )
-    return caches + sum(w.rows * w.fast_type.row_bytes(w.columns) for _, w in program.active)
+    return caches + sum(w.rows * packed_type(w.type.name).row_bytes(w.columns) for _, w in program.active)
 
 
 def _tokens(program: Program, op: Op, count: int) -> int:
@@ -105,7 +106,7 @@ def compare_kernels(backend: KernelBackend, program: Program, counts: list[int],
     """Each candidate's predicted and measured time, for each of the model's matmul shapes."""
     costs = load_cost_model(backend.family, backend.hardware)
     shapes = {
-        Shape(w.fast_type.name, w.rows, _tokens(program, op, n), w.columns) for op, w in program.active for n in counts
+        Shape(w.type.name, w.rows, _tokens(program, op, n), w.columns) for op, w in program.active for n in counts
     }
     rows = []
     for shape in track(sorted(shapes), "Timing kernels"):

@@ -10,8 +10,7 @@ from minillm import program as ops
 from minillm.backends.base import REWIND
 from minillm.errors import MinillmError, ModelError
 from minillm.files.gguf import GgufFile, Tensor
-from minillm.quant.formats import FAST_TYPES
-from minillm.quant.types import TYPES
+from minillm.quant.packed import packed_type
 from minillm.runtime.model_file import ModelFile
 from minillm.text.template import ChatTemplate
 
@@ -89,9 +88,7 @@ def experts_of(program: ops.Program, file: GgufFile) -> Facts | None:
 
 def _memory(program: ops.Program, file: GgufFile, context: int) -> Facts:
     """Bytes for the weights and for one sequence that fills the context."""
-    weights = sum(
-        t.nbytes if t.type.name in FAST_TYPES else TYPES["Q8_0"].row_bytes(t.size) for t in file.tensors.values()
-    )
+    weights = sum(packed_type(tensor.type.name).row_bytes(tensor.size) for tensor in file.tensors.values())
     # A sliding layer also holds a step's new positions, and what a rewind needs.
     held = {op: min(context, window + 3 * REWIND if window else context) for op, window in program.windows.items()}
     layers = [op.position_bytes * positions for op, positions in held.items()]

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from minillm.quant.formats import BLOCK_FORMATS, Field
+from minillm.quant.fields import Field, Grid
+from minillm.quant.formats import BLOCK_FORMATS, BlockFormat
 from minillm.quant.types import TYPES
 from minillm.quant.weights import Weights
 from minillm.rounding import ceil_div
@@ -22,15 +23,33 @@ def random_weights(type_name: str, rows: int, columns: int, rng: "np.random.Gene
     form = BLOCK_FORMATS[type_name]
     size = rows * kind.row_bytes(columns)
     blocks = rng.bit_generator.random_raw(ceil_div(size, 8)).view(np.uint8)[:size].reshape(-1, kind.block_bytes)
-    products = np.outer(_values(form.scales), form.table or _values(form.codes))
+    products = np.outer(_values(form.scales), _code_values(form)) * form.unit
     d = (rng.random(len(blocks), np.float32) + 0.5) / (products.std() * np.sqrt(columns))
     d *= rng.integers(0, 2, len(blocks), np.int8) * 2 - 1
-    halves = blocks.view(np.float16)
-    halves[:, form.d_at // 2] = d
+    form.d.write(blocks, _d_bits(form, d, rng))
     if form.dmin_at is not None:
-        halves[:, form.dmin_at // 2] = -form.min_sign * d * products.mean() / _values(form.mins).mean()
+        dmin = -form.min_sign * d * products.mean() / _values(form.mins).mean()
+        blocks.view(np.float16)[:, form.dmin_at // 2] = dmin
     return Weights("", kind, columns, blocks.reshape(rows, -1))
 
 
 def _values(field: Field | None) -> np.ndarray:
     return np.ones(1) if field is None else np.array(field.values)
+
+
+def _code_values(form: BlockFormat) -> np.ndarray:
+    """As often as random bytes give them."""
+    if not isinstance(form.codes, Grid):
+        return np.array(form.table or form.codes.values)
+    values = np.array(form.table)[sum(lookup.rows() for lookup in form.codes.points)]
+    return np.stack([values, -values])
+
+
+def _d_bits(form: BlockFormat, d: np.ndarray, rng: "np.random.Generator") -> np.ndarray:
+    """(blocks, d's). The bytes have no sign, and are only near."""
+    if form.d_type == "E8M0":
+        return np.frexp(d[:, None] * np.sqrt(2))[1] + 126
+    if form.d_type == "UE4M3":  # its bits are an f16's, of a number 256 times smaller
+        spread = np.abs(d[:, None]) * (rng.random((len(d), form.d_count), np.float32) + 0.5)
+        return (spread / 256).astype(np.float16).view(np.uint16) + 64 >> 7
+    return d[:, None].astype(np.float16).view(np.uint16)

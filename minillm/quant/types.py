@@ -51,6 +51,7 @@ TYPES = {
         (39, "MXFP4", 32, 17),
         (40, "NVFP4", 64, 36),
         (41, "Q1_0", 128, 18),
+        (42, "Q2_0", 64, 18),
     ]
 }
 TYPES_BY_ID = {kind.id: kind for kind in TYPES.values()}

@@ -7,12 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minillm.errors import ModelError
-from minillm.quant.formats import FAST_TYPES
 from minillm.quant.mapping import MappedFile
 from minillm.quant.types import TYPES, TensorType
 
 Floats = NDArray[np.float32]
-_WEIGHTS_A_PASS = 1 << 22  # bounds the float copy that the general route makes
 _PAGE_TABLE_SPAN = 2 << 20
 
 
@@ -47,11 +45,6 @@ class Weights:
     def rows(self) -> int:
         return len(self.data)
 
-    @property
-    def fast_type(self) -> TensorType:
-        """The type that kernels see: the general route makes Q8_0 of any that has no kernels of its own."""
-        return self.type if self.type.name in FAST_TYPES else TYPES["Q8_0"]
-
     def take(self, rows: slice | NDArray[np.integer]) -> "Weights":
         """Some of the rows: a view for a slice, a copy for indices."""
         return replace(self, data=self.data[rows], mapping=self.mapping if isinstance(rows, slice) else None)
@@ -67,22 +60,6 @@ class Weights:
                 return gguf.dequantize(self.data, gguf.GGMLQuantizationType(self.type.id))
         except (NotImplementedError, ValueError):
             raise ModelError(f"tensor {self.name!r} has type {self.type.name}, which minillm cannot run") from None
-
-    def in_fast_type(self) -> "Weights":
-        if self.type == self.fast_type:
-            return self
-        step = max(1, _WEIGHTS_A_PASS // self.columns)
-        blocks = np.empty((self.rows, self.columns // 32), [("d", np.float16), ("codes", np.int8, 32)])
-        top_code = 96 if self.type.name == "MXFP4" else 127  # which makes each of MXFP4's values a whole number
-        for first in range(0, self.rows, step):
-            rows = slice(first, first + step)
-            values = self.take(rows).to_floats().reshape(*blocks[rows].shape, 32)
-            with np.errstate(all="ignore"):
-                d = np.abs(values).max(axis=2) / top_code
-                blocks["d"][rows] = d
-                blocks["codes"][rows] = np.rint(values * np.where(d > 0, 1 / d, 0)[..., None])
-        self.release()
-        return Weights(self.name, self.fast_type, self.columns, blocks.view(np.uint8))
 
     def release(self) -> None:
         """Drop the file's pages from this process once they are copied. Reading them again still works."""

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from minillm.backends.base import KernelBackend
 from minillm.backends.harness import milliseconds, run, run_program
 from minillm.program import Embed, Program
-from minillm.quant.formats import BLOCK_FORMATS, FAST_TYPES, Field
+from minillm.quant.fields import Field
+from minillm.quant.formats import BLOCK_FORMATS, FAST_TYPES
 from minillm.quant.random import random_weights
 from minillm.quant.types import TYPES
 from minillm.quant.weights import Floats, Weights
@@ -22,6 +23,7 @@ from minillm.selftest.check import Check, Result, compare
 
 LOG_TYPES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")
 _EXTREME_HALVES = np.array([0, 2**-24, -(2**-15), 2**-14, 1, -1, 65504, -65504], np.float16)
+_EXTREME_D = np.array([0, 2, 7, 8, 0x7E, 0x7F, 0x80, 0xFA], np.uint8)  # of the formats where it is a byte
 _EXTREME_BYTES = np.array([0x00, 0xFF, 0x80, 0x7F], np.uint8)
 
 
@@ -65,16 +67,18 @@ def extreme_weights(type_name: str, rng: np.random.Generator) -> Weights:
         fill, d, dmin = np.indices((2 * len(_EXTREME_BYTES), *2 * _EXTREME_HALVES.shape)).reshape(3, -1)
         filled = np.flatnonzero(fill < len(_EXTREME_BYTES))
         blocks[filled] = _EXTREME_BYTES[fill[filled], None]
-        for offset, choice in ((form.d_at, d), (form.dmin_at, dmin)):
-            if offset is not None:
-                blocks.view(np.float16)[: len(choice), offset // 2] = _EXTREME_HALVES[choice]
+        halves = _EXTREME_HALVES.view(np.uint16)
+        bits = halves[d] if form.d.bits == 16 else _EXTREME_D[d]
+        form.d.write(blocks[: len(d)], bits[:, None].repeat(form.d_count, 1))
+        if form.dmin_at is not None:
+            blocks.view(np.uint16)[: len(dmin), form.dmin_at // 2] = halves[dmin]
     return table
 
 
 def _quantise(values: Floats, type_name: str) -> Weights:
     """Round positive values to a K-quant, which the gguf package cannot write. The minimums stay 0."""
     form, kind = BLOCK_FORMATS[type_name], TYPES[type_name]
-    assert form.scales
+    assert form.scales and isinstance(form.codes, Field)
     groups = values.reshape(-1, len(form.scales), form.group_size)
     steps = groups.max(axis=2) / _furthest(form.codes)
     d = steps.flat[np.abs(steps).argmax(axis=1) + np.arange(0, steps.size, steps.shape[1])] / _furthest(form.scales)
@@ -93,8 +97,5 @@ def _furthest(field: Field) -> int:
 def _store(blocks: NDArray[np.uint8], field: Field, values: NDArray[np.floating]) -> NDArray[np.integer]:
     """Scatter the nearest integers' bits over the blocks, and return those integers."""
     nearest = np.rint(values).clip(field.values[0], field.values[-1]).astype(int)
-    stored = (nearest + field.zero).astype(np.uint8)
-    for plane in field.planes:
-        for index, (byte, shift, width, to_bit) in enumerate(plane):
-            blocks[:, byte] |= (stored[:, index] >> to_bit & (1 << width) - 1) << shift
+    field.write(blocks, nearest + field.zero)
     return nearest

@@ -97,7 +97,8 @@ def variant_checks(backend: KernelBackend, full: bool) -> Iterator[Check]:
     def sample(type_name: str, m: int, n: int, k: int) -> Sample:
         rng = np.random.default_rng([TYPES[type_name].id, m, n, k])
         weights = random_weights(type_name, m, k, rng)
-        return Sample.of(weights, *_activations(n, k, backend.activation_block(type_name), rng))
+        most = 40 if type_name.startswith(("IQ2", "IQ3")) else 126  # their kernels bound the sum of 16 sizes
+        return Sample.of(weights, *_activations(n, k, backend.activation_block(type_name), most, rng))
 
     def check(variant: Candidate, shape: tuple[int, int, int], _: np.random.Generator) -> Result:
         return _check(backend, variant, [sample(variant.type, *shape)], timed=False)
@@ -116,12 +117,12 @@ def variant_checks(backend: KernelBackend, full: bool) -> Iterator[Check]:
                 yield Check(f"{name} split_k={variant.split_k}", partial(check, variant, shape))
 
 
-def _activations(n: int, k: int, block: int, rng: np.random.Generator) -> tuple[Floats, Floats]:
+def _activations(n: int, k: int, block: int, most: int, rng: np.random.Generator) -> tuple[Floats, Floats]:
     """Values, and what rounding to int8 blocks must make of them, so that its loss need not be allowed for."""
     if not block:
         x = uniform(rng, n, k)
         return x, x
-    codes = rng.integers(-126, 127, (n * k // block, block))
+    codes = rng.integers(-most, most + 1, (n * k // block, block))
     pairs = codes.reshape(-1, 2)
     pairs[abs(pairs.sum(axis=1)) > 126, 1] *= -1  # some kernels bound the sum of each pair too
     remainders = rng.uniform(-0.4, 0.4, codes.shape)

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 from minillm.files.metadata import Metadata
 from minillm.text.vocabulary import SPACE, Vocabulary
 
-K, V = TypeVar("K", str, int), TypeVar("V")
+K = TypeVar("K", str, int)
+V = TypeVar("V")
 _MOST_KEPT, _LONGEST_KEPT = 1 << 15, 48  # Some 7 MB of ordinary words.
 
 

@@ -13,7 +13,7 @@ from minillm.backends import open_backend
 from minillm.backends.harness import evaluate, run
 from minillm.backends.reference import ReferenceEngine
 from minillm.program import Matmul
-from minillm.quant.formats import BLOCK_FORMATS
+from minillm.quant.formats import BLOCK_FORMATS, BLOCK_TYPES
 from minillm.selftest.model import Disturbed
 from tests.arch.cases import program_of
 from tests.models import TINY, tiny_model
@@ -34,7 +34,7 @@ def error_over_predicted(program, type_name, plant=None):
 
 @pytest.mark.parametrize(
     ("family", "type_name"),
-    sorted({*((family, kind) for family in TINY for kind in ("Q4_0", "Q4_K")), *(("llama", k) for k in BLOCK_FORMATS)}),
+    sorted({*((family, kind) for family in TINY for kind in ("Q4_0", "Q4_K")), *(("llama", k) for k in BLOCK_TYPES)}),
 )
 def test_the_error_is_that_of_rounding_activations(tmp_path, family, type_name):
     # Rounding may rightly tip a near tie between experts, so all are used.

@@ -1,4 +1,4 @@
-"""Seeded checkpoints and adapters, laid out as transformers and peft save them. tools/check_converted.py records both."""
+"""Seeded checkpoints and adapters, as transformers and peft save them. tools/check_converted.py records both."""
 
 import re
 import zlib

@@ -1,17 +1,23 @@
-"""The general route, for types without kernels of their own."""
+"""The smallest types: their values, their memory, and those that cannot run."""
 
 import gguf
 import numpy as np
 import pytest
 
 from minillm import program as ops
+from minillm.arch.parameters import FileTensors
 from minillm.backends import open_backend
 from minillm.backends.base import Span
+from minillm.backends.cpu.matrices.store import WeightStore
 from minillm.errors import ModelError
+from minillm.files.gguf import read_gguf
+from minillm.files.writer import write_gguf
+from minillm.quant.formats import NEWER_TYPES
+from minillm.quant.random import random_weights
 from minillm.quant.types import TYPES
 from minillm.quant.weights import Weights
 
-GENERAL = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0", "MXFP4"]
+SMALL = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0", "MXFP4", "NVFP4"]
 
 
 def random_blocks(type_name):
@@ -26,22 +32,35 @@ def random_blocks(type_name):
     return Weights("w", kind, kind.block_size, data[sane]), values[sane]
 
 
-@pytest.mark.parametrize("type_name", GENERAL)
-def test_embedding_and_matmul_are_within_half_a_step_of_the_gguf_packages_values(type_name):
+def run(op, count):
+    engine = open_backend("cpu", threads=2).bind(ops.Program(op), count)
+    return engine.step([Span(engine.new_state(), 0, range(count), count)])
+
+
+@pytest.mark.parametrize("type_name", SMALL)
+def test_embedding_and_matmul_lose_nothing_against_the_gguf_packages_values(type_name):
     weights, exact = random_blocks(type_name)
-    peaks = np.abs(exact).reshape(len(exact), -1, 32).max(axis=2).repeat(32, axis=1)
-    # Half a step of 1/127, or none for MXFP4, and the f16 rounding of the scale.
-    tolerance = peaks * ((type_name != "MXFP4") * 0.5 / 127 + 2**-11 + 1e-6)
-
-    def run(op, count):
-        engine = open_backend("cpu", threads=2).bind(ops.Program(op), count)
-        return engine.step([Span(engine.new_state(), 0, range(count), count)])
-
-    assert (np.abs(run(ops.Embed(weights), 50) - exact[:50]) <= tolerance[:50]).all()
+    assert (run(ops.Embed(weights), 50) == exact[:50]).all()
     identity = ops.Embed(Weights.from_floats(np.eye(weights.columns)))
-    assert (np.abs(run(ops.Matmul(identity, weights), weights.columns).T - exact) <= tolerance).all()
+    assert pytest.approx(exact, rel=1e-6) == run(ops.Matmul(identity, weights), weights.columns).T
 
 
-def test_a_type_that_nothing_can_read_is_refused_by_name():
-    with pytest.raises(ModelError, match="'w' has type I8"):
-        Weights("w", TYPES["I8"], 40, np.zeros((1, 40), np.uint8)).in_fast_type()
+@pytest.mark.parametrize("type_name", SMALL)
+def test_packing_keeps_a_tensor_near_its_size_in_the_file(type_name):
+    weights = random_weights(type_name, 256, 4096, np.random.default_rng(0))
+    packed = WeightStore(open_backend("cpu", threads=2).team, [weights]).packed[weights]
+    # IQ3_XXS's codes take four bits. llama-quantize mixes it with types that grow less.
+    assert packed.data.nbytes <= (1.38 if type_name == "IQ3_XXS" else 1.35) * weights.data.nbytes
+
+
+@pytest.mark.parametrize("type_name", ["I8", "Q8_K", *NEWER_TYPES])
+def test_a_type_runs_if_the_gguf_package_decodes_it_and_is_otherwise_refused_by_name(type_name, tmp_path):
+    kind = TYPES[type_name]
+    weights = Weights("w", kind, 256, np.zeros((4, kind.row_bytes(256)), np.uint8))
+    write_gguf(tmp_path / "m.gguf", {}, {"w": (256, 4)}, {"w": type_name}, lambda _: [weights])
+    tensors = FileTensors(read_gguf(tmp_path / "m.gguf"))
+    if hasattr(gguf.quants, type_name):
+        assert (run(ops.Embed(tensors.take("w", (256, 4))), 4) == weights.to_floats()).all()
+    else:
+        with pytest.raises(ModelError, match=f"'w' has type {type_name}"):
+            tensors.take("w", (256, 4))

@@ -11,7 +11,7 @@ from minillm import program as ops
 from minillm.backends.reference import ReferenceEngine
 from minillm.errors import BackendError
 from minillm.picker.cost import Candidate
-from minillm.quant.formats import BLOCK_FORMATS
+from minillm.quant.formats import BLOCK_TYPES
 from minillm.selftest import checks, skipped
 from minillm.selftest.check import Check, compare
 from minillm.selftest.dequant import extreme_weights
@@ -121,10 +121,12 @@ def test_the_dequant_loss_is_near_llama_cpps(name, logged):
     assert result.passed and result.avg_err == pytest.approx(logged, rel=0.2)
 
 
-@pytest.mark.parametrize("type_name", BLOCK_FORMATS)
+@pytest.mark.parametrize("type_name", BLOCK_TYPES)
 def test_extreme_blocks_are_extreme_but_finite(type_name):
     sizes = np.abs(extreme_weights(type_name, np.random.default_rng(0)).to_floats())
-    assert 65504 < sizes.max() < np.inf and sizes[sizes > 0].min() <= 2**-24
+    # NVFP4's d is a float of seven bits.
+    most, least = (12 * 224, 2**-9) if type_name == "NVFP4" else (65504, 2**-24)
+    assert most <= sizes.max() < np.inf and sizes[sizes > 0].min() <= least
 
 
 @pytest.mark.parametrize("wrong", [np.nan, np.inf, 1.5])

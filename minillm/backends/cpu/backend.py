@@ -29,6 +29,7 @@ from minillm.picker.profile import load_cost_model
 from minillm.program import Op, Program
 from minillm.progress import track
 from minillm.quant.formats import BLOCK_FORMATS
+from minillm.quant.packed import packed_type
 from minillm.quant.weights import Floats
 
 MOST_THREADS = 1024
@@ -66,7 +67,7 @@ class CpuBackend(KernelBackend):
             team.close()
 
     def bind(self, program: Program, context: int) -> CpuEngine:
-        require_memory(sum(w.rows * w.fast_type.row_bytes(w.columns) for w in program.matrices))
+        require_memory(sum(w.rows * packed_type(w.type.name).row_bytes(w.columns) for w in program.matrices))
         engine = CpuEngine(program, context, self.team, self._chooser())
         self._prove(engine)
         if wrong := engine.kernels.keys() & self._failed:

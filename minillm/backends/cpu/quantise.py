@@ -20,7 +20,8 @@ from minillm.backends.cpu.codegen.maths import ROUNDER, nearest, sqrt
 from minillm.backends.cpu.codegen.vector import F32, U8, Int, Vector, constant, maximum, minimum, select
 from minillm.backends.cpu.memory import address
 from minillm.errors import BackendError
-from minillm.quant.formats import BLOCK_FORMATS, Field
+from minillm.quant.fields import Field
+from minillm.quant.formats import BLOCK_FORMATS
 from minillm.quant.types import TYPES
 from minillm.quant.weights import Floats, Weights
 
@@ -144,7 +145,7 @@ def _scattered(integers: Vector, field: Field, block_bytes: int) -> Vector:
 
 def round_spans(isa: Isa, type_name: str, *, out: Pointer, x: FloatPointer, count: Int) -> None:
     form, kind = BLOCK_FORMATS[type_name], TYPES[type_name]
-    assert form.table is None
+    assert form.table is None and isinstance(form.codes, Field)
     for span in loop(count):
         weights, blocks = x.after(span * _SPAN), out + span * kind.row_bytes(_SPAN)
         groups = _Groups(weights, form.group_size, form.codes.values, form.dmin_at is not None)
@@ -184,7 +185,7 @@ def quantiser(type_name: str, isa: Isa | None = None) -> Callable[[Floats], Weig
 
     if not library.is_proven(kernel):
         sample = np.random.default_rng(0).uniform(-1, 1, (4, _SPAN)).astype(np.float32)
-        step = 2 / len(BLOCK_FORMATS[type_name].codes.values)
+        step = 2 / 2 ** BLOCK_FORMATS[type_name].codes.bits
         if not np.sqrt(np.mean((quantise(sample).to_floats() - sample) ** 2)) < 0.35 * step:  # rounding leaves 0.29
             raise BackendError(f"the {type_name} quantiser gives wrong results on this CPU; try MINILLM_ISA=portable")
         library.keep([kernel])

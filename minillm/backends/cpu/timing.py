@@ -9,8 +9,9 @@ from minillm.backends.base import Limits
 from minillm.backends.cpu.codegen import Isa, Kernel, Operand
 from minillm.backends.cpu.codegen.flow import Pointer, Variable, loop
 from minillm.backends.cpu.codegen.vector import F32, I8, I32, U8, Int, constant
+from minillm.backends.cpu.matrices.blocks import QUAD
 from minillm.backends.cpu.matrices.choice import Choice, Variant
-from minillm.backends.cpu.matrices.layout import QUAD, layout_of
+from minillm.backends.cpu.matrices.layout import layout_of
 from minillm.backends.cpu.matrices.store import Matrix, WeightStore, packed_size
 from minillm.backends.cpu.memory import LINE, address, allocate
 from minillm.backends.cpu.native.team import Team

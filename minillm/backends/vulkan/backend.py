@@ -92,7 +92,7 @@ class VulkanBackend(KernelBackend):
             )
 
     def _check_driver(self, program: Program) -> None:
-        for name in sorted({op.table.fast_type.name for op in program.ops if isinstance(op, ops.Embed)}):
+        for name in sorted({op.table.type.name for op in program.ops if isinstance(op, ops.Embed)}):
             if not self._verdicts.embedding_is_right(name):
                 raise self._wrong(f"{name} dequantisation")
         if not self._verdicts.other_kernels_are_right(next((op.type for op in program.windows), "f16")):

@@ -7,7 +7,8 @@ import numpy as np
 from minillm import program as ops
 from minillm.backends.vulkan.device import Arena, Buffer, Device, Region
 from minillm.backends.vulkan.dispatch import upload
-from minillm.backends.vulkan.layout import Matrix, layout_of
+from minillm.backends.vulkan.layout import layout_of
+from minillm.backends.vulkan.matrix import Matrix
 from minillm.program import Program
 from minillm.quant.weights import Floats, Weights
 from minillm.rounding import round_up
@@ -21,7 +22,7 @@ def _identity(tensor: Weights) -> tuple[int, tuple[int, ...], str]:
 
 
 def _bytes(tensor: Weights) -> int:
-    return layout_of(tensor.fast_type.name).bytes(tensor.rows, tensor.columns)
+    return layout_of(tensor.type.name).bytes(tensor.rows, tensor.columns)
 
 
 def _has_affine(op: ops.ExpertMatmul) -> bool:
@@ -77,8 +78,7 @@ class Constants:
     def _pack(self, tensors: Sequence[Weights], interleaved: bool, experts: int = 1) -> Matrix:
         """A large matrix gets buffers of its own size, since it could leave half of a shared block unused."""
         large = sum(map(_bytes, tensors)) > _BLOCK_BYTES // 8
-        fast = [tensor.in_fast_type() for tensor in tensors]
-        return Matrix(self._device, Arena(self._device, 0) if large else self._arena, fast, interleaved, experts)
+        return Matrix(self._device, Arena(self._device, 0) if large else self._arena, tensors, interleaved, experts)
 
     def vector(self, values: Floats | None) -> Region | None:
         if values is not None and id(values) not in self._vectors:

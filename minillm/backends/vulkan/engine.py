@@ -83,7 +83,8 @@ class VulkanEngine(Engine):
             output_rows.extend(range(len(ids) - outputs, len(ids)))
         mapped = self._inputs.mapped
         table = mapped[: TOKEN_BYTES * len(ids)].view(np.uint32).reshape(len(ids), -1)
-        for field, values in enumerate((ids, positions, segments, ends, output_rows, span_starts)):
+        fields: list[Sequence[int]] = [ids, positions, segments, ends, output_rows, span_starts]
+        for field, values in enumerate(fields):
             table[: len(values), field] = values
         addresses = spans[0].state.addresses
         if len(spans) > 1:

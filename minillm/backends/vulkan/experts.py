@@ -5,7 +5,8 @@ from collections.abc import Callable
 from minillm import program as ops
 from minillm.backends.vulkan.device import Kernel, Region
 from minillm.backends.vulkan.dispatch import Dispatch, Stage
-from minillm.backends.vulkan.layout import Matrix, padded
+from minillm.backends.vulkan.layout import padded
+from minillm.backends.vulkan.matrix import Matrix
 from minillm.backends.vulkan.products import ACTIVATIONS, THREADS, Operands, Rows, halve
 from minillm.backends.vulkan.variants import MatVec, Variant
 from minillm.picker.cost import Shape

@@ -5,7 +5,7 @@ from typing import NamedTuple, get_args
 
 from minillm.backends.vulkan.device import Kernel, Region
 from minillm.backends.vulkan.dispatch import Dispatch, Stage
-from minillm.backends.vulkan.layout import Matrix
+from minillm.backends.vulkan.matrix import Matrix
 from minillm.backends.vulkan.variants import MatVec, Variant
 from minillm.program import Activation
 from minillm.rounding import ceil_div

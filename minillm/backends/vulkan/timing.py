@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from minillm.backends.vulkan.device import Arena, Buffer, Device
 from minillm.backends.vulkan.dispatch import Copy, Recording, Stage, download, run_once, upload
-from minillm.backends.vulkan.layout import Matrix, padded
+from minillm.backends.vulkan.layout import padded
+from minillm.backends.vulkan.matrix import Matrix
 from minillm.backends.vulkan.products import Operands, Rows, product_stages
 from minillm.backends.vulkan.variants import Variant
 from minillm.picker.cost import Shape

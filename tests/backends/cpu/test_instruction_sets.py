@@ -18,9 +18,10 @@ from minillm.backends.cpu.matrices.choice import variants_of
 from minillm.backends.cpu.ops import attention
 from minillm.backends.cpu.ops.matmul import probe_of_type
 from minillm.backends.cpu.schedule import for_rows
-from minillm.backends.harness import Samples
+from minillm.backends.harness import Samples, given, run
 from minillm.errors import BackendError
-from minillm.quant.formats import BLOCK_FORMATS, FAST_TYPES
+from minillm.quant.formats import BLOCK_FORMATS, BLOCK_TYPES, FAST_TYPES
+from minillm.quant.random import random_weights
 from minillm.quant.weights import Weights
 from minillm.selftest import checks
 from tests.arch import recorded_bits
@@ -68,7 +69,7 @@ def failures(backend):
 
 
 @pytest.mark.parametrize("name", DOT)
-@pytest.mark.parametrize("type_name", BLOCK_FORMATS)
+@pytest.mark.parametrize("type_name", BLOCK_TYPES)
 def test_tiles_use_the_integer_dot_product_and_call_nothing(name, type_name):
     isa = ISAS[name]
     module = variants_of(isa, type_name)[0].kernel.module(isa)
@@ -131,6 +132,22 @@ def test_every_variant_gives_the_same_bits(backend, type_name):
         results.append(engine.step([Span(engine.new_state(), 0, tokens, len(tokens))]))
     assert np.isfinite(results[0]).all() and results[0].any()
     assert all(np.array_equal(result, results[0]) for result in results[1:])
+
+
+@pytest.mark.parametrize("type_name", BLOCK_TYPES)
+def test_no_sum_overflows_when_every_product_is_at_its_largest(type_name):
+    weights = random_weights(type_name, 64, 256, np.random.default_rng(0))
+    blocks, form = weights.data.reshape(64, -1, weights.type.block_bytes), BLOCK_FORMATS[type_name]
+    for row, byte in enumerate([0x00, 0xFF, 0x77, 0x80, 0x7F]):
+        blocks[row] = byte
+        form.d.write(blocks[row], np.full((blocks.shape[1], form.d_count), 0x3C3C))
+        if form.dmin_at is not None:
+            blocks[row, :, form.dmin_at : form.dmin_at + 2] = 0
+    exact = weights.to_floats().astype(np.float64)
+    x, backend = np.sign(exact), CpuBackend(2)  # token i agrees with every sign of row i
+    for variant in (backend.variants(type_name)[0], backend.variants(type_name)[-1]):
+        actual = run(backend.bind_trial(ops.Program(ops.Matmul(given(x), weights)), 64, force=variant), [64])
+        assert np.diag(actual) == pytest.approx(np.abs(exact).sum(axis=1), rel=0.02)
 
 
 def test_rounding_to_f16_is_numpys(backend):

@@ -3,6 +3,7 @@
 `for ... in loop(...)` emits a loop, and an ordinary Python loop unrolls.
 """
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import NamedTuple
@@ -39,6 +40,16 @@ class Pointer:
         room.align = 64
         return cls(room)
 
+    @classmethod
+    def to_constant(cls, data: bytes) -> "Pointer":
+        """A table that lies in the kernel's object code."""
+        module, name = emitter.get().module, f"table_{hashlib.sha256(data).hexdigest()[:16]}"
+        if name not in module.globals:
+            table = ir.GlobalVariable(module, ir.ArrayType(I8.llvm, len(data)), name)
+            table.initializer = table.value_type(bytearray(data))
+            table.linkage, table.global_constant, table.align = "private", True, 64
+        return cls(emitter.get().bitcast(module.globals[name], I8.llvm.as_pointer()))
+
     def __add__(self, offset: Int | int) -> "Pointer":
         return Pointer(emitter.get().gep(self.value, [_as_word(offset)]))
 
@@ -48,6 +59,9 @@ class Pointer:
 
     def store(self, x: Vector) -> None:
         emitter.get().store(x.value, emitter.get().bitcast(self.value, x.value.type.as_pointer()), align=1)
+
+    def element(self, kind: Kind, index: Vector) -> Vector:
+        return (self + index.to(I64) * kind.size).load(kind)
 
     def word(self, index: Int | int) -> Int:
         return (self + index * I64.size).load(I64)

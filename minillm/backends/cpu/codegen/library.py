@@ -17,7 +17,8 @@ from minillm.backends.cpu.codegen.compiler import Kernel, target_machine
 from minillm.backends.cpu.codegen.isa.portable import Isa
 from minillm.storage import cache_folder, load_code, save_code
 
-_SOURCES = ("backends/cpu/**/*.py", "quant/formats.py", "quant/types.py", "rounding.py")
+_DESCRIPTIONS = ("fields", "formats", "grids", "packed", "types")
+_SOURCES = ("backends/cpu/**/*.py", "rounding.py", *(f"quant/{name}.py" for name in _DESCRIPTIONS))
 
 
 class Library:

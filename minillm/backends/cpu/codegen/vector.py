@@ -64,8 +64,15 @@ class Vector:
     __mul__ = __rmul__ = _arithmetic("fmul", "mul")
     __sub__, __truediv__ = _arithmetic("fsub", "sub"), _arithmetic("fdiv", "")
     __floordiv__, __mod__ = _arithmetic("", "udiv"), _arithmetic("", "urem")  # neither side may be negative
-    __and__, __or__ = _arithmetic("", "and_"), _arithmetic("", "or_")
+    __and__, __or__, __xor__ = _arithmetic("", "and_"), _arithmetic("", "or_"), _arithmetic("", "xor")
     __lt__, __le__, __gt__, __ge__ = _relation("<"), _relation("<="), _relation(">"), _relation(">=")
+
+    @staticmethod
+    def of(scalars: Sequence["Vector"]) -> "Vector":
+        joined = scalars[0].splat(len(scalars)).value
+        for lane, scalar in enumerate(scalars[1:], 1):
+            joined = emitter.get().insert_element(joined, scalar.value, I32.llvm(lane))
+        return Vector(joined, scalars[0].kind)
 
     def __bool__(self) -> bool:
         raise TypeError("a Vector has no value while its kernel is compiled; use `when` or `select`")

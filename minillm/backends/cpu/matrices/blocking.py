@@ -11,8 +11,8 @@ from minillm.backends.cpu.codegen import Isa, Record
 from minillm.backends.cpu.codegen.flow import Pointer, loop, strips
 from minillm.backends.cpu.codegen.vector import F32, Int, Vector, constant, minimum
 from minillm.backends.cpu.matrices import tiles
-from minillm.backends.cpu.matrices.layout import STREAMS, Block, Layout, layout_of
-from minillm.backends.cpu.matrices.tiles import Packed, Staged, Totals
+from minillm.backends.cpu.matrices.layout import STREAMS, Layout, PackedBlock, layout_of
+from minillm.backends.cpu.matrices.tiles import Packed, SplitSigns, Staged, Totals
 from minillm.backends.cpu.memory import LINE
 from minillm.backends.cpu.step import TILE_SCRATCH_BYTES
 from minillm.backends.cpu.work import Extent, Place
@@ -20,7 +20,7 @@ from minillm.rounding import ceil_div, round_up
 
 _BYTES_IN_FLIGHT = 1792  # a mat-vec's prefetches, over all its panels. With more, they queue and it slows by a tenth.
 _STAGED_BYTES = 20 << 10  # leaves room in a 32 KiB L1 cache for the activations that go past
-_FACTOR_BYTES = 2 << 10  # a panel's scales and mins for one block
+_FACTOR_BYTES = 2 << 10  # what `unpack_block` makes of one block of a panel
 
 
 class Product(Record):
@@ -117,11 +117,11 @@ def sums(layout: Layout, job: Product, w: list[Pointer], x: list[Pointer], scrat
 def _slices(layout: Layout, w: list[Pointer], block: Int, scratch: Pointer) -> Iterator[tuple[Int | int, list[Packed]]]:
     """A loop over one block's slices, in each of the panels."""
     blocks = {
-        Block(layout, at + block * layout.panel_block_bytes, layout.isa.lanes): scratch + p * _FACTOR_BYTES
+        PackedBlock(layout, at + block * layout.panel_block_bytes): scratch + p * _FACTOR_BYTES
         for p, at in enumerate(w)
     }
     for each, factors in blocks.items():
-        tiles.unpack_factors(each, factors)
+        tiles.unpack_block(each, factors)
     for index in loop(layout.slices) if layout.slices > 1 else [0]:
         yield index, [Packed(each, index, factors) for each, factors in blocks.items()]
 
@@ -144,7 +144,8 @@ def staged(isa: Isa, type_name: str, panels: int, tokens: int, *, job: Product, 
     """
     layout, (task_rows, task_tokens) = layout_of(isa, type_name), task_shape(isa, tokens, True)
     first_row, stop_row, first_token, stop_token = job.task(task, task_rows, task_tokens)
-    size, mr, factors = Staged.size(layout), panels * isa.lanes, job.scratch + thread * TILE_SCRATCH_BYTES
+    kind = SplitSigns if layout.code_kind.signed and isa.moves_signs else Staged
+    size, mr, factors = kind.size(layout), panels * isa.lanes, job.scratch + thread * TILE_SCRATCH_BYTES
     piece = max(1, _STAGED_BYTES // (panels * size * layout.slices))  # blocks
     stage = factors + panels * _FACTOR_BYTES
     results = stage + piece * layout.slices * panels * size
@@ -159,7 +160,7 @@ def staged(isa: Isa, type_name: str, panels: int, tokens: int, *, job: Product, 
         return {(p, t): _InMemory(start + (t * panels + p) * isa.vector_bytes, isa.lanes) for p, t in cells}
 
     def staged_at(index: Int) -> list[Staged]:
-        return [Staged(layout, stage + (index * panels + p) * size) for p in range(panels)]
+        return [kind(layout, stage + (index * panels + p) * size) for p in range(panels)]
 
     for row in loop(stop_row, mr, first_row):
         for token in loop(first_token + round_up(stop_token - first_token, tokens), start=first_token):
@@ -177,7 +178,7 @@ def staged(isa: Isa, type_name: str, panels: int, tokens: int, *, job: Product, 
                 x = [job.input(token + t) for t in range(tokens)]
                 for index in loop(count * layout.slices):
                     inputs = [at + layout.input_at(first * layout.slices + index) for at in x]
-                    tiles.add_slice(layout, totals_at(row, token, tokens), staged_at(index), inputs, [])
+                    kind.add_slice(layout, totals_at(row, token, tokens), staged_at(index), inputs)
     for row in loop(stop_row, mr, first_row):
         for token in loop(stop_token, start=first_token):
             job.write(layout, token, row, [total.get() for total in totals_at(row, token, 1).values()])

@@ -2,22 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import reduce
-from itertools import product
-from operator import or_
 from typing import NamedTuple
 
 import numpy as np
 
 from minillm.backends.cpu.codegen import Isa, Kernel, Operand
-from minillm.backends.cpu.codegen.flow import Pointer, loop, strips
-from minillm.backends.cpu.codegen.vector import U16, U32, Int, Vector
 from minillm.backends.cpu.matrices import disk
-from minillm.backends.cpu.matrices.layout import EACH_BYTE, QUAD, SLICE, STREAMS, Block, layout_of
+from minillm.backends.cpu.matrices.layout import STREAMS
+from minillm.backends.cpu.matrices.packing import pack
 from minillm.backends.cpu.memory import address, allocate
 from minillm.backends.cpu.native.team import Team
 from minillm.backends.cpu.schedule import for_rows
-from minillm.progress import track
+from minillm.quant.packed import packed_type
 from minillm.quant.types import TYPES
 from minillm.quant.weights import Weights
 from minillm.rounding import round_up
@@ -35,7 +31,7 @@ class Matrix(NamedTuple):
 
     @classmethod
     def over(cls, data: np.ndarray, isa: Isa, type_name: str, m: int, k: int) -> "Matrix":
-        return cls(type_name, m, k, isa.lanes * TYPES[type_name].row_bytes(k), data)
+        return cls(type_name, m, k, isa.lanes * packed_type(type_name).row_bytes(k), data)
 
     @property
     def blocks(self) -> int:
@@ -44,7 +40,7 @@ class Matrix(NamedTuple):
 
 def packed_size(isa: Isa, type_name: str, m: int, k: int) -> int:
     """Each part is padded, so that the streams do not run through the same cache sets side by side."""
-    part = round_up(m, isa.row_multiple) * TYPES[type_name].row_bytes(k) // STREAMS
+    part = round_up(m, isa.row_multiple) * packed_type(type_name).row_bytes(k) // STREAMS
     return STREAMS * (part + (_STAGGER - part) % (2 * _STAGGER))
 
 
@@ -52,7 +48,7 @@ class WeightStore:
     def __init__(self, team: Team, matrices: Sequence[Weights]) -> None:
         self.isa, self._team = team.library.isa, team
         self.packed: dict[Weights, Matrix] = {}
-        self._sizes = {w: packed_size(self.isa, w.fast_type.name, w.rows, w.columns) for w in matrices}
+        self._sizes = {w: packed_size(self.isa, w.type.name, w.rows, w.columns) for w in matrices}
         in_files = [weights for weights in self._sizes if weights.mapping]
         size = sum(map(self._sizes.__getitem__, in_files))
         if disk.LEAST_BYTES <= size < disk.bound():
@@ -67,7 +63,7 @@ class WeightStore:
     def _lay_out(self, matrices: list[Weights], region: np.ndarray) -> None:
         for weights in matrices:
             data, region = region[: self._sizes[weights]], region[self._sizes[weights] :]
-            self.packed[weights] = Matrix.over(data, self.isa, weights.fast_type.name, weights.rows, weights.columns)
+            self.packed[weights] = Matrix.over(data, self.isa, weights.type.name, weights.rows, weights.columns)
 
     def _pack(self, matrices: list[Weights]) -> np.ndarray:
         """Into one region, in the order given."""
@@ -76,12 +72,11 @@ class WeightStore:
             defaultdict[str, list](list),
         )
         self._lay_out(matrices, region)
-        slow = any(weights.type != weights.fast_type for weights in matrices)
-        for weights in track(matrices, "Converting weights to Q8_0") if slow else matrices:
-            matrix, row_bytes = self.packed[weights], weights.fast_type.row_bytes(weights.columns)
+        for weights in matrices:
+            matrix, row_bytes = self.packed[weights], weights.type.row_bytes(weights.columns)
             at_once = round_up(1 + _PACKED_AT_ONCE // row_bytes, self.isa.row_multiple)
             for first in range(0, weights.rows, at_once):
-                waiting[matrix.type].append((weights.take(slice(first, first + at_once)).in_fast_type(), matrix, first))
+                waiting[matrix.type].append((weights.take(slice(first, first + at_once)), matrix, first))
                 if sum(piece.data.nbytes for piece, _, _ in waiting[matrix.type]) > _PACKED_AT_ONCE // 4:
                     _pack_rows(self._team, waiting[matrix.type])
         for pieces in filter(None, waiting.values()):
@@ -98,47 +93,9 @@ def _pack_rows(team: Team, pieces: list[tuple[Weights, Matrix, int]]) -> None:
         padded.append(np.pad(source.data, ((0, -source.rows % lanes), (0, 0))) if source.rows % lanes else source.data)
         panels, size = np.arange(len(padded[-1]) // lanes), lanes * source.data.shape[1]
         place, stream = np.divmod(first_row // lanes + panels, STREAMS)
-        starts = address(target.data) + stream * (len(target.data) // STREAMS) + place * size
+        starts = address(target.data) + stream * (len(target.data) // STREAMS) + place * target.panel_bytes
         table.append([starts, address(padded[-1]) + panels * size, np.full(len(panels), target.blocks)])
     out, rows, blocks = (Operand(0, 1, np.concatenate(column)) for column in zip(*table, strict=True))
     for_rows(team, sum(map(len, padded)) // lanes, Kernel(pack, (target.type,)), out=out, rows=rows, blocks=blocks)
     while pieces:
         pieces.pop()[0].release()
-
-
-def pack(isa: Isa, type_name: str, *, out: Pointer, rows: Pointer, blocks: Int) -> None:
-    """Interleave `lanes` rows of a file's tensor into one panel."""
-    layout = layout_of(isa, type_name)
-    starts = [rows + blocks * (lane * layout.block_bytes) for lane in range(isa.lanes)]
-
-    def transpose(target: Pointer, at: Int | int, size: int, count: int) -> None:
-        target.store(_interleaved([(start + at).load(U32 if size == 4 else U16, count) for start in starts]))
-
-    if layout.block_size == 1:
-        for first, count in strips(blocks, 16 // layout.block_bytes):
-            transpose(out + first * layout.panel_block_bytes, first * layout.block_bytes, layout.block_bytes, count)
-        return
-    in_fours = layout.slices * layout.slice_bytes // 16 * 16  # bytes of codes that can go four words at a time
-    for block in loop(blocks):
-        packed, source = out + block * layout.panel_block_bytes, block * layout.block_bytes
-        for at in loop(in_fours, 16):
-            transpose(packed + layout.packed_at(layout.codes_at) + at * isa.lanes, source + layout.codes_at + at, 4, 4)
-        for offset, size in layout.units.items():
-            if not 0 <= offset - layout.codes_at < in_fours:
-                transpose(packed + layout.packed_at(offset), source + offset, size, 1)
-        _rearrange_codes(Block(layout, packed, isa.lanes))
-
-
-def _interleaved(runs: list[Vector]) -> Vector:
-    return runs[0] if len(runs) == 1 else _interleaved(runs[::2]).interleave(_interleaved(runs[1::2]))
-
-
-def _rearrange_codes(block: Block) -> None:
-    layout = block.layout
-    words: dict[tuple[int, int], list[Vector]] = defaultdict(list)
-    for index, (quad, pieces) in product(range(layout.slices), enumerate(layout.quad_pieces)):
-        codes = block.quad(layout.form.codes, index * SLICE // QUAD + quad).view(U32)
-        for word, shift, width, to_bit in pieces:
-            words[index, word].append((codes << shift - to_bit) & (2**width - 1) * EACH_BYTE << shift)
-    for (index, word), parts in words.items():
-        (block.slice_at(index) + word * block.lanes).store(reduce(or_, parts))

@@ -9,13 +9,15 @@ with an exact integer sum and fused multiply-adds. So the choice of tile never c
 
 from collections.abc import Sequence
 from itertools import chain, product
-from typing import Protocol
+from typing import Any, Protocol
 
 from minillm.backends.cpu.codegen import Isa
 from minillm.backends.cpu.codegen.flow import Pointer, Variable
 from minillm.backends.cpu.codegen.isa.portable import plus
 from minillm.backends.cpu.codegen.vector import F32, I8, I32, U8, U16, U32, Int, Vector, constant
-from minillm.backends.cpu.matrices.layout import QUAD, SLICE, Block, Layout
+from minillm.backends.cpu.matrices.blocks import EACH_BYTE, QUAD, gather
+from minillm.backends.cpu.matrices.layout import SLICE, Layout, PackedBlock
+from minillm.quant.fields import Grid
 
 
 class Total(Protocol):
@@ -30,41 +32,46 @@ Totals = dict[tuple[int, int], Total]  # by (panel, token)
 class Packed:
     """A slice of one panel as the store holds it. Its codes are unpacked each time that they are used."""
 
-    def __init__(self, block: Block, index: Int | int, scales: Pointer) -> None:
-        self.block, self.index, self._scales, self._layout = block, index, scales, block.layout
+    def __init__(self, block: PackedBlock, index: Int | int, unpacked: Pointer) -> None:
+        self.block, self.index, self._unpacked, self._layout = block, index, unpacked, block.layout
+        self._octets: dict[int, Vector] = {}
 
     def codes(self, quad: int) -> Vector:
-        layout, codes = self._layout, self.block.packed_quad(self.index, quad)
+        layout = self._layout
+        codes = self._from_grid(quad) if layout.index_bits else self.block.packed_quad(self.index, quad)
         if table := layout.form.table:
             return layout.isa.look_up(constant([v + layout.zero for v in table], layout.code_kind), codes)
         return codes.view(U8) + 128 if codes.kind.signed and layout.zero else codes
 
+    def _from_grid(self, quad: int) -> Vector:
+        layout, isa, grid, (octet, half) = self._layout, self._layout.isa, self._layout.form.codes, divmod(quad, 2)
+        assert isinstance(grid, Grid)
+        if octet not in self._octets:
+            pair = layout.groups + self.index * 2 + octet // 2
+            nibbles = gather(grid.points[0], self._unpacked + pair * isa.vector_bytes + octet % 2 * U16.size, isa.lanes)
+            if grid.signs:
+                signs, top = self.block.slice_at(self.index).load(U32, isa.lanes), grid.bits - 1
+                nibbles |= (signs << top - octet) & 0x11111111 << top
+            self._octets[octet] = nibbles
+        codes = self._octets[octet] >> 4 * half  # with three bits a code, each byte's top bit is clear
+        return (codes if isa.looks_up_low_nibble and grid.bits < 4 else codes & 15 * EACH_BYTE).view(U8)
+
     def factor(self, group: int, is_min: bool) -> Vector:
-        """A group's scale or its min. A block of several slices has them from `unpack_factors`."""
-        layout = self._layout
-        if not layout.form.scales:
-            return _block_factor(self.block, is_min)
-        place = 2 * (self.index * layout.slice_groups + group) + int(is_min)
-        return (self._scales + place * layout.isa.vector_bytes).load(F32, layout.isa.lanes)
+        """A group's scale or its min. A block that has scales has them from `unpack_block`."""
+        layout, form = self._layout, self._layout.form
+        place = self.index * layout.slice_groups + group
+        if form.scales:
+            return (self._unpacked + (place + is_min * layout.groups) * layout.isa.vector_bytes).load(
+                F32, layout.isa.lanes
+            )
+        return self.block.dmin() if is_min else self.block.d(place)
 
 
-def _block_factor(block: Block, is_min: bool) -> Vector:
-    form = block.layout.form
-    return block.half(form.dmin_at) * form.min_sign if is_min and form.dmin_at else block.half(form.d_at)
-
-
-def unpack_factors(block: Block, target: Pointer) -> None:
-    """Each group's d * scale and dmin * min, which floats hold exactly."""
-    layout = block.layout
-    for is_min, field in enumerate((layout.form.scales, layout.form.mins)):
-        for quad in range(layout.groups // QUAD) if field else ():
-            assert field
-            four, d = block.values(field, quad), _block_factor(block, bool(is_min)) * 2.0**-24
-            for i in range(QUAD):  # a byte moved to the top of its lane keeps its sign
-                top = four.pick(
-                    [lane + i if byte == 3 else -1 for lane in range(0, four.lanes, 4) for byte in range(4)]
-                )
-                (target + (2 * (QUAD * quad + i) + is_min) * layout.isa.vector_bytes).store(top.view(I32).to(F32) * d)
+def unpack_block(block: PackedBlock, target: Pointer) -> None:
+    """What the block's slices share, a vector each: the groups' scales, and then their mins or the grid's indices."""
+    vectors = chain(block.scales(), block.mins(), block.index_pairs())
+    for index, vector in enumerate(vectors):
+        (target + index * block.layout.isa.vector_bytes).store(vector)
 
 
 class Staged:
@@ -91,6 +98,55 @@ class Staged:
         )
         for index, vector in enumerate(vectors):
             (self._address + index * self._isa.vector_bytes).store(vector)
+
+    @staticmethod
+    def add_slice(layout: Layout, totals: Totals, w: Sequence[Any], x: list[Pointer]) -> None:
+        add_slice(layout, totals, w, x, [])
+
+
+class SplitSigns(Staged):
+    """Signed codes, where the CPU multiplies only unsigned ones: their sizes, the scale, their signs, and a correction.
+
+    With s all ones where w is negative, w * x = |w| * (x ^ s) - |w| * s. Every pipe of a core can do the XOR, whereas
+    moving the sign competes with the multiplications.
+    """
+
+    @staticmethod
+    def size(layout: Layout) -> int:
+        return 2 * Staged.size(layout)
+
+    def twin(self, index: int) -> Pointer:
+        return self._address + (Staged.size(self._layout) + index * self._isa.vector_bytes)
+
+    def fill(self, source: Packed) -> None:
+        isa, quads, excess = self._isa, SLICE // QUAD, None
+        for quad in range(quads):
+            signs = (codes := source.codes(quad)) >> 7
+            sizes = ((codes ^ signs) - signs).view(U8)
+            (self._address + quad * isa.vector_bytes).store(sizes)
+            self.twin(quad).store(signs)
+            excess = isa.dot(excess, sizes, signs)
+        assert excess is not None
+        (self._address + quads * isa.vector_bytes).store(source.factor(0, False))
+        self.twin(quads).store(-isa.finish_dot(excess, None))
+
+    @staticmethod
+    def add_slice(layout: Layout, totals: Totals, w: Sequence["SplitSigns"], x: list[Pointer]) -> None:
+        isa, quads = layout.isa, SLICE // QUAD
+        dots: dict[tuple[int, int], Vector] = {}
+        for quad in range(quads):
+            sizes = [panel.codes(quad).view(U8) for panel in w]
+            signs = [panel.twin(quad).load(I8, isa.vector_bytes) for panel in w]
+            for t, inputs in enumerate(x):
+                word = _word(isa, inputs + QUAD * quad).view(I8)
+                for p, panel in enumerate(w):
+                    so_far = dots[p, t] if quad else panel.twin(quads).load(I32, isa.lanes)
+                    dots[p, t] = isa.pin(so_far + isa.finish_dot(isa.dot(None, sizes[p], word ^ signs[p]), None))
+        scales = [panel.factor(0, False) for panel in w]
+        for t, inputs in enumerate(x):
+            multiplier = _word(isa, inputs + layout.multiplier_at).view(F32)
+            for p, scale in enumerate(scales):
+                totals[p, t].set(isa.pin(isa.fma(dots[p, t].to(F32) * multiplier, scale, totals[p, t].get())))
 
 
 def add_slice(

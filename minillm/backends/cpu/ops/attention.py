@@ -256,7 +256,7 @@ def _masked_strips(seen: Int, low: Int, high: Int) -> Iterator[tuple[Strip, Call
         return select((slots >= low.to(I32)) & (slots < high.to(I32)), x, otherwise)
 
     first = minimum(low + (_LANES - 1) & -_LANES, seen)
-    edges = (0, first, maximum(high & -_LANES, first), seen)
+    edges: tuple[Int | int, ...] = (0, first, maximum(high & -_LANES, first), seen)
     for part, (start, stop) in enumerate(pairwise(edges)):
         for at in loop(stop, _LANES, start):
             yield Strip(at, _LANES), (lambda x, _: x) if part == 1 else partial(masked, at)

@@ -1,19 +1,23 @@
 """Embed: each token's row of a table, dequantised."""
 
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from minillm import program as ops
 from minillm.backends.cpu.codegen import Isa, Operand
 from minillm.backends.cpu.codegen.flow import FloatPointer, Pointer, Strip, loop, strips
-from minillm.backends.cpu.codegen.vector import F32, I8, I32, Int, constant
-from minillm.backends.cpu.matrices.layout import QUAD, Block, layout_of
+from minillm.backends.cpu.codegen.vector import F32, I8, Int, constant
+from minillm.backends.cpu.matrices.blocks import Block
+from minillm.backends.cpu.matrices.layout import layout_of
 from minillm.backends.cpu.matrices.tiles import load_floats
 from minillm.backends.cpu.plan import Plan
 from minillm.backends.cpu.work import Buffer
 from minillm.backends.harness import Samples
 from minillm.quant.random import random_weights
+
+_RUN = 16  # weights at a time: the smallest group, and the smallest vector of bytes
 
 
 def embed(isa: Isa, type_name: str, *, out: FloatPointer, row: Pointer, width: Int) -> None:
@@ -23,36 +27,36 @@ def embed(isa: Isa, type_name: str, *, out: FloatPointer, row: Pointer, width: I
         for at in strips(width, isa.lanes):
             out[at] = load_floats(isa, type_name, row + at.start * layout.block_bytes, at.lanes)
         return
-    form = layout.form
+    form, size = layout.form, layout.form.group_size
+    codes = Pointer.to_stack(layout.block_size)
+    factors = FloatPointer(Pointer.to_stack(2 * layout.groups * F32.size).value)
     for index in loop(width // layout.block_size):
-        block = Block(layout, row + index * layout.block_bytes, lanes=1)
-        for group in range(layout.groups):
-            scale, offset = block.half(form.d_at), block.half(form.dmin_at) if form.dmin_at else None
-            if form.scales:
-                scale *= block.values(form.scales, group // QUAD).pick([group % QUAD]).to(I32).to(F32)
-            if form.mins and offset is not None:
-                offset *= block.values(form.mins, group // QUAD).pick([group % QUAD]).to(I32).to(F32)
-            for first in range(group * form.group_size, (group + 1) * form.group_size, QUAD):
-                codes = block.values(form.codes, first // QUAD)
+        block = Block(layout.filed, row + index * layout.block_bytes, lanes=1)
+        block.write_codes(codes)
+        for place, factor in enumerate(chain(block.scales(), block.mins())):
+            factors[place] = factor
+        for group in loop(layout.groups):
+            for first in range(0, size, _RUN):
+                values = (codes + group * size + first).load(I8, _RUN) - form.codes.zero
                 if form.table:
-                    whole = codes.pick([*range(QUAD)] * isa.lanes)
-                    codes = isa.look_up(constant(form.table, I8), whole).pick(range(QUAD))
-                weights = codes.to(I32).to(F32) * scale
-                at = Strip(index * layout.block_size + first, QUAD)
-                out[at] = weights if offset is None else weights + offset * form.min_sign
+                    whole = values.pick([*range(_RUN)] * (isa.vector_bytes // _RUN))
+                    values = isa.look_up(constant(form.table, I8), whole).pick(range(_RUN))
+                weights = values.to(F32) * (factors[group] if form.scales else block.d(group))
+                if layout.has_mins:
+                    weights += factors[layout.groups + group] if form.mins else block.dmin()
+                out[Strip(index * layout.block_size + group * size + first, _RUN)] = weights
 
 
 def lower(plan: Plan, op: ops.Embed) -> Buffer:
-    table = op.table.in_fast_type()
+    table = op.table
     by_row = {"token": plan.step.tokens, "position": plan.step.positions, "segment": plan.step.segments}[op.by]
     row = Operand(table.data, table.data.shape[1], by_row)
-    if op.by == "token" and (
-        file := table.mapping
-    ):  # a table may be too large to copy, and its file may be overwritten
+    # A table of tokens may be too large to copy, and its file may be overwritten.
+    if op.by == "token" and (file := table.mapping):
         row = Operand(np.zeros((plan.step.batch, row.stride), np.uint8), row.stride)
         plan.step.token_readers.append(partial(file.read_rows, file.offset_of(table.data), out=row.base))
     return plan.by_row(op, embed, table.type.name, row=row)
 
 
 def probe(op: ops.Embed, samples: Samples) -> ops.Op:
-    return ops.Embed(random_weights(op.table.fast_type.name, samples.TOKENS, 512, samples.rng))
+    return ops.Embed(random_weights(op.table.type.name, samples.TOKENS, 512, samples.rng))

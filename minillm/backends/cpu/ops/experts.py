@@ -158,6 +158,6 @@ def lower(plan: Plan, op: ops.ExpertMatmul, x: Buffer, routes: Buffer) -> Buffer
 
 def probe(op: ops.ExpertMatmul, samples: Samples) -> ops.Op:
     """Small, since the tiles have probes of their own."""
-    experts = tuple(random_weights(op.experts[0].fast_type.name, 70, 256, samples.rng) for _ in range(5))
+    experts = tuple(random_weights(op.experts[0].type.name, 70, 256, samples.rng) for _ in range(5))
     route = ops.Route(samples.rows(5), 2)
     return ops.ExpertMatmul(samples.exact_inputs(2 * 256), route, experts, samples.floats(5), samples.floats(5, 70))

@@ -8,11 +8,12 @@ import numpy as np
 from minillm import program as ops
 from minillm.backends.cpu.codegen import Isa, Kernel, maths
 from minillm.backends.cpu.codegen.flow import FloatPointer, Pointer, Strip, Variable, call_words, loop
-from minillm.backends.cpu.codegen.vector import F32, I8, I32, Int, Vector, constant, maximum, select
+from minillm.backends.cpu.codegen.vector import F32, I8, I32, Int, constant, maximum, select
 from minillm.backends.cpu.matrices.blocking import Product
 from minillm.backends.cpu.matrices.choice import Choice, k_slices
 from minillm.backends.cpu.matrices.layout import MOST_MULTIPLIER, SLICE, STREAMS, Layout, layout_of
-from minillm.backends.cpu.matrices.store import Matrix, pack
+from minillm.backends.cpu.matrices.packing import pack
+from minillm.backends.cpu.matrices.store import Matrix
 from minillm.backends.cpu.memory import LINE
 from minillm.backends.cpu.ops.pointwise import add
 from minillm.backends.cpu.plan import Plan
@@ -22,8 +23,6 @@ from minillm.backends.harness import Samples
 from minillm.quant.formats import FLOAT_TYPES
 from minillm.quant.random import random_weights
 from minillm.rounding import round_up
-
-_LARGEST_PAIR = 134  # and 1 more by rounding, which times the largest moved code, 241, still fits in 16 bits
 
 
 def count_blocks(isa: Isa, *, job: Product, threads: Int) -> Int:
@@ -42,23 +41,15 @@ def quantise(isa: Isa, type_name: str, *, out: Pointer, x: FloatPointer, width: 
 def _quantise(isa: Isa, layout: Layout, out: Pointer, x: FloatPointer, width: Int) -> None:
     """Round a row of activations to int8 slices, laid out for one type's tiles."""
     size = layout.form.group_size
-
-    def sizes(values: Vector) -> Vector:
-        """As integers, among which NaN is the largest, so that it reaches the step and the result."""
-        if not layout.bounded_pairs:
-            return abs(values).view(I32)
-        pairs = values + values.pick([lane ^ 1 for lane in range(SLICE)])
-        return maximum(abs(values).view(I32), abs(pairs * (127 / _LARGEST_PAIR)).view(I32))
-
     peaks = Variable(constant(0, I32, SLICE))
     for start in loop(width, SLICE):
-        peaks.set(maximum(peaks.get(), sizes(x[Strip(start, SLICE)])))
+        peaks.set(maximum(peaks.get(), layout.sizes(x[Strip(start, SLICE)])))
     peak = peaks.get().fold(maximum).view(F32)
     out.store(peak / (127 * MOST_MULTIPLIER))
     per_step = select(peak > 1e-30, 127 * MOST_MULTIPLIER / peak, 0)
     for index in loop(width // SLICE):
         values, target = x[Strip(index * SLICE, SLICE)] * per_step, out + layout.input_at(index)
-        multiplier = maths.multiplier_for(sizes(values).fold(maximum).view(F32))
+        multiplier = maths.multiplier_for(layout.sizes(values).fold(maximum).view(F32))
         codes = maths.nearest(values * (1 / multiplier.to(F32)))
         target.store(codes.to(I8))
         (target + layout.multiplier_at).store(multiplier * 0x10001 if layout.multiplies_early else multiplier.to(F32))
@@ -120,7 +111,7 @@ def lower(plan: Plan, op: ops.Matmul, x: Buffer) -> Buffer:
 
 def probe(op: ops.Matmul, samples: Samples) -> ops.Op:
     split = k_slices(op.weights.rows, op.weights.columns) > 1
-    return probe_of_type(op.weights.fast_type.name, samples, rows=50 if split else 150)
+    return probe_of_type(op.weights.type.name, samples, rows=50 if split else 150)
 
 
 def probe_of_type(type_name: str, samples: Samples, rows: int = 150) -> ops.Op:

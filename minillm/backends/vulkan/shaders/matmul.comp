@@ -15,16 +15,16 @@
 #endif
 #include "weights.glsl"
 
-layout(constant_id = 14) const uint ROWS = 64;
-layout(constant_id = 15) const uint TOKENS = 64;
-layout(constant_id = 16) const uint OCTETS = 4;
-layout(constant_id = 17) const uint PATCH_ROWS = 4;  // a patch is the share of one thread, or with COOPMAT one subgroup
-layout(constant_id = 18) const uint PATCH_TOKENS = 4;
-layout(constant_id = 19) const bool ALIGNED = false;  // k is a whole number of steps
-layout(constant_id = 20) const uint STAGES = 1;
-layout(constant_id = 21) const uint WEIGHT_LOADERS = 0;  // threads that only load; with none, those that compute do it
-layout(constant_id = 22) const uint X_LOADERS = 0;
-layout(constant_id = 23) const uint SHARED_SIZE = 640;
+layout(constant_id = 17) const uint ROWS = 64;
+layout(constant_id = 18) const uint TOKENS = 64;
+layout(constant_id = 19) const uint OCTETS = 4;
+layout(constant_id = 20) const uint PATCH_ROWS = 4;  // a patch is the share of one thread, or with COOPMAT one subgroup
+layout(constant_id = 21) const uint PATCH_TOKENS = 4;
+layout(constant_id = 22) const bool ALIGNED = false;  // k is a whole number of steps
+layout(constant_id = 23) const uint STAGES = 1;
+layout(constant_id = 24) const uint WEIGHT_LOADERS = 0;  // threads that only load; with none, those that compute do it
+layout(constant_id = 25) const uint X_LOADERS = 0;
+layout(constant_id = 26) const uint SHARED_SIZE = 640;
 
 const uint COMPUTERS = THREADS - WEIGHT_LOADERS - X_LOADERS;
 const uint PATCHES_ACROSS = TOKENS / PATCH_TOKENS;

@@ -8,11 +8,11 @@
 #endif
 #include "weights.glsl"
 
-layout(constant_id = 14) const uint QUADS = 2;
-layout(constant_id = 15) const uint TOKENS = 1;
-layout(constant_id = 16) const uint DEPTH = 2;  // octets that a thread loads before it uses the first
-layout(constant_id = 17) const bool NORMED = false;
-layout(constant_id = 18) const bool RAGGED = false;  // k is not whole octets, so a slot of x may start anywhere
+layout(constant_id = 17) const uint QUADS = 2;
+layout(constant_id = 18) const uint TOKENS = 1;
+layout(constant_id = 19) const uint DEPTH = 2;  // octets that a thread loads before it uses the first
+layout(constant_id = 20) const bool NORMED = false;
+layout(constant_id = 21) const bool RAGGED = false;  // k is not whole octets, so a slot of x may start anywhere
 
 const uint RESULTS = QUADS * TOKENS;
 shared vec4 subgroup_sums[RESULTS * MOST_SUBGROUPS];

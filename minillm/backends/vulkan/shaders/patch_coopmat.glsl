@@ -1,7 +1,7 @@
 // A matmul patch in one subgroup's cooperative matrices, each of MATRIX_TOKENS x MATRIX_ROWS.
-layout(constant_id = 24) const uint MATRIX_TOKENS = 16;
-layout(constant_id = 25) const uint MATRIX_ROWS = 16;
-layout(constant_id = 26) const uint MATRIX_DEPTH = 16;
+layout(constant_id = 27) const uint MATRIX_TOKENS = 16;
+layout(constant_id = 28) const uint MATRIX_ROWS = 16;
+layout(constant_id = 29) const uint MATRIX_DEPTH = 16;
 
 #define WORKER (gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID)
 #define PATCH gl_SubgroupID

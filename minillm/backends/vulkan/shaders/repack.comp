@@ -5,18 +5,33 @@
 layout(push_constant) uniform Arguments {
     uvec2 first_group;
     Words blocks;
-    Uvec2s pieces;  // two for each integer of a block, as the bytes of a Piece: byte, shift, width, to_bit
+    Words steps;  // for each integer of a block: pairs of a Piece's four bytes, and where a table starts or 0
     Words packed;
     uint rows, row_bytes, block_bytes;
-    uint bits, per_block, per_row, flip;  // of the field's integers
+    uint bits, per_block, per_row, flip, step_count;  // of the field's integers
     uint words, field_at, quad_words;
-    uint first_row, row_step;  // where the rows go
+    uint first_row;  // where the rows go
 } p;
 
+uint byte_at(uint at) { return p.blocks.at[at / 4] >> at % 4 * 8 & 255; }
+
 uint piece_of(uint block, uint piece) {
-    uint at = block + (piece & 255);
-    uint byte = p.blocks.at[at / 4] >> at % 4 * 8;
-    return bitfieldExtract(byte, int(piece >> 8 & 255), int(piece >> 16 & 255)) << (piece >> 24);
+    uint at = block + (piece & 255), shift = piece >> 8 & 255, width = piece >> 16 & 255;
+    uint bits = byte_at(at) | (shift + width > 8 ? byte_at(at + 1) << 8 : 0);
+    return bitfieldExtract(bits, int(shift), int(width)) << (piece >> 24);
+}
+
+// The OR of its pieces. Where a step names a table, the pieces so far are an index into that.
+uint integer_of(uint block, uint index) {
+    uint looked_up = 0, pieces = 0;
+    for (uint step = index * p.step_count; step < (index + 1) * p.step_count; step++) {
+        pieces |= piece_of(block, p.steps.at[2 * step]);
+        uint table = p.steps.at[2 * step + 1];
+        if (table == 0) continue;
+        looked_up |= p.steps.at[table + pieces];
+        pieces = 0;
+    }
+    return looked_up | pieces;
 }
 
 void main() {
@@ -26,11 +41,8 @@ void main() {
     for (uint i = 0; i < per_word && word * per_word + i < p.per_row; i++) {
         uint index = word * per_word + i;  // per_block is a power of two
         uint block = row * p.row_bytes + (index >> findLSB(p.per_block)) * p.block_bytes;
-        uvec2 pieces = p.pieces.at[index & p.per_block - 1];
-        uint value = piece_of(block, pieces.x);
-        if (pieces.y != 0) value |= piece_of(block, pieces.y);
-        result |= (value ^ p.flip) << i * p.bits;
+        result |= (integer_of(block, index & p.per_block - 1) ^ p.flip) << i * p.bits;
     }
-    uint to_row = p.first_row + row * p.row_step;
+    uint to_row = p.first_row + row;
     p.packed.at[(to_row / 4 * p.quad_words + p.field_at + word) * 4 + to_row % 4] = result;
 }

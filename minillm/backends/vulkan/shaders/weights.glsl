@@ -1,6 +1,7 @@
 // Reads every weight format from the one packed layout that layout.py describes. The unit is a cell: an octet (eight
 // neighbouring columns) of a quad (four neighbouring rows). Each component of a vector belongs to one of the rows.
 const uint INTEGERS = 0, LOOKED_UP = 1, F16 = 2, BF16 = 3, F32 = 4;
+const uint HALF = 0, E8M0 = 1, UE4M3 = 2;
 
 layout(constant_id = 1) const uint CODING = INTEGERS;
 layout(constant_id = 2) const uint LOW_BITS = 4;
@@ -9,12 +10,15 @@ layout(constant_id = 4) const uint CODE_ZERO = 0;
 layout(constant_id = 5) const uint SCALE_BITS = 0;
 layout(constant_id = 6) const uint SCALE_ZERO = 0;
 layout(constant_id = 7) const uint GROUP_OCTETS = 4;
-layout(constant_id = 8) const uint BLOCK_OCTETS = 4;
+layout(constant_id = 8) const uint BLOCK_OCTETS = 4;  // that share a d
 layout(constant_id = 9) const int MIN_SIGN = 0;
 layout(constant_id = 10) const int TABLE_0 = 0;  // sixteen int8 values in four words
 layout(constant_id = 11) const int TABLE_1 = 0;
 layout(constant_id = 12) const int TABLE_2 = 0;
 layout(constant_id = 13) const int TABLE_3 = 0;
+layout(constant_id = 14) const uint D_CODING = HALF;
+layout(constant_id = 15) const bool ODD_SCALES = false;  // n stands for 2n + 1
+layout(constant_id = 16) const uint HALVINGS = 0;        // of every weight
 
 const bool QUANTISED = CODING <= LOOKED_UP;
 const uint PAIRED = MIN_SIGN == 0 ? 1 : 2;  // a min follows each scale, and a dmin each d
@@ -36,7 +40,7 @@ void load_code_values() {
 uint low_bit(uint octet) { return octet * 8 * LOW_BITS; }
 uint high_bit(uint octet) { return octet * 8 * HIGH_BITS; }
 uint scale_bit(uint octet) { return octet / GROUP_OCTETS * SCALE_BITS * PAIRED; }
-uint d_bit(uint octet) { return octet / BLOCK_OCTETS * 16 * PAIRED; }
+uint d_bit(uint octet) { return octet / BLOCK_OCTETS * (D_CODING == HALF ? 16 : 8) * PAIRED; }
 
 // Only loads, so that the wait for memory can overlap other work.
 void load_cell(out Cell cell, uint quad, uint octet) {
@@ -53,14 +57,25 @@ vec4 low_halves(uvec4 words) {
                 unpackHalf2x16(words.w).x);
 }
 
+// Times the format's unit.
+vec4 d_values(uvec4 bits) {
+    float unit = 1.0 / float(1u << HALVINGS);
+    if (D_CODING == HALF) return low_halves(bits) * unit;
+    if (D_CODING == UE4M3) {  // the bits of an f16 that is 256 times smaller. The pattern for NaN counts as 0.
+        return low_halves(mix((bits & 127) << 7, uvec4(0), equal(bits & 255, uvec4(127)))) * (256 * unit);
+    }
+    ivec4 exponents = ivec4(bits & 255);  // halved at once, since the largest is no float. The least two are subnormal.
+    return intBitsToFloat(max(exponents - 1 << 23, exponents + 1 << 21)) * (2 * unit);
+}
+
 // A weight is scale * code_value + offset.
 void cell_scales(Cell cell, uint octet, out vec4 scale, out vec4 offset) {
-    scale = QUANTISED ? low_halves(cell.d >> d_bit(octet) % 32) : vec4(1);
+    scale = QUANTISED ? d_values(cell.d >> d_bit(octet) % 32) : vec4(1);
     offset = MIN_SIGN == 0 ? vec4(0) : float(MIN_SIGN) * low_halves(cell.d >> 16);
     if (SCALE_BITS > 0) {
         uvec4 scales = cell.scales >> scale_bit(octet) % 32;
         uint mask = (1u << SCALE_BITS) - 1;
-        scale *= vec4(scales & mask) - float(SCALE_ZERO);
+        scale *= ODD_SCALES ? vec4(2 * (scales & mask) + 1) : vec4(scales & mask) - float(SCALE_ZERO);
         if (MIN_SIGN != 0) offset *= vec4(scales >> SCALE_BITS & mask);
     }
 }

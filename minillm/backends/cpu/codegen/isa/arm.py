@@ -11,6 +11,7 @@ class Neon(Isa):
     needs = "ASIMDDP"
     register_class = "w"
     native_floats = True
+    looks_up_low_nibble = False
     block_tiles = ((4, 1), (4, 2), (2, 4))
     staged_tiles = ((4, 4), (4, 6))
     float_tiles = ((4, 1), (4, 2), (4, 3), (4, 4), (4, 6))
@@ -21,7 +22,8 @@ class Neon(Isa):
         return instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, running, codes, activations)
 
     def look_up(self, table: Vector, codes: Vector) -> Vector:
-        return instruction("llvm.aarch64.neon.tbl1.v16i8", table.kind, table, codes)
+        repeated = table.pick([lane % table.lanes for lane in range(self.vector_bytes)])
+        return instruction("llvm.aarch64.neon.tbl1.v16i8", table.kind, repeated, codes)
 
     def start_halves(self) -> Vector:
         return constant(0, I32, 2 * self.lanes)  # `smlal` keeps each product in a lane of its own

@@ -37,6 +37,8 @@ class Isa:
     register_class = ""  # for `pin`
     native_floats = platform.machine().lower() in ("aarch64", "arm64")  # has fused multiply-add and f16 conversions
     finish_multiplies = False  # `finish_dot` can multiply at no cost
+    moves_signs = False  # `dot` has to move the signs of signed codes to the activations
+    looks_up_low_nibble = True  # `look_up` ignores bits 4 to 6 of a code
     # Register tiles, as (panels of `lanes` rows, tokens). Panels are 1, 2 or 4.
     block_tiles: Tiles = ((2, 1), (1, 2), (1, 4))
     staged_tiles: Tiles = ((2, 4),)
@@ -118,9 +120,9 @@ class Isa:
         return running.sum_runs(running.lanes // self.lanes)
 
     def look_up(self, table: Vector, codes: Vector) -> Vector:
-        """table[code] for each byte, from a table of 16."""
-        options = [table.pick([entry]) for entry in range(16)]
-        for bit in range(4):
+        """table[code] for each byte, from a table of 2, 4, 8 or 16."""
+        options = [table.pick([entry]) for entry in range(table.lanes)]
+        for bit in range(table.lanes.bit_length() - 1):
             is_set = (codes.view(U8) & 1 << bit) > 0
             options = [select(is_set, odd, even) for even, odd in zip(options[::2], options[1::2], strict=True)]
         return options[0]

@@ -19,14 +19,15 @@ class _X86(Isa):
         return instruction(self._multiply_halves, I32, x, y)
 
     def look_up(self, table: Vector, codes: Vector) -> Vector:
-        return instruction(self._shuffle_bytes, table.kind, table.pick([*range(16)] * (self.lanes // 4)), codes)
+        repeated = table.pick([lane % table.lanes for lane in range(self.vector_bytes)])
+        return instruction(self._shuffle_bytes, table.kind, repeated, codes)
 
 
 class Avx2(_X86):
     """`vpmaddubsw` adds products in pairs, so a lane's running sum is two I16s, widened as rarely as possible."""
 
     name = "avx2"
-    finish_multiplies = True
+    finish_multiplies = moves_signs = True
     block_tiles: Tiles = ((4, 1), (4, 2), (2, 3), (2, 4), (1, 8))
     staged_tiles: Tiles = ((2, 4), (2, 5))
 
