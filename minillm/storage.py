@@ -9,10 +9,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
+import xxhash
 
 from minillm.errors import ModelError
 
 _CHECKSUM_BYTES = 32
+_IN_USE = (5, 32, 1224)  # ERROR_ACCESS_DENIED, ERROR_SHARING_VIOLATION, ERROR_USER_MAPPED_FILE
 
 
 def cache_folder() -> Path:
@@ -25,6 +27,23 @@ def data_folder() -> Path:
     return Path(os.environ.get("MINILLM_DATA") or platformdirs.user_data_dir("minillm"))
 
 
+def path_key(path: Path) -> str:
+    """Begins the names of what the cache keeps about a file, such as its packed weights."""
+    return xxhash.xxh3_64_hexdigest(os.fsencode(path.resolve()))
+
+
+@contextmanager
+def explained_if_in_use() -> Iterator[None]:
+    """Windows cannot replace or delete a file that is open or mapped, and may say only that access is denied."""
+    try:
+        yield
+    except OSError as error:
+        if getattr(error, "winerror", None) in _IN_USE:
+            cause = "it is in use or read-only; close any program that has it open or loaded, and try again"
+            raise PermissionError(error.errno, cause, error.filename) from None
+        raise
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a temporary path that replaces `path` only if the block succeeds."""
@@ -32,7 +51,8 @@ def atomic(path: Path) -> Iterator[Path]:
     temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         yield temporary
-        temporary.replace(path)
+        with explained_if_in_use():
+            temporary.replace(path)
     except OSError as error:
         if error.strerror and error.filename in (None, temporary, str(temporary)):
             error.filename = str(path)  # a failed write names no file, and nobody knows the temporary one

@@ -18,7 +18,7 @@ MAX_HEAD_SIZE = 1024
 MAX_TAPS = 16
 MAX_COUNT = 1 << 24
 MAX_NUMBER = 1e15
-_RANKING = 4  # as a pooling_type
+MEAN, RANKING = 1, 4  # as a pooling_type
 TINY = 1e-15  # the least value for a number that must be positive
 
 
@@ -136,7 +136,7 @@ class Keys:
     def _pooling(self, causal: bool) -> PoolingSpec | None:
         """A model whose tokens see later ones cannot generate, so it pools even where the file does not say how."""
         labels = tuple(self._metadata.texts(self._full("classifier.output_labels"), ()))
-        number = self.count("pooling_type", 0, least=0, most=_RANKING)
+        number = self.count("pooling_type", 0, least=0, most=RANKING)
         if causal and not number:
             return None
         kinds: list[Pooling] = ["mean", "mean", "first", "last", "last" if causal else "first"]
@@ -145,7 +145,7 @@ class Keys:
             for name in ("dense_2", "dense_3")
             if (rows := self.count(f"{name}_feat_out", 0, least=0))
         ]
-        labels = (labels or ("score",)) * (number == _RANKING)
+        labels = (labels or ("score",)) * (number == RANKING)
         return PoolingSpec(kinds[number], tuple(dense), labels, self.count("text_length", 0, least=0))
 
     def model(self, mixers: Sequence[Mixer], **changes: Any) -> ModelSpec:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from minillm.arch.keys import MAX_LAYERS
+from minillm.arch.keys import MAX_LAYERS, MEAN
 from minillm.arch.spec import AttentionSpec, Mixer
 from minillm.files.metadata import Metadata
 
@@ -81,6 +81,15 @@ def decoder_keys(config: Config) -> dict[str, Any]:
     }
 
 
+def encoder_keys(config: Config) -> dict[str, Any]:
+    return decoder_keys(config) | {
+        "attention.layer_norm_rms_epsilon": None,
+        "attention.layer_norm_epsilon": config.number("layer_norm_eps", 1e-12),
+        "attention.causal": False,
+        "pooling_type": MEAN,  # what sentence-transformers does with a bare encoder
+    }
+
+
 def head_keys(size: int, suffix: str = "") -> dict[str, Any]:
     return {f"attention.key_length{suffix}": size, f"attention.value_length{suffix}": size}
 
@@ -104,7 +113,12 @@ def neighbouring_pairs(mixer: Mixer) -> dict[str, Order]:
 
 
 # GGUF's module, or whole tensor, and the checkpoint's; of a list, the first that it has.
-MODEL_NAMES: Names = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+MODEL_NAMES: Names = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+    **{name: name for name in ("dense_2", "dense_3")},  # sentence-transformers' steps, from files of their own
+}
 LAYER_NAMES: Names = {
     "attn_norm": "input_layernorm",
     **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
@@ -119,12 +133,20 @@ LAYER_NAMES: Names = {
 }
 
 
+class Reranker(NamedTuple):
+    """A decoder that was taught to answer yes or no. Its files are a chat model's, so only its name tells."""
+
+    name: str  # a pattern
+    template: str
+
+
 class Recipe(NamedTuple):
     """What differs from a plain decoder."""
 
     model_types: tuple[str, ...]
     keys: Callable[[Config], dict[str, Any]] = decoder_keys
     defaults: Mapping[str, Any] = _NONE  # for what config.json leaves out
+    aliases: Mapping[str, str] = _NONE  # the usual names of settings that config.json has under others
     requires: Mapping[str, Any] = _NONE  # settings that GGUF cannot state: the one value that runs, or none
     yarn_settings: tuple[str, ...] = ()  # which `keys` carries over; any other must have its usual value
     model_names: Names = _NONE
@@ -135,3 +157,5 @@ class Recipe(NamedTuple):
     classes: str = "CausalLM$|ConditionalGeneration$"  # a pattern for config.json's `architectures`
     layer_prefix: str = "model.layers.{}."
     wrapper: str = r"language_model\."  # a pattern, which is removed from the checkpoint's names
+    spare: str = "(?!)"  # a pattern for the tensors that may go unused
+    reranker: Reranker | None = None

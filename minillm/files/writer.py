@@ -55,6 +55,8 @@ def _text(text: str) -> bytes:
 
 def _value(value: Any) -> bytes:
     """With its type. llama.cpp wants a lone integer unsigned, and takes those of an array signed."""
+    if isinstance(value, bytes):
+        return struct.pack("<IIQ", _Kind.ARRAY, _Kind.UINT8, len(value)) + value
     value = value.tolist() if isinstance(value, np.ndarray) else value
     if isinstance(value, list):
         items, kind = value, _Kind.get_type(value[0]) if value else _Kind.STRING

@@ -75,7 +75,7 @@ def read_safetensors(path: Path) -> list[Tensor]:
     tensors = []
     try:
         for name, entry in json.loads(mapping[8:data_start]).items():
-            if name == "__metadata__":
+            if name == "__metadata__" or name.endswith("embeddings.position_ids"):  # BERT's holds 0, 1, 2, ...
                 continue
             if entry["dtype"] not in _TYPES:
                 raise ModelError(f"{path} holds {entry['dtype']!r} weights; minillm converts F32, F16 and BF16 only")

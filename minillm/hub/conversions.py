@@ -2,20 +2,51 @@
 
 import atexit
 import os
+import re
 import shutil
 import warnings
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from minillm.errors import ModelError
 from minillm.files.metadata import Metadata
+from minillm.hub.checkpoint import module_files
 from minillm.storage import cache_folder
 
 CONVERTED_TYPES = ("Q8_0", "Q4_0", "Q4_1", "F16", "Q4_K_M", "Q5_K_M", "Q6_K")  # the first is the default
 _REVISION = 1  # raised when a change to conversion makes old results wrong
 _SOURCE_SUFFIXES = (".json", ".safetensors", ".model", ".jinja")
+_NAME_KEY = re.compile(rb"general\.name\x08\0{3}(.)\0{7}", re.DOTALL)  # a string, and its length
+_NAME_WITHIN_BYTES = 1 << 16  # of a file's start, since conversion writes general.name before the tokenizer
+_FILE_NAME = re.compile(rf".*-[0-9a-f]{{8}}-({'|'.join(CONVERTED_TYPES)})\.gguf")
+
+
+class Conversion(NamedTuple):
+    path: Path
+    type_name: str
+    repository: str | None  # None for a folder of the user's, and for a file that is damaged or out of date
+
+
+def conversions() -> list[Conversion]:
+    """The newest first."""
+    paths = sorted((cache_folder() / "models").glob("*.gguf"), key=lambda path: -path.lstat().st_mtime_ns)
+    return [
+        Conversion(path, named[1], _repository(path)) for path in paths if (named := _FILE_NAME.fullmatch(path.name))
+    ]
+
+
+def _repository(path: Path) -> str | None:
+    """A conversion outlives its source, so its own header names it. Parsing all of every header would slow a start."""
+    with suppress(OSError), path.open("rb") as stream:
+        stamp = path.with_suffix(".stamp").read_text("latin-1")
+        is_sound = stamp.startswith(f"[{_REVISION},") and f"({path.name!a}, {path.stat().st_size}," in stamp
+        if is_sound and (key := _NAME_KEY.search(stream.read(_NAME_WITHIN_BYTES))):
+            name = key.string[key.end() :][: key[1][0]].decode("latin-1")
+            return name if re.fullmatch(r"[\w.-]+/[\w.-]+", name, re.ASCII) else None
+    return None
 
 
 def converted(folder: Path, type_name: str | None, name: str) -> Path:
@@ -48,6 +79,8 @@ def _cached(folder: Path, name: str, variant: str, write: Callable[[Path], None]
     place = zlib.crc32(os.fsencode(folder.resolve()))
     path = cache_folder() / "models" / f"{name.rpartition('/')[2]}-{place:08x}-{variant}.gguf"
     sources = sorted(source for source in folder.iterdir() if source.suffix in _SOURCE_SUFFIXES)
+    if (folder / "modules.json").exists() or not (folder / "tokenizer.json").exists():
+        sources += [folder / name for name in ("vocab.txt", *module_files(folder)) if (folder / name).exists()]
     source_stamp, stamp_path = _stamp(sources), path.with_suffix(".stamp")
     with suppress(OSError):
         if stamp_path.read_bytes() == source_stamp + _stamp([path]):

@@ -18,8 +18,9 @@ from minillm.arch.mixes import Shapes, is_head, mixed_type
 from minillm.backends.cpu.quotas import default_threads
 from minillm.errors import ModelError
 from minillm.files.writer import write_gguf
-from minillm.hub.checkpoint import read_json, read_tensors
+from minillm.hub.checkpoint import modules, read_json, read_tensors
 from minillm.hub.model_keys import Description, describe
+from minillm.hub.pooling_keys import dense_tensors, pooling_keys, text_length
 from minillm.hub.tensor_sources import Matrix, TensorSources
 from minillm.hub.tokenizer_keys import tokenizer_keys
 from minillm.quant.formats import BLOCK_FORMATS
@@ -32,15 +33,20 @@ _Encoder = Callable[[Floats], Weights]
 def convert(folder: Path, output: Path, type_name: str, name: str, threads: int | None = None) -> None:
     """Write the model whole or not at all. `type_name` is one of `conversions.CONVERTED_TYPES`."""
     with explained(str(folder)):
-        model = describe(read_json(folder / "config.json"), str(folder))
-        shapes, matrices = _find_tensors(folder, model)
-        metadata = model.metadata | {
+        model = describe(
+            read_json(folder / "config.json"), name, bool(modules(folder)), partial(pooling_keys, folder, name)
+        )
+        spec = model.spec
+        metadata: dict[str, Any] = model.metadata | {
             "general.name": name,
             "general.file_type": gguf.LlamaFileType[f"MOSTLY_{type_name}"].value,
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
-            **tokenizer_keys(folder, model.spec.vocabulary, model.config, model.recipe.tokenizer),
+            **tokenizer_keys(folder, spec.vocabulary, model.config, model.recipe.tokenizer, bool(spec.pooling)),
         }
-        types = {tensor: _stored_type(type_name, model.spec, tensor, shapes) for tensor in shapes}
+        if spec.pooling and (longest := text_length(folder, spec.context)) < spec.context:
+            metadata[f"{spec.architecture}.text_length"] = longest
+        shapes, matrices = _find_tensors(folder, model, metadata["tokenizer.ggml.tokens"])
+        types = {tensor: _stored_type(type_name, spec, tensor, shapes) for tensor in shapes}
         types |= {tensor: "MXFP4" for tensor, (first, *_) in matrices.items() if first.exponents is not None}
         encoders = {kind: _encoder(kind, searches="_K" in type_name) for kind in set(types.values())}
         passes = {tensor: list(_passes(matrices[tensor], shapes[tensor][0])) for tensor in matrices}
@@ -60,9 +66,9 @@ def convert(folder: Path, output: Path, type_name: str, name: str, threads: int 
 
 
 def check_config(config: dict[str, Any], source: str, pools: bool = False) -> None:
-    """Refuse what cannot be converted, before any weights are fetched."""
+    """Refuse what cannot be converted, before any weights are fetched. `pools`: it has a modules.json."""
     with explained(source):
-        describe(config, source)
+        describe(config, source, pools)
 
 
 @contextmanager
@@ -74,25 +80,37 @@ def explained(source: str) -> Iterator[None]:
         raise ModelError(f"{source} has malformed config or tokenizer files: {error!r:.200}") from error
 
 
-def _find_tensors(folder: Path, model: Description) -> tuple[Shapes, dict[str, list[Matrix]]]:
+def _find_tensors(folder: Path, model: Description, tokens: list[str]) -> tuple[Shapes, dict[str, list[Matrix]]]:
     """Every tensor that the decoder asks for, checked against the shape that it asks with."""
-    sources = TensorSources(read_tensors(folder), model.recipe, model.spec)
-    head_shape = (model.spec.width, model.spec.vocabulary)
+    spec, sources = model.spec, TensorSources(read_tensors(folder) | dense_tensors(folder), model.recipe, model.spec)
+    head_shape = (spec.width, spec.vocabulary)
     tied = model.config.flag("tie_word_embeddings", None)
-    if tied is False or "output.weight" in sources:
+    if spec.causal and ((tied is False and not spec.pooling) or "output.weight" in sources):
         (head,), (embedding,) = (sources.take(f"{name}.weight", head_shape) for name in ("output", "token_embd"))
         # Some checkpoints store a tied head twice, and some claim to tie one that is their own.
         step = max(1, len(head.elements) // 64)
         if tied and np.array_equal(head.elements[::step], embedding.elements[::step]):
             sources.leave_out(head.tensor)
-    shapes = tensor_shapes(model.spec, sources)
-    matrices = {name: sources.take(name, shape) for name, shape in shapes.items()}
-    if unused := sources.tensors.keys() - sources.taken:
-        raise ModelError(f"the model has a tensor {min(unused)!r} that {model.spec.architecture} lacks")
+    shapes = tensor_shapes(spec, sources)
+    if has_head := spec.causal and "output.weight" in sources:  # one that pools can still generate
+        shapes["output.weight"] = head_shape
+    matrices = {}
+    if spec.learned_positions:  # RoBERTa never reads its first rows
+        table = (spec.width, model.config.integer("max_position_embeddings"))
+        matrices["position_embd.weight"] = sources.take_rows("position_embd.weight", table, slice(-spec.context, None))
+    if spec.causal and spec.pooling and spec.pooling.labels:  # it ranks by the logits of these words
+        rows = [tokens.index(label) for label in spec.pooling.labels]
+        whole = "output.weight" if has_head else "token_embd.weight"
+        matrices["cls.output.weight"] = sources.take_rows(whole, head_shape, rows)
+    matrices = {name: matrices.get(name) or sources.take(name, shape) for name, shape in shapes.items()}
+    if unused := sources.unused():
+        raise ModelError(f"the model has a tensor {unused[0]!r} that {spec.architecture} lacks")
     return shapes | {name: values.shape for name, values in model.divisors.items()}, matrices
 
 
 def _stored_type(quant: str, spec: ModelSpec, name: str, shapes: Shapes) -> str:
+    if name.startswith(("cls.", "dense_")):  # small, and applied once a text
+        quant = "F16"
     # The output head loses most from rounding, so beside the simple four-bit types it keeps eight bits.
     return mixed_type("Q8_0" if quant in ("Q4_0", "Q4_1") and is_head(name, shapes) else quant, spec, name, shapes)
 

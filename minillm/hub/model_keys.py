@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minillm.arch.families import FAMILIES, RECIPES
-from minillm.arch.keys import Keys
+from minillm.arch.keys import RANKING, Keys
 from minillm.arch.recipe import Config, Recipe
 from minillm.arch.rope import DIVISOR_NAMES
 from minillm.arch.spec import AttentionSpec, ConvSpec, DeltaNetSpec, ModelSpec
@@ -32,25 +32,35 @@ class Description(NamedTuple):
     divisors: dict[str, NDArray[np.floating]]  # RoPE's tensors, which follow from the config
 
 
-def describe(stated: dict[str, Any], source: str) -> Description:
+def describe(
+    stated: dict[str, Any], source: str, pools: bool, pooling: Callable[[], dict[str, Any]] = dict
+) -> Description:
+    """`pools` says that the model has sentence-transformers' steps, and `pooling` reads their keys."""
     if not stated:
         raise ModelError(f"{source} has no config.json, so it is not a safetensors model")
-    architecture, config = _family(stated, source)
+    architecture, config = _family(stated, source, pools)
     recipe = RECIPES[architecture]
     keys = _rope_keys(config, recipe) | recipe.keys(config)
     metadata: dict[str, Any] = {"general.architecture": architecture}
+    if recipe.reranker and re.search(recipe.reranker.name, f"{source} {config.get('_name_or_path')}"):
+        keys |= {"pooling_type": RANKING, "classifier.output_labels": ["yes", "no"]}
+        metadata["tokenizer.chat_template.rerank"] = recipe.reranker.template
+    else:
+        keys |= pooling()
     for key, value in keys.items():
         if value is not None:
-            if not isinstance(value, str) and not np.all((value >= 0) & (value < 2**32)):
+            if not isinstance(value, str | list) and not np.all((value >= 0) & (value < 2**32)):
                 raise ModelError(f"config.json gives the impossible {key} of {value}")
             metadata[f"{architecture}.{key}"] = value
+    if recipe.tokenizer == "bert":
+        metadata["tokenizer.ggml.token_type_count"] = config.integer("type_vocab_size", 2)
     spec = replace(FAMILIES[architecture](Keys(Metadata(metadata))), vocabulary=config.integer("vocab_size"))
     for problem in _differences(config, spec):
         raise ModelError(f"{source} {problem}, which minillm cannot run")
-    return Description(recipe, config, spec, metadata, _divisors(config.rope(), keys["rope.dimension_count"]))
+    return Description(recipe, config, spec, metadata, _divisors(config.rope(), keys["rope.dimension_count"] or 0))
 
 
-def _family(stated: dict[str, Any], source: str) -> tuple[str, Config]:
+def _family(stated: dict[str, Any], source: str, pools: bool) -> tuple[str, Config]:
     """The first family that has the model's type, and whose requirements the model meets."""
     merged = stated | (stated.get("text_config") or {})
     if stated.get("tie_word_embeddings"):  # a multimodal model's head is its own, and not its text model's
@@ -63,17 +73,20 @@ def _family(stated: dict[str, Any], source: str) -> tuple[str, Config]:
             )
     if (quantised := merged.get("quantization_config")) and quantised.get("quant_method") != "mxfp4":
         raise ModelError(f"{source} is quantised for another runtime; use its original weights, or a GGUF of it")
+    problems = []
     for architecture, recipe in RECIPES.items():
         if stated["model_type"] in recipe.model_types:
-            config = Config({**recipe.defaults, **merged})
-            if not (problem := next(_unmet(config, recipe), "")):
+            renamed = {usual: merged[own] for own, usual in recipe.aliases.items() if merged.get(own) is not None}
+            config = Config({**recipe.defaults, **renamed, **merged})
+            problems.append(list(_unmet(config, recipe, pools)))
+            if not problems[-1]:
                 return architecture, config
-    raise ModelError(f"{source} {problem}, which minillm cannot run")
+    raise ModelError(f"{source} {min(problems, key=len)[0]}, which minillm cannot run")
 
 
-def _unmet(config: Config, recipe: Recipe) -> Iterator[str]:
+def _unmet(config: Config, recipe: Recipe, pools: bool) -> Iterator[str]:
     for name in config.get("architectures") or []:
-        if not re.search(recipe.classes, name):
+        if not (re.search(recipe.classes, name) or (pools and name.endswith("Model"))):  # which has no head
             yield f"is a {name:.60}"
     for key, value in recipe.requires.items():
         if config.get(key) not in (value, None):
@@ -84,11 +97,11 @@ def _differences(config: Config, spec: ModelSpec) -> Iterator[str]:
     """What config.json says and the keys could not."""
     if spec.activation == "silu" and config.text("hidden_act", "silu") not in ("silu", "swish"):
         yield f"uses the activation {config['hidden_act']!r:.60}"
-    if config.get("is_causal") is False or config.get("use_bidirectional_attention") in (True, "all"):
+    if spec.causal and (config.get("is_causal") is False or config.get("use_bidirectional_attention") in (True, "all")):
         yield "has attention that is not causal"
     mixers = [layer.mixer for layer in spec.layers]
     for index, (kind, mixer) in enumerate(zip(config.texts("layer_types", []), mixers, strict=False)):
-        window = config.window if kind == "sliding_attention" else 0
+        window = (config.window if spec.causal else config.window // 2 + 1) if kind == "sliding_attention" else 0
         seen = {min(each or spec.context, spec.context) for each in (window, getattr(mixer, "window", 0))}
         if type(mixer) is not _MIXERS.get(kind) or len(seen) > 1:
             yield f"has {kind!r:.60} as layer {index}"

@@ -1,5 +1,6 @@
 """One model repository on the Hugging Face hub, and its copy in the cache that other runtimes share."""
 
+import difflib
 import errno
 import warnings
 from collections.abc import Iterator
@@ -11,34 +12,55 @@ from minillm.storage import atomic, cache_folder, require_space
 
 _LISTING_SECONDS = 15
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
+_REMEDIES = {
+    401: "run `hf auth login`, or set HF_TOKEN to a valid token",
+    403: "check that your token may read it (`hf auth whoami`), and that no proxy forbids the hub",
+    429: "wait a few minutes, or run `hf auth login` for a higher limit",
+}
 
 
 class UnreachableError(ModelError):
     """The hub gave no answer, so the cache is all there is."""
 
 
+class NotOnHubError(ModelError):
+    """The hub has no such repository, or hides it."""
+
+
+def hub_cache() -> Path:
+    # The rest of huggingface_hub takes a third of a second to import, which a cached model must not pay.
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)
+
+
+def cached_repositories() -> list[str]:
+    return [path.name.removeprefix("models--").replace("--", "/", 1) for path in hub_cache().glob("models--*--*")]
+
+
 class Repository:
     def __init__(self, name: str) -> None:
-        # The rest of huggingface_hub takes a third of a second to import, which a cached model must not pay.
         from huggingface_hub import constants
 
         self.name = name
         self._endpoint = constants.ENDPOINT
-        self._folder = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+        self._folder = hub_cache() / f"models--{name.replace('/', '--')}"
         self._default_path = cache_folder() / "defaults" / self._folder.name
 
     def snapshots(self) -> list[Path]:
-        """The cached revisions, the most recently added to first."""
-        folders = [path for path in self._folder.glob("snapshots/*") if path.is_dir()]
-        return sorted(folders, key=lambda path: -path.stat().st_mtime_ns)
+        """The cached revisions: `main`, and then the most recently added to."""
+        folders, main = [path for path in self._folder.glob("snapshots/*") if path.is_dir()], self._main()
+        return sorted(folders, key=lambda path: (path.name != main, -path.stat().st_mtime_ns))
 
     def current_snapshots(self) -> list[Path]:
-        """The revision that `main` was when the hub was last asked. A cache that does not say has no stale one."""
-        try:
-            main = (self._folder / "refs" / "main").read_text("utf-8").strip()
-        except (OSError, ValueError):
-            return self.snapshots()
-        return [path for path in self.snapshots() if path.name == main]
+        """A cache that does not say which revision is `main` has no stale one."""
+        return [path for path in self.snapshots() if self._main() in (None, path.name)]
+
+    def _main(self) -> str | None:
+        """The revision that it was when the hub was last asked."""
+        with suppress(OSError, ValueError):
+            return (self._folder / "refs" / "main").read_text("utf-8").strip()
+        return None
 
     def warn_if_stale(self, snapshot: Path) -> None:
         if snapshot not in self.current_snapshots():
@@ -85,20 +107,36 @@ class Repository:
         try:
             yield
         except errors.GatedRepoError:
-            raise ModelError(f"{self.name} is gated; accept its terms on the hub, then run `hf auth login`") from None
+            page = f"{self._endpoint}/{self.name}"
+            raise ModelError(f"{self.name} is gated; accept its terms at {page}, then run `hf auth login`") from None
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            hint = "check the name, or run `hf auth login` if it is private"
-            raise ModelError(f"{self.name} is neither a local path nor a repository on the hub; {hint}") from None
+            raise self._absent() from None
         except errors.OfflineModeIsEnabled:
-            raise UnreachableError(f"{self.name} is not cached, and HF_HUB_OFFLINE forbids downloading it") from None
+            raise UnreachableError(f"cannot download {self.name} while HF_HUB_OFFLINE is set; unset it") from None
         except Exception as error:  # the classes depend on which HTTP library this version of the client uses
             if isinstance(error, OSError) and error.errno in _CANNOT_WRITE:
                 raise ModelError(f"cannot write to {self._folder}: {error.strerror}; HF_HOME moves the cache") from None
-            status = getattr(getattr(error, "response", None), "status_code", None)
+            status = _status(error)
+            if status == 404:  # a mirror does not add the hub's own error codes
+                raise self._absent() from None
             reason = f"HTTP status {status}" if status else _root_cause(error)
-            raise UnreachableError(
-                f"cannot download {self.name} from {self._endpoint}: {reason}; check the name and the network"
-            ) from error
+            remedy = _REMEDIES.get(status, "try again later") if status else "check the network, and try again"
+            raise UnreachableError(f"cannot download {self.name} from {self._endpoint}: {reason}; {remedy}") from error
+
+    def _absent(self) -> NotOnHubError:
+        message = f"{self.name} is neither a local path nor a repository that {self._endpoint} offers"
+        cached = {name.lower(): name for name in cached_repositories() if name != self.name}
+        if close := difflib.get_close_matches(self.name.lower(), cached, 1, 0.85):
+            return NotOnHubError(f"{message}; did you mean {cached[close[0]]}? `minillm list` shows what is downloaded")
+        search = f"https://huggingface.co/models?search={self.name.partition('/')[2]}"
+        return NotOnHubError(f"{message}; look for its name at {search}, or run `hf auth login` if it is private")
+
+
+def _status(error: BaseException | None) -> int | None:
+    """The client reports a failed download as a missing cache entry, caused by the hub's answer."""
+    while error and not (status := getattr(getattr(error, "response", None), "status_code", None)):
+        error = error.__cause__
+    return status if error else None
 
 
 def _root_cause(error: BaseException) -> str:

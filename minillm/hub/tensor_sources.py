@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from minillm.quant.weights import Floats, Weights
 _NOT_CONVERTED = re.compile(
     r"(model\.)?(vision_|visual\.|audio_|embed_(vision|audio)\.|multi_modal_projector\.|mtp\.)|.*rotary_emb\.inv_freq$"
 )
-_ENDINGS = {"weight": (".weight", "", "_blocks"), "bias": (".bias", "_bias"), "": ("",)}  # by GGUF's
+_ENDINGS = {"weight": (".weight", "", "_blocks", ".gamma"), "bias": (".bias", "_bias", ".beta"), "": ("",)}  # by GGUF's
 _ELEMENTS = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
 
 
@@ -101,6 +101,10 @@ class TensorSources:
 
     def __init__(self, tensors: dict[str, Tensor], recipe: Recipe, spec: ModelSpec) -> None:
         self.tensors = {own: tensor for name, tensor in tensors.items() if (own := text_name(name, recipe))}
+        if "embed_tokens.weight" in self.tensors:  # a decoder that was saved without its head
+            self.tensors = {
+                ("" if name.startswith("dense_") else "model.") + name: x for name, x in self.tensors.items()
+            }
         self.taken: set[str] = set()
         self._recipe, self._naming = recipe, Naming(recipe, spec)
 
@@ -130,6 +134,12 @@ class TensorSources:
             stack = self._stack(own, source, (1 if apart else count, rows, columns), is_bias=name.endswith(".bias"))
             matrices += [Matrix(self.tensors[own], each, exponents, order, change) for each, exponents in stack]
         return matrices
+
+    def take_rows(self, name: str, shape: tuple[int, int], rows: slice | list[int]) -> list[Matrix]:
+        return [replace(matrix, elements=matrix.elements[rows]) for matrix in self.take(name, shape)]
+
+    def unused(self) -> list[str]:
+        return sorted(name for name in self.tensors.keys() - self.taken if not re.match(self._recipe.spare, name))
 
     def _stack(self, name: str, source: Source, shape: tuple[int, int, int], is_bias: bool) -> Iterator[Any]:
         """Each expert's elements and exponents. `shape` is (experts, rows, columns) of the result."""

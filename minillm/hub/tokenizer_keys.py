@@ -4,13 +4,15 @@ import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from gguf import TokenType
 
 from minillm.errors import ModelError
 from minillm.files.gguf import identify
 from minillm.hub.checkpoint import read_json
+from minillm.hub.encoder_tokens import encoder_vocabulary, frame_keys
+from minillm.hub.tokens import Token, steps_of
 from minillm.text.files import read_text
 
 _CONTRACTION, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
@@ -34,42 +36,39 @@ _NEVER_MERGED = -1e9
 _GEMMA4_MARKERS = '<|channel> <channel|> <|tool_call> <tool_call|> <|tool_response> <tool_response|> <|"|>'
 
 
-class _Token(NamedTuple):
-    text: str
-    type: int = TokenType.NORMAL
-    score: float = 0.0
-
-
-def tokenizer_keys(folder: Path, size: int, config: dict[str, Any], scheme: str = "") -> dict[str, Any]:
+def tokenizer_keys(
+    folder: Path, size: int, config: dict[str, Any], scheme: str = "", pools: bool = False
+) -> dict[str, Any]:
     """The keys for a model with `size` rows of embeddings. `scheme` is its recipe's `tokenizer`."""
     description = read_json(folder / "tokenizer.json")
     settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-    tokens, keys = _base_vocabulary(folder, description, scheme)
+    pieces = encoder_vocabulary(folder, description, settings) if scheme == "bert" else None
+    tokens, keys = pieces or _base_vocabulary(folder, description, scheme)
     tokens |= _added_tokens(folder, description, settings, tokens)
     if keys["model"] == "gemma4":
         shown, settings["add_bos_token"] = _GEMMA4_MARKERS.split(), True  # it needs one, whatever its files say
-        tokens |= {
-            at: _Token(token.text, TokenType.USER_DEFINED) for at, token in tokens.items() if token.text in shown
-        }
+        tokens |= {at: Token(token.text, TokenType.USER_DEFINED) for at, token in tokens.items() if token.text in shown}
     # Ids past the embeddings cannot be run, and rows past the vocabulary are padding.
-    rows = [tokens.get(index) or _Token(f"[PAD{index}]", TokenType.UNUSED, _NEVER_MERGED) for index in range(size)]
+    rows = [tokens.get(index) or Token(f"[PAD{index}]", TokenType.UNUSED, _NEVER_MERGED) for index in range(size)]
     keys["tokens"] = [token.text for token in rows]
     keys["token_type"] = [int(token.type) for token in rows]
-    if keys["model"] == "llama":
+    if keys["model"] in ("llama", "t5"):
         keys["scores"] = [token.score for token in rows]
-        if settings.get("add_prefix_space") is not None:
-            keys["add_space_prefix"] = bool(settings["add_prefix_space"])
-    keys |= _special_ids(folder, {token.text: index for index, token in enumerate(rows)}, settings, config)
+    if keys["model"] == "llama" and settings.get("add_prefix_space") is not None:
+        keys["add_space_prefix"] = bool(settings["add_prefix_space"])
+    ids = {token.text: index for index, token in enumerate(rows)}
+    keys = _special_ids(folder, ids, settings, config) | keys
     default_bos = _starts_with_token(description.get("post_processor")) if description else True
     stated_bos = settings.get("add_bos_token")
     keys["add_bos_token"] = "bos_token_id" in keys and bool(default_bos if stated_bos is None else stated_bos)
+    if pools:
+        keys["add_eos_token"] = bool(settings.get("add_eos_token", scheme == "bert"))
+        keys |= frame_keys(description.get("post_processor"), ids)
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _chat_template(folder, settings)
 
 
-def _base_vocabulary(
-    folder: Path, description: dict[str, Any], scheme: str
-) -> tuple[dict[int, _Token], dict[str, Any]]:
-    steps = _steps(description.get("pre_tokenizer"), "pretokenizers")
+def _base_vocabulary(folder: Path, description: dict[str, Any], scheme: str) -> tuple[dict[int, Token], dict[str, Any]]:
+    steps = steps_of(description.get("pre_tokenizer"), "pretokenizers")
     byte_level = any(step["type"] == "ByteLevel" for step in steps)
     if not byte_level and not (scheme and description) and (folder / "tokenizer.model").exists():
         return _sentencepiece(folder / "tokenizer.model")
@@ -87,27 +86,22 @@ def _base_vocabulary(
             "pre": _pre_tokenizer_name(steps, model),
             "merges": [" ".join(pair) for pair in merges],
         }
-        return {index: _Token(text) for text, index in model["vocab"].items()}, keys
+        return {index: Token(text) for text, index in model["vocab"].items()}, keys
     # SentencePiece merges the pair whose result scores highest, so a token's score is minus its first merge's rank.
     scores = {"".join(pair): -float(rank) for rank, pair in reversed(list(enumerate(merges)))}
     types = {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)} | {model.get("unk_token"): TokenType.UNKNOWN}
     tokens = {
-        index: _Token(text, types.get(text, TokenType.NORMAL), scores.get(text, _NEVER_MERGED))
+        index: Token(text, types.get(text, TokenType.NORMAL), scores.get(text, _NEVER_MERGED))
         for text, index in model["vocab"].items()
     }
     if scheme == "gemma4":
         return tokens, {"model": scheme, "merges": [" ".join(pair) for pair in merges], "add_space_prefix": False}
-    steps += _steps(description.get("normalizer"), "normalizers")
+    steps += steps_of(description.get("normalizer"), "normalizers")
     prefixed = any(
         step["type"] == "Prepend" or (step["type"] == "Metaspace" and step.get("prepend_scheme") != "never")
         for step in steps
     )
     return tokens, {"model": "llama", "pre": "default", "add_space_prefix": prefixed}
-
-
-def _steps(stage: dict[str, Any] | None, sequence_key: str) -> list[dict[str, Any]]:
-    """A stage of tokenizer.json is nothing, one step, or a sequence of steps."""
-    return list(stage.get(sequence_key, [stage])) if stage else []
 
 
 def _pre_tokenizer_name(steps: list[dict[str, Any]], model: dict[str, Any]) -> str:
@@ -123,13 +117,13 @@ def _pre_tokenizer_name(steps: list[dict[str, Any]], model: dict[str, Any]) -> s
     return "smaug-bpe" if name == "llama-bpe" and not model.get("ignore_merges") else name
 
 
-def _sentencepiece(path: Path) -> tuple[dict[int, _Token], dict[str, Any]]:
+def _sentencepiece(path: Path) -> tuple[dict[int, Token], dict[str, Any]]:
     """Field numbers are those of sentencepiece_model.proto, whose piece types GGUF shares."""
     try:
         fields = list(_protobuf_fields(path.read_bytes()))
         pieces = [dict(_protobuf_fields(value)) for number, value in fields if number == 1]
         tokens = [
-            _Token(piece[1].decode(), piece.get(3, TokenType.NORMAL), *struct.unpack("<f", piece.get(2, bytes(4))))
+            Token(piece[1].decode(), piece.get(3, TokenType.NORMAL), *struct.unpack("<f", piece.get(2, bytes(4))))
             for piece in pieces
         ]
         trainer, normalizer = (dict(_protobuf_fields(dict(fields)[number])) for number in (2, 3))
@@ -167,8 +161,8 @@ def _protobuf_fields(message: bytes) -> Iterator[tuple[int, Any]]:
 
 
 def _added_tokens(
-    folder: Path, description: dict[str, Any], settings: dict[str, Any], base: dict[int, _Token]
-) -> dict[int, _Token]:
+    folder: Path, description: dict[str, Any], settings: dict[str, Any], base: dict[int, Token]
+) -> dict[int, Token]:
     entries = {index: {"content": text} for text, index in read_json(folder / "added_tokens.json").items()}
     entries |= {entry["id"]: entry for entry in description.get("added_tokens", [])}
     entries |= {int(index): entry for index, entry in settings.get("added_tokens_decoder", {}).items()}
@@ -179,9 +173,9 @@ def _added_tokens(
             continue
         # Publishers often forget to mark a turn's delimiters as special.
         if entry.get("special") or re.fullmatch(r"<[|｜].*[|｜]>", text):
-            added[index] = _Token(text, TokenType.CONTROL)
+            added[index] = Token(text, TokenType.CONTROL)
         else:
-            added[index] = _Token(text.replace("▁", " "), TokenType.USER_DEFINED)
+            added[index] = Token(text.replace("▁", " "), TokenType.USER_DEFINED)
     return added
 
 
@@ -203,7 +197,7 @@ def _special_ids(folder: Path, ids: dict[str, int], settings: dict[str, Any], co
 
 
 def _starts_with_token(post_processor: dict[str, Any] | None) -> bool:
-    templates = [step["single"] for step in _steps(post_processor, "processors") if "single" in step]
+    templates = [step["single"] for step in steps_of(post_processor, "processors") if "single" in step]
     return any("SpecialToken" in template[0] for template in templates)
 
 

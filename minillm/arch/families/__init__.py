@@ -8,4 +8,4 @@ from pkgutil import iter_modules
 
 _MODULES = {found.name.replace("_", "-"): import_module(f"{__name__}.{found.name}") for found in iter_modules(__path__)}
 FAMILIES = {name: module.read for name, module in _MODULES.items()}
-RECIPES = {name: module.RECIPE for name, module in _MODULES.items() if hasattr(module, "RECIPE")}
+RECIPES = {name: module.RECIPE for name, module in _MODULES.items()}

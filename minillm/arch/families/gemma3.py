@@ -38,6 +38,7 @@ def checkpoint_keys(config: Config) -> dict[str, Any]:
 RECIPE = gemma2.RECIPE._replace(
     model_types=("gemma3", "gemma3_text"),
     keys=checkpoint_keys,
+    requires={**gemma2.RECIPE.requires, "use_bidirectional_attention": False},
     # The multimodal checkpoints state only what differs from these.
     defaults={"vocab_size": 262208, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
     | {"max_position_embeddings": 131072, "rope_theta": 1e6, "sliding_window": 4096, "query_pre_attn_scalar": 256},

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from minillm.arch.families import gemma2, gemma3
-from minillm.arch.keys import Keys
+from minillm.arch.keys import MEAN, Keys
 from minillm.arch.spec import ModelSpec
 
 
@@ -16,3 +16,12 @@ def read(keys: Keys) -> ModelSpec:
             attention = replace(attention, window=attention.window // 2 + 1)
         mixers.append(attention)
     return gemma2.model(keys, mixers, softcap=0.0)
+
+
+RECIPE = gemma3.RECIPE._replace(
+    model_types=("gemma3_text",),
+    keys=lambda config: gemma3.checkpoint_keys(config) | {"attention.causal": False, "pooling_type": MEAN},
+    defaults={**gemma3.RECIPE.defaults, "use_bidirectional_attention": False},
+    requires={**gemma3.RECIPE.requires, "use_bidirectional_attention": True},
+    classes="TextModel$",
+)
