@@ -1,16 +1,19 @@
 """The Python interface: thin classes over `runtime/`, which decide what is public."""
 
+import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from collections.abc import Sequence as Items
 from numbers import Real
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from typing_extensions import Unpack
 
 from minillm.errors import InputError
+from minillm.hub.sources import full_name
 from minillm.program import CacheType
 from minillm.quant.weights import Floats
 from minillm.runtime.request import FinishReason, Request
@@ -20,6 +23,9 @@ from minillm.runtime.scheduler import Scheduler
 from minillm.runtime.sequence import Sequence
 from minillm.runtime.settings import Options
 from minillm.text.tokenizer import Tokenizer, require_unicode
+
+if TYPE_CHECKING:
+    from minillm.text.replies import Reply
 
 Prompt = str | Items[int]
 Messages = Items[Mapping[str, Any]]
@@ -72,11 +78,6 @@ def _scaled_adapter(item: Any) -> tuple[Source, float]:
     raise InputError(f'lora must be a list such as ["a.gguf", ("b.gguf", 0.5)]; it cannot hold {item!r}')
 
 
-def _portable(source: Source) -> str:
-    """A hub name means the same on another machine. A relative path does not even in another folder."""
-    return os.path.abspath(source) if os.path.exists(source) else os.fspath(source)
-
-
 class Session:
     """A sequence that grows with each `eval`. Made by `Model.session()`."""
 
@@ -111,8 +112,20 @@ class Generation(Iterator[str]):
     prompt_seconds: float = _inner("prompt_seconds")  # until the first token
     generation_seconds: float = _inner("generation_seconds")  # from then on
 
-    def __init__(self, request: Request, scheduler: Scheduler) -> None:
-        self._inner, self._scheduler = request, scheduler
+    def __init__(self, request: Request, scheduler: Scheduler, reply: "Callable[[], Reply] | None" = None) -> None:
+        self._inner, self._scheduler, self._reply = request, scheduler, reply
+
+    def message(self) -> dict[str, Any]:
+        """Finish the answer, and return it as an assistant's message that can be added to the conversation.
+
+        It has `content` and, if there are any, `reasoning_content` and `tool_calls`, whose arguments are dictionaries.
+        """
+        deque(self, maxlen=0)
+        reasoning, content, calls = self._reply().push(self.text, final=True) if self._reply else ("", self.text, [])
+        functions = [{"name": name, "arguments": json.loads(arguments)} for name, arguments in calls]
+        called = [{"id": f"call{at:05}", "type": "function", "function": each} for at, each in enumerate(functions)]
+        parts = {"reasoning_content": reasoning, "tool_calls": called}
+        return {"role": "assistant", "content": content} | {key: part for key, part in parts.items() if part}
 
     def __next__(self) -> str:
         return next(self._scheduler.stream(self._inner))
@@ -141,8 +154,8 @@ class Model:
         lora: Items[tuple[Source, float]] = (),
     ) -> None:
         self._inner = Runtime(source, backend, threads, context, device, chat_template, cache_type, lora)
-        lora = [(_portable(name), scale) for name, scale in lora]
-        self._arguments = (_portable(source), backend, threads, context, device, chat_template, cache_type, lora)
+        lora = [(full_name(name), scale) for name, scale in lora]
+        self._arguments = (full_name(source), backend, threads, context, device, chat_template, cache_type, lora)
 
     def session(self) -> Session:
         """An empty sequence, for those who want logits."""
@@ -154,13 +167,34 @@ class Model:
         return Generation(runtime.request(runtime.encode(prompt), runtime.defaults.updated(options)), runtime.scheduler)
 
     def chat(
-        self, messages: Messages, *, tools: Tools = None, reasoning: bool | None = None, **options: Unpack[Options]
+        self,
+        messages: Messages,
+        *,
+        tools: Tools = None,
+        tool_choice: str | None = None,
+        reasoning: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
     ) -> Generation:
-        """Answer a conversation. What it shares with the previous prompt and answer is not computed again."""
-        runtime, settings = self._inner, self._inner.defaults.updated(options)
-        runtime.template.require(tools=tools)
-        prompt = runtime.template.encode(messages, tools=tools, reasoning=runtime.reasoning(reasoning, settings))
-        return Generation(runtime.request(prompt, settings), runtime.scheduler)
+        """Answer a conversation. What it shares with the previous prompt and answer is not computed again.
+
+        `tool_choice` is "required" or a tool's name, to force a call that fits its schema; or "auto", which lets a
+        call stand in place of structured output.
+        """
+        from minillm.runtime.chat import prepare_chat
+        from minillm.text.tools import ToolChoice
+
+        runtime, only = self._inner, None if tool_choice in ("auto", "required") else tool_choice
+        turn = prepare_chat(
+            runtime,
+            messages,
+            runtime.defaults.updated(options),
+            tools=None if tool_choice == "none" else tools,
+            choice=None if tool_choice in (None, "none") else ToolChoice((), tool_choice != "auto", only),
+            reasoning=reasoning,
+            variables=chat_template_kwargs,
+        )
+        return Generation(runtime.request(turn.prompt, turn.settings), runtime.scheduler, turn.reply)
 
     def generate_batch(
         self, prompts: Iterable[Prompt], *, parallel: int = 8, **options: Unpack[Options]
@@ -181,9 +215,12 @@ class Model:
         **options: Unpack[Options],
     ) -> list[Generation]:
         """Finish `chat` for each conversation, with `parallel` of them sharing each step."""
-        reasoning = self._inner.reasoning(reasoning, self._inner.defaults.updated(options))
-        prompts = [self._inner.template.encode(each, reasoning=reasoning) for each in conversations]
-        return self.generate_batch(prompts, parallel=parallel, **options)
+        from minillm.runtime.chat import prepare_chat
+
+        runtime, settings = self._inner, self._inner.defaults.updated(options)
+        turns = [prepare_chat(runtime, each, settings, reasoning=reasoning) for each in conversations]
+        requests = runtime.finish([turn.prompt for turn in turns], settings, parallel)
+        return [Generation(each, runtime.scheduler, turn.reply) for each, turn in zip(requests, turns, strict=True)]
 
     def embed(
         self, texts: Iterable[Prompt], normalize: bool = True, dimensions: int | None = None, truncate: bool = False

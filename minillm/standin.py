@@ -98,7 +98,7 @@ def standin(name: str = "tinyllama", quant: str = "Q4_0") -> Path:
         from minillm.files.writer import write_gguf
 
         architecture, vocabulary, own_head, keys = STANDINS[name]
-        file_type = LlamaFileType["ALL_F32" if quant == "F32" else f"MOSTLY_{quant}"]
+        file_type = LlamaFileType[{"F32": "ALL_F32", "MXFP4": "MOSTLY_MXFP4_MOE"}.get(quant, f"MOSTLY_{quant}")]
         metadata = model_metadata(architecture, vocabulary, keys)
         metadata |= {"general.name": f"{name} stand-in", "general.file_type": file_type.value}
         spec = replace(FAMILIES[architecture](Keys(Metadata(metadata))), vocabulary=vocabulary)

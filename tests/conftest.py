@@ -21,6 +21,7 @@ os.environ["MINILLM_CACHE"] = str(ROOT / ".pytest_cache" / "minillm")
 def data_folder(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("data")
     monkeypatch.setenv("MINILLM_DATA", str(folder))
+    monkeypatch.setenv("OLLAMA_MODELS", str(folder / "no ollama"))
     return folder
 
 

@@ -37,7 +37,13 @@ LAYERS = {
         "engine timing",
         "backend",
     ],
-    "server": ["service", "protocol", "worker openai", "app __init__"],
+    "server": [
+        "errors bodies",
+        "service guards",
+        "catalogue protocol worker",
+        "log anthropic llama_server ollama openai batch_output",
+        "app batch __init__",
+    ],
 }
 
 

@@ -97,7 +97,7 @@ def test_a_generation_closed_during_a_step_spares_the_others(tmp_path, monkeypat
     with minillm.load(tiny_model(tmp_path), backend="cpu") as model:
         first, second = (model.generate([1, 300, 301], **OPTIONS) for _ in range(2))
         next(first)
-        monkeypatch.setattr("minillm.runtime.scheduler._snapshot_marks", lambda _: first.close() or [])
+        monkeypatch.setattr("minillm.runtime.scheduler._snapshot_marks", lambda _: first.close() or [2])
         runtime_of(model).scheduler.step([runtime_of(first), runtime_of(second)])
         assert finish(second).logprobs == afresh(model, [1, 300, 301])
 

@@ -49,7 +49,7 @@ def row(parameter: Any, hint: Any) -> str:
             meaning.append(f"One of {', '.join(f'`{choice}`' for choice in get_args(kind))}.")
     if is_option and parameter.default is True:
         meaning.append("On by default.")
-    elif type(parameter.default) in (str, int, float):
+    elif type(parameter.default) in (str, int, float) or isinstance(parameter.default, Path):
         meaning.append(f"Default: `{parameter.default}`.")
     if parameter.envvar:
         meaning.append(f"Also read from `{parameter.envvar}`.")

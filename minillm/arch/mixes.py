@@ -32,7 +32,7 @@ def mixed_type(quant: str, spec: ModelSpec, name: str, shapes: Shapes) -> str:
     """The type that llama-quantize gives a tensor when it has no importance matrix."""
     if not is_matrix(name, shapes[name]):
         return "F32"
-    kind = quant.removesuffix("_M")
+    kind = quant.replace("_K_M", "_K")
     if kind in FLOAT_TYPES:
         return kind
     if name.startswith("blk."):

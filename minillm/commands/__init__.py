@@ -15,7 +15,10 @@ import typer
 from minillm.commands.terminal import installed_version, note
 from minillm.errors import MinillmError
 
-COMMANDS = ("run", "serve", "embed", "inspect", "tokenize", "convert", "perplexity", "bench", "tune", "selftest")
+COMMANDS = (
+    *("run", "serve", "batch", "embed", "pull", "list", "rm"),
+    *("inspect", "tokenize", "convert", "perplexity", "bench", "tune", "selftest"),
+)
 
 
 def _show_version(wanted: bool) -> None:
@@ -30,7 +33,7 @@ def _program(
     """Run GGUF language models on a CPU or a Vulkan GPU.
 
     \b
-    minillm run HuggingFaceTB/SmolLM2-135M-Instruct -p "Why is the sky blue?"
+    minillm run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
     """
 
 
@@ -38,7 +41,6 @@ def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(
         callback=_program,
         no_args_is_help=True,
-        add_completion=False,
         rich_markup_mode=None,  # importing rich would double the time of --help
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
@@ -64,12 +66,12 @@ def _unwinding_when_killed() -> Iterator[None]:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command, and end with SystemExit."""
-    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    arguments = sys.argv[1:] if arguments is None else [*arguments]
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # it was closed, and `print` would send stderr's lines to stdout
             setattr(sys, name, open(os.devnull, "w", encoding="utf-8"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace", newline="\n")  # Windows would write CRLF
     app = build_app([name for name in arguments[:1] if name in COMMANDS] or COMMANDS)
     with warnings.catch_warnings(), _unwinding_when_killed():
         warnings.showwarning = lambda message, *_: note(f"warning: {message}")

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]
 
+_LIMIT = "limit: the t/s if this machine did nothing but the multiply-adds (pp), or read the weights and the cache (tg)"
+
 
 def bench(
     model: Annotated[
@@ -76,11 +78,24 @@ def bench(
     rows: list[Row] = []
     for count in thread_counts:
         with closing(Runtime(source, backend, count, context or needed, device, cache_type=cache_type)) as runtime:
-            rows += measure(runtime, tests, repetitions)
+            rows += measure(runtime, _possible(runtime, tests), repetitions)
     if output == "md":
         show(markdown([(_readable if kernels or profile else _speed_columns)(row) for row in rows]))
     else:
         show(as_json(rows) if output == "json" else as_csv(rows))
+    if any(row.get("limit_ts") for row in rows):
+        note(_LIMIT)
+
+
+def _possible(runtime: "Runtime", tests: "list[Test]") -> "list[Test]":
+    """A model that embeds or reranks reads each text whole, and writes nothing."""
+    if runtime.purpose == "generation":
+        return tests
+    if not (prompts := [test for test in tests if test.n_prompt and not test.n_depth]):
+        raise InputError(f"this model is for {runtime.purpose}, so only prompts can be timed: give -p, and no -d")
+    if prompts != tests:
+        note(f"This model is for {runtime.purpose}, so only its prompts are timed, at depth 0.")
+    return prompts
 
 
 def _numbers(flag: str, text: str, least: int) -> list[int]:
@@ -93,19 +108,18 @@ def _numbers(flag: str, text: str, least: int) -> list[int]:
 
 
 def _speed_rows(runtime: "Runtime", tests: "list[Test]", repetitions: int) -> Iterator[Row]:
-    from minillm.measure.benchmark import limit, time_test
+    from minillm.measure.benchmark import time_test
     from minillm.measure.summary import experts_of
 
-    backend, engine, tensors = runtime.backend, runtime.runner.engine, runtime.file.gguf.tensors.values()
+    backend, engine, tensors = runtime.backend, runtime.own_runner.engine, runtime.file.gguf.tensors.values()
     note(backend.description)
     types = [weights.type.name for weights in engine.program.matrices]
     parameters, experts = sum(tensor.size for tensor in tensors), experts_of(engine.program, runtime.file.gguf)
     for test in tests:
-        seconds, limits = time_test(backend, engine, test, repetitions)
+        seconds, limits, ceiling = time_test(backend, engine, test, repetitions)
         if limits:
             note(f"Limits beside {test}: reads {limits[0] / 1e9:.1f} GB/s, {limits[1] / 1e9:.0f} G multiply-adds/s")
         speeds = [test.tokens / taken for taken in seconds]
-        ceiling = limit(engine.program, test, limits) if limits else None
         yield {
             "model_filename": str(runtime.file.gguf.path),
             "model_type": f"{runtime.file.gguf.metadata.text('general.architecture')} {statistics.mode(types)}",
@@ -154,7 +168,7 @@ def _kernel_rows(runtime: "Runtime", tests: "list[Test]", repetitions: int) -> I
     from minillm.backends.base import KernelBackend
     from minillm.measure.benchmark import compare_kernels
 
-    backend, engine = runtime.backend, runtime.runner.engine
+    backend, engine = runtime.backend, runtime.own_runner.engine
     if not isinstance(backend, KernelBackend):
         raise InputError(f"the {backend.name} backend has no kernels to compare")
     counts = [min(test.n_prompt, engine.batch) or 1 for test in tests]
@@ -167,7 +181,7 @@ def _profile_rows(runtime: "Runtime", tests: "list[Test]", _: int) -> Iterator[R
 
     for test in tests:
         yield from (
-            {"n_threads": runtime.backend.threads} | row for row in Trial(runtime.runner.engine, test).profile()
+            {"n_threads": runtime.backend.threads} | row for row in Trial(runtime.own_runner.engine, test).profile()
         )
 
 

@@ -1,51 +1,93 @@
 """The conversation that `minillm run` opens at a terminal."""
 
+import difflib
 import os
-import sys
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 
-from prompt_toolkit import PromptSession
-from prompt_toolkit.history import FileHistory, History, InMemoryHistory
-from prompt_toolkit.key_binding import KeyBindings
-from prompt_toolkit.output import create_output
-
-from minillm.commands.terminal import note, stream
+from minillm.commands.answers import Answer
+from minillm.commands.conversation import Conversation, excerpt, load, remember, save
+from minillm.commands.editor import open_editor, unquoted
+from minillm.commands.options import REASONING
+from minillm.commands.prompts import STDIN, Document, compose, read_document
+from minillm.commands.terminal import counted, note
 from minillm.errors import ContextError, InputError
 from minillm.runtime.runtime import Runtime
 from minillm.runtime.settings import Settings
-from minillm.storage import data_folder
-from minillm.text.replies import Reply, is_harmony
 
-HELP = """\
-/clear        forget the conversation
-/system TEXT  set the system message; with no text, show it
-/help         show this
-/exit         leave, as Ctrl-D does
-//TEXT        send a message that begins with a slash
-Alt-Enter     start a new line; pasted lines stay one message too
-Up, Ctrl-R    recall or search earlier messages
-Ctrl-C        stop the answer and keep the conversation"""
+_COMMANDS = {
+    "/read FILE": "send a text file with the next message",
+    "/retry": "answer the last message again",
+    "/undo": "take back the last message and its answer, or a file not yet sent",
+    "/set NAME VALUE": "change a setting, as in /set temp 0.2; with no name, show them",
+    "/system TEXT": "set the system message; with no text, show it",
+    "/save FILE": "save the conversation as JSON",
+    "/load FILE": "go on with a saved conversation, in place of this one",
+    "/clear": "forget the conversation",
+    "/help": "show this",
+    "/exit": "leave, as Ctrl-D does; minillm run --continue comes back",
+}
+_KEYS = {
+    "//TEXT": "send a message that begins with a slash",
+    '"""': "begin and end a message of several lines",
+    "Alt-Enter": "start a new line; pasted lines stay one message too",
+    "Tab": "complete a command, a file's name or a setting",
+    "Up, Ctrl-R": "recall or search earlier messages",
+    "Ctrl-C": "stop the answer and keep the conversation",
+}
+HELP = "\n".join(f"{typed:<16} {meaning}" for typed, meaning in (_COMMANDS | _KEYS).items())
+
+# Named as the flags are.
+_SETTINGS = {"temp": "temperature", "n-predict": "max_tokens", "seed": "seed"} | {
+    name.replace("_", "-"): name
+    for name in ("top_k", "top_p", "min_p", "repeat_penalty", "repeat_last_n", "presence_penalty", "frequency_penalty")
+}
 
 
 class Chat:
-    def __init__(self, runtime: Runtime, system: list[dict], reasoning: bool | None, settings: Settings) -> None:
-        self.runtime, self.reasoning, self.settings = runtime, reasoning, settings
-        self.system = system  # one message or none
-        self.turns: list[dict[str, str]] = []
+    def __init__(
+        self,
+        runtime: Runtime,
+        model_name: str,
+        conversation: Conversation,
+        settings: Settings,
+        reasoning: bool | None,
+        quiet: bool,
+    ) -> None:
+        self.runtime, self.conversation, self.settings, self.reasoning = runtime, conversation, settings, reasoning
+        self._model_name, self._quiet = model_name, quiet
+        self._documents: list[Document] = []  # for the next message
+        self._retries = 0
+        self._remembering = True
 
     def loop(self) -> None:
-        keys = KeyBindings()
-        keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
-        screen = create_output(sys.stderr) if sys.stderr.isatty() else None  # stdout may be a transcript
-        editor: PromptSession[str] = PromptSession("> ", history=_history(), key_bindings=keys, output=screen)
-        note("/help lists the commands, and Ctrl-D leaves.")
+        editor = open_editor(_COMMANDS, [*_SETTINGS, "reasoning"])
+        if not self._quiet:
+            note("/help lists the commands, and Ctrl-D leaves.")
+            self._recall("Resumed")
         with suppress(EOFError):
             while True:
                 with suppress(KeyboardInterrupt):
                     self.handle(editor.prompt())
 
     def handle(self, line: str) -> None:
-        match line.split(maxsplit=1):
+        before = self.conversation
+        try:
+            self._obey(line)
+        except InputError as error:
+            note(f"error: {error}")
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            note(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+        finally:
+            # Until something is asked, the last session's conversation is still the last one.
+            if self._remembering and self.conversation != before and (before.turns or self.conversation.turns):
+                self._remembering = remember(self.conversation, self._model_name)
+
+    def _obey(self, line: str) -> None:
+        match line.strip().split(maxsplit=1):
             case []:
                 pass
             case ["/exit" | "/quit" | "/bye"]:
@@ -53,66 +95,135 @@ class Chat:
             case ["/help" | "/?"]:
                 note(HELP)
             case ["/clear"]:
-                self.turns.clear()
+                self.conversation, self._documents = self.conversation.before(0), []
                 note("The conversation is cleared.")
             case ["/system"]:
-                note(self.system[0]["content"] if self.system else "There is no system message.")
+                system = self.conversation.system
+                note(system[0]["content"] if system else "There is no system message.")
             case ["/system", text]:
-                self.system = [{"role": "system", "content": text}]
+                self.conversation = self.conversation.with_system(unquoted(text))
                 note("The system message is set.")
-            case [word, *_] if word.startswith("/") and word[1:].isalpha():
-                note(f"{word} is not a command in this form; /help lists them.")
+            case ["/read", name]:
+                self._read(_path(name))
+            case ["/retry"]:
+                self._retry()
+            case ["/undo"]:
+                self._undo()
+            case ["/set", *words]:
+                self._set("".join(words).replace("=", " ").removeprefix("parameter ").split())  # Ollama's form too
+            case ["/save", name]:
+                path, replaced = _path(name), _path(name).exists()
+                save(self.conversation, path, self._model_name)
+                note(f"Saved {self._exchanges()} to {path}{', in place of what it held' * replaced}.")
+            case ["/load", name]:
+                self._load(_path(name))
+            case [word, *_] if word.startswith("/") and (word == "/" or word[1:].isalpha()):
+                note(_mistyped(word))
             case _:
-                try:
-                    self.answer(line[1:] if line.startswith("//") else line)
-                except InputError as error:
-                    note(f"error: {error}")
+                self._ask(line[1:] if line.startswith("//") else unquoted(line))
 
-    def answer(self, text: str) -> None:
-        question = {"role": "user", "content": text}
-        request = self.runtime.request(self._fit(question), self.settings)
+    def _ask(self, question: str) -> None:
+        if question.strip():
+            self._answer(self.conversation.then("user", compose(self._documents, question)), self.settings)
+            self._documents = []
+
+    def _answer(self, asked: Conversation, settings: Settings, again: bool = False) -> None:
+        answer = Answer(self.runtime, asked, settings, self.reasoning, self._quiet)
         try:
-            stream(self.runtime, request)
+            answer.show()
         except KeyboardInterrupt:
-            request.cancel()
             note("(stopped)")
-        answer, template = request.text, self.runtime.template.source
-        if is_harmony(template):  # other templates cut the reasoning out themselves, and this one refuses it
-            answer = Reply(None, template, "").push(answer, final=True).content
-        self.turns += [question, {"role": "assistant", "content": answer}]
+        if answer.request.tokens or not again:
+            self.conversation = answer.conversation
 
-    def _fit(self, question: dict[str, str]) -> list[int]:
-        """The prompt, less the oldest exchanges if it would leave too little room for an answer."""
+    def _retry(self) -> None:
+        if not (questions := self.conversation.questions):
+            raise InputError("there is no message to answer again; type one first")
+        self._retries += 1
+        seed = self.settings.seed  # a fixed one would give the same answer
+        settings = replace(self.settings, seed=seed + self._retries if seed >= 0 else seed)
+        self._answer(self.conversation.before(questions[-1] + 1), settings, again=True)
+        if settings.temperature == 0:
+            note("At temp 0 the answer is the same every time; try /set temp 0.8")
 
-        def encode(dropped: int) -> list[int]:
-            messages = [*self.system, *self.turns[dropped:], question]
-            return self.runtime.template.encode(messages, reasoning=self.reasoning)
+    def _undo(self) -> None:
+        if self._documents:
+            note(f"{self._documents.pop().name} will not be sent.")
+        elif questions := self.conversation.questions:
+            note(f"Took back: {excerpt(self.conversation.turns[questions[-1]])}")
+            self.conversation = self.conversation.before(questions[-1])
+        else:
+            raise InputError("there is nothing to take back")
 
-        context, ids = self.runtime.context, encode(0)
-        if len(ids) <= context - min(context // 4, 1024):
-            return ids
-        if (alone := len(encode(len(self.turns)))) >= context:
-            raise ContextError(f"that message makes a prompt of {alone} tokens, and the context is {context} (-c)")
-        # What is kept must be computed again, so make room for several turns at once.
-        dropped = 0
-        while len(ids) > context // 2 and dropped < len(self.turns):
-            dropped += 2
-            ids = encode(dropped)
-        if dropped:
-            note(f"The context of {context} tokens is nearly full. Dropping the oldest exchanges:")
-            for message in self.turns[:dropped:2]:
-                words = " ".join(message["content"].split())
-                note(f"  > {words[:60]}{'...' if len(words) > 60 else ''}")
-            del self.turns[:dropped]
-        return ids
+    def _read(self, path: Path) -> None:
+        runtime, name = self.runtime, "./-" if str(path) == STDIN else str(path)
+        documents = [*self._documents, read_document(name, runtime, self._documents)]
+        if not documents[-1].text.strip():
+            raise InputError(f"{path} is empty")
+        count = len(runtime.tokenizer.encode(compose(documents, "")))
+        if count >= runtime.context:
+            raise ContextError(
+                f"{path} makes a message of {count:,} tokens, and the context is {runtime.context}; "
+                "give only a part of it, or start again with a larger -c and --continue"
+            )
+        self._documents = documents
+        note(f"Read {path}. Now ask about it; the message has {counted(count, 'token')} so far.")
+
+    def _load(self, path: Path) -> None:
+        self.conversation = load(path)
+        self._recall("Loaded")
+        if not self.conversation.questions:
+            note(f"Loaded {path}, which has no exchanges yet.")
+
+    def _recall(self, verb: str) -> None:
+        if questions := self.conversation.questions:
+            question, *answers = map(excerpt, self.conversation.turns[questions[-1] :])
+            note("\n  ".join([f"{verb} {self._exchanges()}, ending:", f"> {question}", *answers[-1:]]))
+
+    def _exchanges(self) -> str:
+        return counted(len(self.conversation.questions), "exchange")
+
+    def _set(self, words: list[str]) -> None:
+        if len(words) not in (0, 2):
+            raise InputError("/set takes a name and a value, as in /set temp 0.2; /set alone shows the settings")
+        names = [self._change(words[0].lstrip("-").lower().replace("_", "-"), words[1])] if words else []
+        values = {name: f"{getattr(self.settings, field):.10g}" for name, field in _SETTINGS.items()}
+        values["reasoning"] = next(word for word, wish in REASONING.items() if wish is self.reasoning)
+        note("\n".join(f"{name} {values[name]}" for name in names or values))
+
+    def _change(self, name: str, value: str) -> str:
+        """Returns the setting's usual name."""
+        if name == "reasoning":
+            if value not in REASONING:
+                raise InputError(f"reasoning must be {', '.join(REASONING)}, not {value!r}")
+            self.runtime.reasoning(REASONING[value], self.settings)  # refuses what the model cannot do
+            self.reasoning = REASONING[value]
+            return name
+        name = next((flag for flag, field in _SETTINGS.items() if field == name.replace("-", "_")), name)
+        if name not in _SETTINGS:
+            raise InputError(f"there is no setting {name}; they are {', '.join(_SETTINGS)} and reasoning")
+        self.settings = self.settings.updated({_SETTINGS[name]: _number(value)})
+        return name
 
 
-def _history() -> History:
-    path = data_folder() / "chat-history"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))  # what people type is private
-    except OSError as error:
-        note(f"warning: history will not be saved: {path}: {error.strerror}")
-        return InMemoryHistory()
-    return FileHistory(path)
+def _number(text: str) -> float | str:
+    """Any other text is left for the setting to refuse, which names its range."""
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    return text
+
+
+def _path(typed: str) -> Path:
+    """A file that is dragged onto a terminal arrives in quotes, or with its spaces escaped."""
+    if len(typed) > 2 and typed[0] == typed[-1] and typed[0] in "'\"":
+        return Path(os.path.expanduser(typed[1:-1]))
+    return Path(os.path.expanduser(typed.replace("\\ ", " ")))
+
+
+def _mistyped(word: str) -> str:
+    usages = {usage.split()[0]: f"{usage}, to {meaning}" for usage, meaning in _COMMANDS.items()}
+    if word in usages:
+        return f"Type {usages[word]}."
+    guess = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(word.lower(), usages, 1, 0.7))
+    return f"{word} is not a command.{guess} /help lists them, and /{word} sends it as text."

@@ -17,9 +17,18 @@ def _list_devices(wanted: bool) -> None:
         raise typer.Exit
 
 
-ModelName = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A GGUF file, a model folder, or a Hugging Face name: user/repo[:QUANT].")
-]
+def complete_model(incomplete: str) -> list[str]:
+    """For the shell. With nothing to offer, it completes a file's name."""
+    from minillm.hub.library import downloaded
+
+    stems = [model.stem for model in downloaded() if model.origin != "folder"]
+    short = [stem.rpartition("/")[2] for stem in stems] * bool(incomplete)
+    names = (next((name for name in (each, each.lower()) if name.startswith(incomplete)), "") for each in stems + short)
+    return sorted(set(filter(None, names)))
+
+
+_MODEL_HELP = "A GGUF file, a model folder, a Hugging Face user/repo[:QUANT], or part of a name in `minillm list`."
+ModelName = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP, autocompletion=complete_model)]
 _LORA_HELP = (
     "A LoRA adapter: a GGUF file, a PEFT folder or a Hugging Face name, at scale 1 by default. May be repeated."
 )

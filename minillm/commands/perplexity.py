@@ -43,6 +43,8 @@ def perplexity(
     text = read_text(file).removesuffix("\n")
     model = Runtime(model_name, backend, threads, context, device, cache_type=cache_type, lora=shared.adapters(lora))
     base = None if base_name is None else Runtime(base_name, backend, threads, context, device)
+    for each in (model, base or model):
+        each.require("generation")
     pieces = split_chunks(model, text, context, chunks)
     vocabularies = [each.file.gguf.metadata["tokenizer.ggml.tokens"] for each in (model, base or model)]
     if vocabularies[0] != vocabularies[-1]:

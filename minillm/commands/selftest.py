@@ -1,6 +1,9 @@
 """`minillm selftest`: check the kernels on this machine."""
 
 import json
+import textwrap
+from collections import Counter
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
@@ -12,6 +15,10 @@ if TYPE_CHECKING:
     from minillm.backends.base import KernelBackend
 
 _NO_GPU = "vulkan: no GPU was found; --backend vulkan says why, or takes a software driver"
+_AFTER_FAILURE = "Please report this, with the output of: minillm selftest -o json"
+_NAMED_FAILURES = 3
+
+_Log = Literal["all", "failures", "nothing"]
 
 
 def selftest(
@@ -21,6 +28,7 @@ def selftest(
     ] = "auto",
     full: Annotated[bool, typer.Option("--full", help="Add the large shapes, which take minutes.")] = False,
     output: Annotated[Literal["text", "json"], typer.Option("-o", "--output", help="The report's format.")] = "text",
+    quiet: Annotated[bool, typer.Option("-q", "--quiet", help="Print only the failures and the summary.")] = False,
     threads: Threads = None,
     device: Device = None,
     list_devices: ListDevices = False,
@@ -28,6 +36,7 @@ def selftest(
     """Check that this machine's kernels compute correctly. The exit status is 1 if any does not.
 
     \b
+    minillm selftest -q
     minillm selftest --backend vulkan -o json > report.json
     """
     import platform
@@ -42,7 +51,8 @@ def selftest(
     backends, skipped = _open_backends(backend, threads, device)
     skipped += [reason for each in backends for reason in selftest.skipped(each)]
     heading = overview_lines(facts) if facts else []
-    reports = [_run(each, full, output == "text", [] if index else heading) for index, each in enumerate(backends)]
+    log: _Log = "nothing" if output == "json" else "failures" if quiet else "all"
+    reports = [_run(each, full, log, [] if index else heading) for index, each in enumerate(backends)]
     verdicts = [test["passed"] for report in reports for test in report["tests"]]
     passed, failed = verdicts.count(True), verdicts.count(False)
     if output == "json":
@@ -51,8 +61,9 @@ def selftest(
         totals = {"passed": passed, "failed": failed, "skipped": skipped}
         print(json.dumps(machine | totals | {"model": facts, "backends": reports}, indent=2))
     else:
-        show("".join(f"SKIP {reason}\n" for reason in skipped))
-        show(f"{passed} passed, {failed} failed, {len(skipped)} skipped\n")
+        lines = [""] * (failed > 0 or not quiet) + [line for report in reports for line in _summary(report)]
+        lines += [_AFTER_FAILURE] * (failed > 0) + [f"SKIP {reason}" for reason in skipped]
+        _print(*lines, f"{passed} passed, {failed} failed, {len(skipped)} skipped")
     if failed:
         raise typer.Exit(1)
 
@@ -68,18 +79,38 @@ def _open_backends(name: str, threads: int | None, device: int | None) -> tuple[
     return backends, [] if devices else [_NO_GPU]
 
 
-def _run(backend: "KernelBackend", full: bool, as_text: bool, heading: list[str]) -> dict[str, Any]:
+def _run(backend: "KernelBackend", full: bool, log: _Log, heading: list[str]) -> dict[str, Any]:
     from minillm.progress import track
     from minillm.selftest import checks
 
-    def report(*lines: str) -> None:
-        if as_text:
-            show("".join(f"{line}\n" for line in lines))
-
-    report(f"{backend.name}: Using {backend.description}", *heading)
+    if log == "all":
+        _print(f"{backend.name}: Using {backend.description}", *heading)
     pending, tests = list(checks(backend, full)), []
-    for check in pending if as_text else track(pending, f"Checking {backend.name}"):
-        result = check.run()
-        report(*result.lines(check.name))
-        tests.append(result.as_json(check.name))
-    return {"backend": backend.name, "device": backend.description, "tests": tests}
+    for check in pending if log == "all" else track(pending, f"Checking {backend.name}"):
+        tests.append((check.name, check.run()))
+        if log == "all":
+            _print(*tests[-1][1].lines(check.name))
+    if log == "failures":  # after the progress bar, which would take them to stderr
+        _print(*(line for name, result in tests if not result.passed for line in result.lines(name)))
+    results = [result.as_json(name) for name, result in tests]
+    return {"backend": backend.name, "device": backend.description, "tests": results}
+
+
+def _summary(report: dict[str, Any]) -> Iterator[str]:
+    """How many checks of each kind passed, and the first that did not."""
+
+    def kind(name: str) -> str:
+        return "F16_F32" if name.startswith("F16_F32") else name.split()[0]  # one kind for all of its tiles
+
+    failures = [test["name"] for test in report["tests"] if not test["passed"]]
+    ran, failed = Counter(kind(test["name"]) for test in report["tests"]), Counter(map(kind, failures))
+    counts = ", ".join(f"{name}={count - failed[name]}/{count}" for name, count in ran.items())
+    yield f"{report['backend']}: {'FAIL' if failures else 'PASS'} on {report['device']}"
+    yield from textwrap.wrap(counts, 80, initial_indent="  ", subsequent_indent="  ")
+    yield from (f"  failed: {name}" for name in failures[:_NAMED_FAILURES])
+    if len(failures) > _NAMED_FAILURES:
+        yield f"  and {len(failures) - _NAMED_FAILURES} more"
+
+
+def _print(*lines: str) -> None:
+    show("".join(f"{line}\n" for line in lines))

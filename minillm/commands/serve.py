@@ -1,8 +1,9 @@
-"""`minillm serve`: an OpenAI-compatible server."""
+"""`minillm serve`: a server for the clients of OpenAI, Anthropic, Ollama and llama-server."""
 
-from contextlib import closing
+import os
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -11,21 +12,35 @@ from minillm.commands.terminal import note
 from minillm.errors import InputError, MinillmError
 from minillm.text.files import read_text
 
+if TYPE_CHECKING:
+    import socket
+
+_KEY_VARIABLE = "MINILLM_API_KEY"
+_MODELS_HELP = "The models to serve. Default: all that are downloaded."
+_MEMORY_HELP = "GiB for loaded models; the least recently used make room. Default: 80% of what is free."
+
 
 def serve(
-    model_name: shared.ModelName,
+    model_name: Annotated[
+        list[str] | None, typer.Argument(metavar="[MODEL]...", help=_MODELS_HELP, autocompletion=shared.complete_model)
+    ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port; 0 for any that is free.")] = 8080,
     api_key: Annotated[
-        str | None, typer.Option(envvar="MINILLM_API_KEY", help="Require this key as a bearer token.")
+        list[str] | None, typer.Option(envvar=_KEY_VARIABLE, help="Require this key. May be repeated, to take any.")
     ] = None,
     allow_origin: Annotated[
         list[str] | None, typer.Option(help="Serve web pages from this origin, or from any with *. May be repeated.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(help="On loopback, also answer to this name, such as a proxy's. May be repeated."),
     ] = None,
     alias: Annotated[str | None, typer.Option(help="The model's name in responses. Default: the file's.")] = None,
     parallel: Annotated[int, typer.Option("-np", "--parallel", min=1, help="Answers that share each step.")] = 4,
     max_queue: Annotated[int, typer.Option(min=0, help="Requests that may wait; more get status 429.")] = 64,
     max_body: Annotated[int, typer.Option(min=1, help="The largest request, in bytes.")] = 2 * 2**20,
+    max_memory: Annotated[float | None, typer.Option(min=0, help=_MEMORY_HELP)] = None,
     template_file: shared.TemplateFile = None,
     reasoning: shared.Reasoning = "auto",
     speculate: shared.Speculate = True,
@@ -37,45 +52,92 @@ def serve(
     device: shared.Device = None,
     list_devices: shared.ListDevices = False,
 ) -> None:
-    """Serve a model to OpenAI clients.
+    """Serve models to OpenAI, Anthropic, Ollama and llama-server clients.
 
     \b
     minillm serve HuggingFaceTB/SmolLM2-135M-Instruct
-    minillm serve model.gguf --port 9000 --api-key secret --parallel 8
+    minillm serve chat.gguf embed.gguf --port 9000 --api-key secret --parallel 8
+    minillm serve --port 11434
     """
     import ipaddress
-    import socket
 
+    from minillm.backends.cpu.quotas import memory_room
+    from minillm.files.gguf import read_gguf
+    from minillm.hub.sources import resolve
+    from minillm.runtime.model_file import ModelFile
     from minillm.runtime.runtime import Runtime
+    from minillm.server import PROTOCOLS
+    from minillm.server.catalogue import Catalogue
+    from minillm.server.guards import Policy
+    from minillm.server.service import Service
 
     try:
-        from minillm.server import PROTOCOLS
-        from minillm.server.app import Policy, run_server
-        from minillm.server.service import Service
+        from minillm.server.app import run_server
     except ModuleNotFoundError as error:
-        raise MinillmError(f"the server needs {error.name}; run: pip install pydantic starlette uvicorn") from None
-    if api_key == "":
+        raise MinillmError(f"the server needs {error.name}; run: pip install starlette uvicorn") from None
+    sources, keys, wish = model_name or [], api_key or [], shared.REASONING[reasoning]
+    if keys and keys == os.environ.get(_KEY_VARIABLE, "").split():  # it is one key, though Click cuts it at spaces
+        keys = [os.environ[_KEY_VARIABLE]]
+    if "" in keys:
         raise InputError("the API key is empty, which would let everyone in")
+    if len(sources) != 1 and (alias or template_file or lora):
+        raise typer.BadParameter("--alias, --chat-template-file and --lora need exactly one model")
+    names = [alias or (Path(source).name if os.path.exists(source) else source) for source in sources]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"two models would be called {twice[0]}; rename one's file")
     template, adapters = read_text(template_file) if template_file else None, shared.adapters(lora)
-    try:  # before the load, which may be long
+
+    def load(name: str, path: Path) -> Service:
+        runtime = Runtime(path, backend, threads, context, device, template, cache_type, adapters)
+        return Service(runtime, name, wish, {"speculate": speculate})
+
+    def measure(path: Path) -> int:
+        file = ModelFile(read_gguf(path), context, template, cache_type)
+        if file.problems:
+            raise file.problems[0]
+        return file.memory()["total"]
+
+    with _listen(host, port) as listener:  # before a download or a load, which may be long
+        memory = 0.8 * memory_room() if max_memory is None else max_memory * 2**30
+        paths = dict(zip(names, map(resolve, sources), strict=True))
+        with closing(Catalogue(paths, load, measure, memory)) as catalogue:
+            if len(names) == 1:
+                catalogue.release(only := catalogue.acquire(names[0]))
+                if wish is not None:
+                    only.service.runtime.template.require(reasoning=wish)
+            address, port = listener.getsockname()[:2]
+            is_local = ipaddress.ip_address(address).is_loopback
+            if not keys and not is_local:
+                note("warning: anyone who can reach this machine can use the models; consider --api-key")
+            origins = [origin.rstrip("/") for origin in allow_origin or []]
+            hosts = [name.lower() for name in (host, *(allow_host or ()))] if is_local else ["*"]
+            served = ", ".join(names) or f"the downloaded models ({len(catalogue.offers())} now)"
+            note(f"Serving {served} at http://{f'[{address}]' if ':' in address else address}:{port}/v1")
+            _log_to_stderr()
+            run_server(catalogue, PROTOCOLS, Policy(keys, origins, hosts, parallel, max_queue, max_body), listener)
+
+
+def _listen(host: str, port: int) -> "socket.socket":
+    import socket
+
+    try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, TypeError) as error:  # the second is for a name that cannot be encoded
         reason = str(getattr(error, "strerror", error)).partition(" (")[0]
         raise InputError(f"cannot listen on {host}:{port}: {reason}; choose another --host or --port") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # a token is a small write
-    address, port = listener.getsockname()[:2]
+    return listener
 
-    with (
-        listener,
-        closing(Runtime(model_name, backend, threads, context, device, template, cache_type, adapters)) as runtime,
-    ):
-        if reasoning != "auto":
-            runtime.template.require(reasoning=shared.REASONING[reasoning])
-        if not api_key and not ipaddress.ip_address(address).is_loopback:
-            note("warning: anyone who can reach this machine can use the model; consider --api-key")
-        path = Path(model_name)
-        name = alias or (path.name if path.exists() else model_name)
-        service = Service(runtime, name, shared.REASONING[reasoning], speculate)
-        origins = [origin.rstrip("/") for origin in allow_origin or []]
-        note(f"Serving {service.name} at http://{f'[{address}]' if ':' in address else address}:{port}/v1")
-        run_server(service, PROTOCOLS, Policy(api_key, origins, parallel, max_queue, max_body), listener)
+
+def _log_to_stderr() -> None:
+    import logging
+
+    from minillm.server.log import LOG
+
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            with suppress(OSError):  # a closed log must not end the serving
+                note(self.format(record))
+
+    LOG.addHandler(Handler())
+    LOG.setLevel(logging.INFO)

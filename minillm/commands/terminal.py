@@ -1,12 +1,8 @@
 """What a command prints. Text from a file or a model never drives the terminal."""
 
+import os
 import re
 import sys
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from minillm.runtime.request import Request
-    from minillm.runtime.runtime import Runtime
 
 # C0 and C1 controls but tab and newline; the overrides that reorder a line; surrogates, which cannot be written.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -29,27 +25,23 @@ def show(text: str) -> None:
     print(printable(text.replace("\r", "")) if sys.stdout.isatty() else text, end="", flush=True)
 
 
-def stream(runtime: "Runtime", request: "Request") -> None:
-    """Print an answer as it comes, and then its speed."""
-    try:
-        for piece in runtime.scheduler.stream(request):
-            show(piece)
-    finally:
-        if request.text and not request.text.endswith("\n"):
-            show("\n")
-    count = len(request.tokens)
-    if request.finish_reason == "length" and request.prompt_tokens + count == runtime.context:
-        note(f"stopped: the context of {runtime.context} tokens is full; raise it with -c")
-    computed, cached = request.prompt_tokens - request.cached_tokens, request.cached_tokens
-    # The first token comes from the prompt's step.
-    note(
-        f"prompt: {computed} tokens{_rate(computed, request.prompt_seconds)}{f', {cached} reused' if cached else ''}"
-        f" | generation: {count} tokens{_rate(count - 1, request.generation_seconds)}"
-    )
+def takes_styles() -> bool:
+    """Whether stdout is a terminal that understands escape codes."""
+    if not sys.stdout.isatty() or os.environ.get("TERM") in ("dumb", "unknown"):
+        return False
+    if sys.platform != "win32":
+        return True
+    from rich.console import detect_legacy_windows
+
+    return not detect_legacy_windows()
 
 
-def _rate(tokens: int, seconds: float) -> str:
-    return f", {tokens / seconds:.1f} tokens/s" if seconds else ""
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def size_text(size: int) -> str:
+    return "-" if not size else f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.{int(size < 1e7)}f} MB"
 
 
 def installed_version() -> str | None:

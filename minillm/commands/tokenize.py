@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import typer
 
 from minillm.commands.options import ModelName
-from minillm.commands.terminal import note
+from minillm.commands.terminal import counted, note
 from minillm.text.files import read_text
 
 
@@ -48,7 +48,7 @@ def tokenize(
     else:
         sys.stdout.writelines(f"{token:>6} -> {_quote(pieces[token])}\n" for token in ids)
         sys.stdout.flush()
-        note(f"{len(ids):,} token{'s' * (len(ids) != 1)}")
+        note(counted(len(ids), "token"))
 
 
 def _describe(token: int, piece: bytes) -> dict[str, object]:

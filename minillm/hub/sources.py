@@ -94,7 +94,7 @@ def _locate(source: str | os.PathLike[str], kind: Kind, update: bool = False) ->
 
 def _may_be_part(source: str | os.PathLike[str]) -> bool:
     """A mistyped path must not run some other model."""
-    pattern = rf"{SCHEME}.+|(?![\w.-]*\.gguf$)[\w-][\w.-]*(:[^\\]+)?"
+    pattern = rf"{SCHEME}.+|(?![\w.-]*\.gguf$)[\w-][\w.-]*(:(?!/)[^\\]+)?"
     return isinstance(source, str) and bool(re.fullmatch(pattern, source, re.IGNORECASE))
 
 

@@ -1,9 +1,10 @@
 """Timing a bound model as llama-bench does, and setting the result beside the machine's limits."""
 
+import statistics
 import time
 from collections import Counter
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -11,9 +12,12 @@ from minillm.backends.base import Backend, Engine, KernelBackend, Limits, Span
 from minillm.picker.cost import Shape
 from minillm.picker.profile import load_cost_model
 from minillm.program import Attention, ExpertMatmul, Op, Program
-from minillm.progress import track
+from minillm.progress import track, waiting
 from minillm.quant.packed import packed_type
 from minillm.rounding import ceil_div
+
+if TYPE_CHECKING:
+    from minillm.backends.cpu.backend import CpuBackend
 
 
 class Test(NamedTuple):
@@ -36,7 +40,7 @@ class Trial:
     """A test on random tokens, warmed up and ready to be repeated. Nothing is tokenized or sampled."""
 
     def __init__(self, engine: Engine, test: Test) -> None:
-        self._engine, self._test, self._state = engine, test, engine.new_state()
+        self.engine, self.test, self._state = engine, test, engine.new_state()
         self._tokens = np.random.default_rng(0).integers(0, engine.program.vocabulary, sum(test)).tolist()
         self._state.pinned = [test.n_depth]
         for span in self._spans(0, test.n_depth, engine.batch):
@@ -49,34 +53,77 @@ class Trial:
         pieces = [(at, self._tokens[at : min(at + size, stop)]) for at in range(start, stop, size)]
         return [Span(self._state, at, tokens, int(size == 1 or at + size >= stop)) for at, tokens in pieces]
 
-    def _repeat(self, run: Callable[[list[Span]], object]) -> float:
+    def seconds(self) -> float:
         self._state.restore(self._snapshot)
         start = time.perf_counter()
         for span in self._timed:
-            run([span])
+            self.engine.step([span])
         return time.perf_counter() - start
 
-    def seconds(self) -> float:
-        return self._repeat(self._engine.step)
+    def steps(self) -> Iterator[float]:
+        """Each step's seconds. What the caller does between them is not timed."""
+        self._state.restore(self._snapshot)
+        for span in self._timed:
+            start = time.perf_counter()
+            self.engine.step([span])
+            yield time.perf_counter() - start
 
     def profile(self) -> list[dict[str, Any]]:
         """Where a token's time goes, largest first."""
         seconds: Counter[str] = Counter()
-        self._repeat(lambda spans: seconds.update(self._engine.profile(spans)))
-        test, total = self._test, sum(seconds.values())
+        self._state.restore(self._snapshot)
+        for span in self._timed:
+            seconds.update(self.engine.profile([span]))
+        test, total = self.test, sum(seconds.values())
         return [
             {"test": str(test), "work": work, "us_a_token": 1e6 * taken / test.tokens, "share": taken / total}
             for work, taken in seconds.most_common()
         ]
 
 
-def time_test(backend: Backend, engine: Engine, test: Test, repetitions: int) -> tuple[list[float], Limits | None]:
-    """Each run's seconds, and the limits: the better of just before and just after, since a shared machine drifts."""
+class Bandwidth(NamedTuple):
+    """Medians, in bytes a second, from tokens and plain reads that alternate."""
+
+    token: float
+    read: float
+    share: float  # of each token's rate in that of the read beside it
+    fastest_read: float
+
+
+def measure_bandwidth(backend: "CpuBackend", trial: Trial) -> Bandwidth:
+    """A shared machine's bandwidth moves from second to second, so each token is set beside the reads that follow it.
+
+    Memory is judged as a peer is, at its best access pattern.
+    """
+    from minillm.backends.cpu.timing import READ_PATTERNS, Roofline
+
+    roofline, size = Roofline(backend.team), bytes_a_token(trial.engine.program, trial.test)
+    rates = np.array([[size / seconds, *map(roofline.read_rate, READ_PATTERNS)] for seconds in trial.steps()])
+    tokens, reads = rates[:, 0], rates[:, 1 + np.median(rates[:, 1:], axis=0).argmax()]
+    return Bandwidth(*map(float, [np.median(tokens), np.median(reads), np.median(tokens / reads), rates[:, 1:].max()]))
+
+
+class Timing(NamedTuple):
+    seconds: list[float]  # of each run
+    limits: Limits | None
+    limit: float | None  # in tokens a second
+
+
+def time_test(backend: Backend, engine: Engine, test: Test, repetitions: int) -> Timing:
+    """Limits are the better of just before and just after. A CPU's generation has its reads between tokens instead."""
     trial = Trial(engine, test)
     before = backend.measure_limits()
     seconds = [trial.seconds() for _ in track(range(repetitions), str(test))]
-    after = backend.measure_limits()
-    return seconds, Limits(*map(max, before, after)) if before and after else None
+    if before and test.n_gen and backend.name == "cpu":
+        with waiting("Reading memory between tokens"):
+            bandwidth = measure_bandwidth(cast("CpuBackend", backend), trial)
+        # The share holds while the bandwidth moves, so it also gives the limit that the timed runs had.
+        speed = statistics.mean(test.tokens / taken for taken in seconds)
+        return Timing(seconds, before._replace(bytes_per_second=bandwidth.read), speed / bandwidth.share)
+    if not (before and (after := backend.measure_limits())):
+        return Timing(seconds, None, None)
+    limits = Limits(*map(max, before, after))
+    return Timing(seconds, limits, limit(engine.program, test, limits))
 
 
 def limit(program: Program, test: Test, limits: Limits) -> float:

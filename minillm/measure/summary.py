@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 
 from minillm import program as ops
-from minillm.backends.base import REWIND
 from minillm.errors import MinillmError, ModelError
 from minillm.files.gguf import GgufFile, Tensor
-from minillm.quant.packed import packed_type
 from minillm.runtime.model_file import ModelFile
 from minillm.text.template import ChatTemplate
 
@@ -70,7 +68,7 @@ def _assess(gguf: GgufFile, context: int, cache_type: ops.CacheType) -> Facts:
             ChatTemplate(file.chat_template, file.tokenizer).render([{"role": "user", "content": "Hello"}])
     except MinillmError as error:
         notes.append(str(error))
-    memory = _memory(file.program, gguf, file.context) if hasattr(file, "program") else None
+    memory = file.memory() if hasattr(file, "program") else None
     experts = experts_of(file.program, gguf) if hasattr(file, "program") else None
     verdict = {"runnable": not problems, "problems": problems, "notes": notes}
     return verdict | {"memory": memory, "experts": experts, "purpose": purpose}
@@ -84,16 +82,3 @@ def experts_of(program: ops.Program, file: GgufFile) -> Facts | None:
     idle = sum(each.rows * each.columns for op in routed for each in op.experts[op.route.used :])
     active = sum(tensor.size for tensor in file.tensors.values()) - idle
     return {"count": routed[0].route.experts, "used": routed[0].route.used, "active_parameters": active}
-
-
-def _memory(program: ops.Program, file: GgufFile, context: int) -> Facts:
-    """Bytes for the weights and for one sequence that fills the context."""
-    weights = sum(packed_type(tensor.type.name).row_bytes(tensor.size) for tensor in file.tensors.values())
-    # A sliding layer also holds a step's new positions, and what a rewind needs.
-    held = {op: min(context, window + 3 * REWIND if window else context) for op, window in program.windows.items()}
-    layers = [op.position_bytes * positions for op, positions in held.items()]
-    cache = round(max(layers, default=0) if program.pooled else sum(layers))  # layers that keep nothing share one
-    floats = sum(math.prod(op.memory_shape) for op in program.ops if isinstance(op, ops.DeltaNet))
-    floats += sum(op.taps[1:].size for op in program.ops if isinstance(op, ops.ShortConv))
-    parts = {"weights": weights, "kv_cache": cache, "recurrent_state": 4 * floats}
-    return {"context": context, **parts, "total": sum(parts.values())}

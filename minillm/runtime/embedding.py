@@ -44,7 +44,7 @@ class Job:
 
 class Embedder:
     def __init__(self, runner: Runner, framer: Framer, labels: Sequence[str]) -> None:
-        self.runner, self._framer, self.labels = runner, framer, labels
+        self.runner, self.framer, self.labels = runner, framer, labels
         self.width, self.limit = runner.engine.program.output.width, runner.engine.context
         self._jobs: deque[Job] = deque()
         self._changed, self._stepping = threading.Condition(), False
@@ -55,9 +55,9 @@ class Embedder:
         limit = self.limit if truncate else None
         try:
             if query is not None:
-                framed = self._framer.pair(query, text, limit)  # type: ignore[arg-type]  # it refuses ids
+                framed = self.framer.pair(query, text, limit)  # type: ignore[arg-type]  # it refuses ids
             elif isinstance(text, str):
-                framed = self._framer.text(text, limit)
+                framed = self.framer.text(text, limit)
             else:
                 framed = Framed(tokens := self.runner.check_tokens(text)[:limit], len(tokens))
         except InputError as error:

@@ -1,16 +1,20 @@
 """All that a GGUF file says about a model, read without binding its weights. `run` and `inspect` both judge by it."""
 
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Literal
 
+from minillm import program as ops
 from minillm.arch import ModelSpec, build_program, read_spec
 from minillm.arch.adapters import Adapter
+from minillm.backends.base import REWIND
 from minillm.errors import ModelError
 from minillm.files.gguf import GgufFile
 from minillm.program import CacheType
+from minillm.quant.packed import packed_type
 from minillm.runtime.settings import suppressed_tokens
 from minillm.text.tokenizer import Tokenizer
 
@@ -43,6 +47,7 @@ class ModelFile:
         with self._noting_problems():
             self.tokenizer = tokenizer = Tokenizer(gguf.metadata)
             self.chat_template = chat_template or gguf.metadata.text("tokenizer.chat_template", "") or None
+            self.tool_template = None if chat_template else gguf.metadata.text("tokenizer.chat_template.tool_use", "")
             self.suppressed = suppressed_tokens(gguf.metadata, len(tokenizer))
             if not self.problems and len(tokenizer) > (rows := program.vocabulary):
                 raise ModelError(f"the model has {len(tokenizer)} tokens but weights for {rows}; the file is damaged")
@@ -51,6 +56,19 @@ class ModelFile:
     def purpose(self) -> Purpose:
         pooling = self.spec.pooling
         return "generation" if not pooling else "reranking" if pooling.labels else "embedding"
+
+    def memory(self) -> dict[str, int]:
+        """Bytes for the weights and for one sequence that fills the context."""
+        program, file, context = self.program, self.gguf, self.context
+        weights = sum(packed_type(tensor.type.name).row_bytes(tensor.size) for tensor in file.tensors.values())
+        # A sliding layer also holds a step's new positions, and what a rewind needs.
+        held = {op: min(context, window + 3 * REWIND if window else context) for op, window in program.windows.items()}
+        layers = [op.position_bytes * positions for op, positions in held.items()]
+        cache = round(max(layers, default=0) if program.pooled else sum(layers))  # layers that keep nothing share one
+        floats = sum(math.prod(op.memory_shape) for op in program.ops if isinstance(op, ops.DeltaNet))
+        floats += sum(op.taps[1:].size for op in program.ops if isinstance(op, ops.ShortConv))
+        parts = {"weights": weights, "kv_cache": cache, "recurrent_state": 4 * floats}
+        return {"context": context, **parts, "total": sum(parts.values())}
 
     def _check_head(self, spec: ModelSpec) -> None:
         labels = spec.pooling.labels if spec.pooling else ()

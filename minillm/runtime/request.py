@@ -1,8 +1,10 @@
 """One answer in the making: it turns logits into tokens and text, and knows when to stop."""
 
+import time
 from collections import deque
 from typing import TYPE_CHECKING, Literal
 
+from minillm.errors import MinillmError
 from minillm.quant.weights import Floats
 from minillm.runtime.sampling import Logprob, Sampler, logprob
 from minillm.runtime.sequence import check_finite
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
     from minillm.runtime.grammar import Constraint
 
 FinishReason = Literal["stop", "length", "cancelled"]
+MASK_SECONDS = 0.05  # that a step waits for a grammar, before it goes on without that request
 
 
 class Request:
@@ -33,6 +36,7 @@ class Request:
         self.tokenizer = tokenizer
         self._stream = TextStream(tokenizer, settings.stop)
         self._constraint = constraint
+        self._mask_due: float | None = None  # while the grammar works on the last token
         self._sampler = Sampler(settings, len(tokenizer))
         self._pieces: list[str] = []
         self.unread: deque[str] = deque()  # pieces of text that nobody has taken yet
@@ -64,10 +68,6 @@ class Request:
         """Whether some of the prompt's tokens still wait for their log-probabilities."""
         return self.settings.prompt_logprobs and len(self.prompt_logprobs) < self.prompt_tokens - 1
 
-    def shows(self, token: int) -> bool:
-        """Whether a control token's text belongs in the answer."""
-        return token in self.settings.shown or is_tag(self.tokenizer, token)
-
     def cancel(self, error: Exception | None = None) -> None:
         """End it early, for the reason given. Any thread may call this."""
         if not self.finish_reason:
@@ -97,11 +97,31 @@ class Request:
         self.history.append(token)
         ended = token in self.tokenizer.end_ids
         if not ended or token in self.tokenizer.control_ids:  # a stop string may spell the end of the turn too
-            self._emit(self._stream.push(token, special=not ended and self.shows(token)))
-        ended = ended or self._stream.stopped or (self._constraint is not None and self._constraint.ends_with(token))
-        if ended or not self.room:
+            self._emit(self._stream.push(token, special=not ended and is_tag(self.tokenizer, token)))
+        if self._constraint and not ended and not self._stream.stopped:
+            self._constraint.take(token)
+            self._mask_due = time.monotonic() + MASK_SECONDS
+        else:
+            self._finish_if(ended or self._stream.stopped)
+
+    def settle(self, seconds: float = 0) -> bool:
+        """Whether it can choose a token now. It waits for its grammar until the mask is due, or else this long."""
+        if self._constraint and self._mask_due is not None and not self.finish_reason:
+            try:
+                ended = self._constraint.ended(max(seconds, self._mask_due - time.monotonic()))
+            except MinillmError as error:
+                self.cancel(error)
+                return False
+            if ended is None:
+                return False
+            self._mask_due = None
+            self._finish_if(ended)
+        return not self.finish_reason
+
+    def _finish_if(self, ended: bool) -> None:
+        if ended or self.room <= 0:
             self._emit(self._stream.flush())
-            self._constraint = None  # a finished generation may be kept, and a parser is large
+            self._constraint = None  # a finished generation may be kept, and its parse is large
             self.finish_reason = "stop" if ended or self._stream.stopped else "length"
 
     def _emit(self, text: str) -> None:

@@ -26,9 +26,8 @@ from minillm.runtime.settings import Settings, file_settings
 from minillm.text.lengths import TokenFloor
 
 if TYPE_CHECKING:
-    from llguidance import LLTokenizer
-
     from minillm.runtime.embedding import Embedder
+    from minillm.runtime.grammar import Guide
     from minillm.text.template import ChatTemplate
 
 Source = str | os.PathLike[str]
@@ -109,12 +108,18 @@ class Runtime:
         """The one that generates."""
         return self.scheduler.runner
 
+    @property
+    def failure(self) -> str | None:
+        """Why it cannot work: its backend is lost, or its last step failed."""
+        return self.backend.failure or (self._scheduler.failure if self._scheduler else None)
+
     def close(self) -> None:
         if self._scheduler:
             self._scheduler.clear()
             self._scheduler.runner.close()
         self.own_runner.close()
         self.backend.close()
+        vars(self).pop("_guide", None)  # and so its process
         vars(self).pop("file", None)  # Windows cannot delete or replace a file that is mapped
 
     @cached_property
@@ -127,10 +132,15 @@ class Runtime:
         return ChatTemplate(self.chat_template, self.tokenizer)
 
     @cached_property
-    def _guide(self) -> "LLTokenizer":
-        from minillm.runtime.grammar import make_guide
+    def tool_template(self) -> "ChatTemplate":
+        """Some files have a second template, for conversations with tools."""
+        return type(self.template)(source, self.tokenizer) if (source := self.file.tool_template) else self.template
 
-        return make_guide(self.tokenizer)
+    @cached_property
+    def _guide(self) -> "Guide":
+        from minillm.runtime.grammar import Guide
+
+        return Guide(self.tokenizer)
 
     def encode(self, prompt: str | Sequence[int]) -> list[int]:
         """Token ids, or text in which control tokens are parsed."""
@@ -149,10 +159,10 @@ class Runtime:
     def _token_floor(self) -> TokenFloor:
         return TokenFloor(self.tokenizer)
 
-    def check_length(self, text: str) -> None:
-        """Refuse a long text that cannot fit the context, without the time and memory that its tokens would take."""
-        if len(text) > max(self.context, _FEW_CHARACTERS) and (
-            len(text) > self.most_characters or self._token_floor.exceeds(text, self.context)
+    def check_length(self, *texts: str) -> None:
+        """Refuse long text that cannot fit the context, without the time and memory that its tokens would take."""
+        if (length := sum(map(len, texts))) > max(self.context, _FEW_CHARACTERS) and (
+            length > self.most_characters or self._token_floor.exceeds("".join(texts), self.context)
         ):
             raise ContextError(f"the text has more tokens than fit in a context of {self.context}; {_REMEDY}")
 

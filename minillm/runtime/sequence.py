@@ -3,6 +3,7 @@
 import operator
 import threading
 from collections.abc import Iterable
+from itertools import compress, count
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from minillm.backends.base import Engine, Span
 from minillm.errors import BackendError, ContextError, InputError
 from minillm.quant.weights import Floats
 
-_SNAPSHOTS = 5  # each is as large as the recurrent memory
+_SNAPSHOTS = 6  # five marks and a guess. Each is as large as the recurrent memory.
 
 
 class Runner:
@@ -72,6 +73,7 @@ class Sequence:
         self.snapshots: dict[int, Any] = {}
         self._guessed_at = 0  # the snapshot for the latest guess
         self.marks: list[int] = []  # where later prompts may branch off, in order; each gets a snapshot
+        self.last_message = 0  # where it ends. A prompt that shares it is the same conversation going on.
 
     def eval(self, ids: Iterable[int], all_logits: bool) -> Floats:
         """Append tokens and compute them, or else append nothing."""
@@ -118,11 +120,14 @@ class Sequence:
         held = (at for at in (0, self._memory_at or 0, *self.snapshots) if at <= length)
         return max(at for at in held if self.state.resumable(at) == at)
 
+    def shared(self, prompt: list[int]) -> int:
+        """How many of a prompt's tokens this begins with. The last never counts, since its logits are needed."""
+        different = compress(count(), map(operator.ne, self.tokens, prompt))
+        return min(next(different, len(self.tokens)), len(prompt) - 1)
+
     def reusable(self, prompt: list[int]) -> int:
-        """How many of a prompt's tokens need no computing. The last always does, for its logits."""
-        pairs = enumerate(zip(self.tokens, prompt, strict=False))
-        shared = next((at for at, (ours, theirs) in pairs if ours != theirs), len(self.tokens))
-        return self._resumable(min(shared, len(prompt) - 1))
+        """How many of a prompt's tokens need no computing."""
+        return self._resumable(self.shared(prompt))
 
     def start(self, prompt: list[int], source: "Sequence", marks: list[int]) -> None:
         """Hold `prompt`, with whatever `source`, which may be this sequence, has computed of it."""
@@ -138,6 +143,10 @@ class Sequence:
             self.rewind(self.reusable(prompt))
             self.tokens = list(prompt)
         self.marks = self.state.pinned = marks
+        self.last_message = min(marks[-2:])
+
+    def mark(self, position: int) -> None:
+        self.marks = self.state.pinned = sorted({*self.marks, position})
 
     def guess(self, draft: list[int]) -> None:
         """Append tokens that a rewind may soon take back."""
@@ -167,7 +176,8 @@ class Sequence:
             elif span.start in self.marks and span.start not in self.snapshots:
                 self.snapshots[span.start] = self.state.snapshot()
             while len(self.snapshots) > _SNAPSHOTS:
-                del self.snapshots[sorted(self.snapshots)[1]]  # the first follows the system prompt
+                later = sorted(self.snapshots.keys() - {span.start})[1:]  # the first follows the system prompt
+                del self.snapshots[min(later, key=self.marks.__contains__)]
         self._memory_at = None  # unknown if the step is interrupted
 
     def commit(self, span: Span) -> None:

@@ -65,9 +65,7 @@ class Settings:
     json_schema: Mapping[str, Any] | str | None = None
     grammar: str | None = None
     speculate: bool = True
-    # These two are not among the options.
-    prompt_logprobs: bool = False  # score the prompt's own tokens too, so that none of them comes from the cache
-    shown: frozenset[int] = frozenset()  # control tokens whose text belongs in the answer
+    prompt_logprobs: bool = False  # not an option: score the prompt's tokens too, so that none comes from the cache
 
     def __post_init__(self) -> None:
         for entry in (entry for entry in fields(self) if entry.metadata):

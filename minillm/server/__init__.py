@@ -1,5 +1,6 @@
-"""The HTTP server, which needs the `serve` extra: a core that knows no protocol, and a module for each."""
+"""The HTTP server: a core that knows no protocol, and a module for each. Only `app.py` needs the `serve` extra."""
 
-from minillm.server import openai
+from minillm.server import anthropic, llama_server, ollama, openai
 
-PROTOCOLS = (openai.PROTOCOL,)  # the first also words the errors of routes that belong to none
+# The first also words the errors of routes that belong to none.
+PROTOCOLS = (openai.PROTOCOL, anthropic.PROTOCOL, ollama.PROTOCOL, llama_server.PROTOCOL)

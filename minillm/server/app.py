@@ -1,116 +1,122 @@
 """HTTP: the guards before every route, the course of an answer, and the process that serves them."""
 
 import asyncio
-import hmac
 import json
 import socket
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import uvicorn
-from pydantic import ValidationError
 from starlette.concurrency import run_in_threadpool
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as Call
 from starlette.responses import Response
-from starlette.routing import Route, Router
+from starlette.routing import Route as Path
+from starlette.routing import Router
 from starlette.types import Receive, Scope, Send
 
-from minillm.errors import MinillmError
-from minillm.server.protocol import Answer, ApiError, Json, Protocol, as_api_error
-from minillm.server.service import Service
+from minillm.runtime.scheduler import Scheduler
+from minillm.server.bodies import Body
+from minillm.server.catalogue import Catalogue
+from minillm.server.errors import EXPECTED, ApiError, as_api_error
+from minillm.server.guards import Policy
+from minillm.server.log import Entry, Unused
+from minillm.server.protocol import Answer, Json, Protocol, Route
 from minillm.server.worker import Worker
 
-_EXPECTED = (ApiError, ValidationError, MinillmError, MemoryError)
-
-
-@dataclass(frozen=True)
-class Policy:
-    api_key: str | None
-    origins: Sequence[str]
-    parallel: int
-    max_queue: int  # requests that may wait, beyond those that run
-    max_body: int  # bytes
+KEEP_ALIVE_SECONDS = 2.0
+_HEALTH = ("/health", "/v1/health")
+Handler = Callable[[Call, Send, Entry], Awaitable[Json | None]]  # gives a body, or None once it has sent a stream
 
 
 @dataclass
 class _Endpoint:
-    """An ASGI app that guards a handler, which gives a body, or None once it has sent a stream."""
+    """An ASGI app that guards a handler."""
 
-    app: "App"
+    policy: Policy
     protocol: Protocol
-    handle: Callable[[Call, Send], Awaitable[Json | None]]
+    handle: Handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call, status, body = Call(scope, receive), 200, None
+        call, entry, body = Call(scope, receive), Entry(f"{scope['method']} {scope['path']}"), None
         try:
-            self.app.guard(call)
-            with suppress(ClientDisconnect):
-                body = await self.handle(call, send)
-        except _EXPECTED as error:
+            self.policy.guard(call.headers, needs_key=scope["path"] not in _HEALTH)
+            body = await self.handle(call, send, entry)
+        except ClientDisconnect:
+            entry.status = 499
+        except EXPECTED as error:
             refusal = as_api_error(error)
-            status, body = refusal.status, self.protocol.error_body(refusal)
+            entry.status, body = refusal.status, self.protocol.error_body(refusal)
+        if scope["path"] not in _HEALTH:
+            entry.write()
         if body is not None:
-            await Response(json.dumps(body), status, media_type="application/json")(scope, receive, send)
+            await Response(json.dumps(body), entry.status, media_type="application/json")(scope, receive, send)
 
 
 class App:
-    def __init__(self, service: Service, protocols: Sequence[Protocol], policy: Policy) -> None:
-        self.worker = Worker(service.runtime.scheduler, policy.parallel)
-        self._service, self._policy, self._calls = service, policy, 0
-        self.router = Router(redirect_slashes=False, default=_Endpoint(self, protocols[0], _nothing))
-        self._add("GET", "/health", protocols[0], partial(self._page, self._health))
+    def __init__(self, catalogue: Catalogue, protocols: Sequence[Protocol], policy: Policy) -> None:
+        self.worker, self._unused = Worker(policy.parallel), Unused()
+        self._catalogue, self._policy, self._calls = catalogue, policy, 0
+        self.router = Router(redirect_slashes=False, default=_Endpoint(policy, protocols[0], _nothing))
+        for path in _HEALTH:
+            self._add("GET", path, protocols[0], self._health)
         for protocol in protocols:
             for path, page in protocol.pages.items():
                 self._add("GET", path, protocol, partial(self._page, page))
-            for path, start in protocol.answers.items():
-                self._add("POST", path, protocol, partial(self._answer, start))
+            for path, route in protocol.answers.items():
+                self._add("POST", path, protocol, partial(self._answer, route))
 
-    def _add(self, method: str, path: str, protocol: Protocol, handle: Callable[..., Awaitable[Json | None]]) -> None:
-        async def wrong_method(call: Call, _: Send) -> None:
+    def _add(self, method: str, path: str, protocol: Protocol, handle: Handler) -> None:
+        async def wrong_method(call: Call, *_: object) -> None:
             raise ApiError(405, f"{call.scope['path'][:200]} takes {method}")
 
-        self.router.routes.append(Route(path, _Endpoint(self, protocol, handle), methods=[method]))
-        self.router.routes.append(Route(path, _Endpoint(self, protocol, wrong_method)))
+        self.router.routes.append(Path(path, _Endpoint(self._policy, protocol, handle), methods=[method]))
+        self.router.routes.append(Path(path, _Endpoint(self._policy, protocol, wrong_method)))
 
-    def guard(self, call: Call) -> None:
-        # Leaving out CORS headers only hides the answer from a web page. This also keeps it from starting the work.
-        origin, allowed = call.headers.get("origin"), self._policy.origins
-        if origin is not None and origin not in allowed and "*" not in allowed:
-            raise ApiError(403, "requests from web pages are refused unless the server has --allow-origin for them")
-        if self._policy.api_key and call.scope["path"] != "/health":
-            scheme, _, key = call.headers.get("authorization", "").partition(" ")
-            right = hmac.compare_digest(key.encode("latin-1"), self._policy.api_key.encode())
-            if scheme.lower() != "bearer" or not right:
-                raise ApiError(401, "the API key is missing or wrong")
-
-    def _health(self, _: Service) -> Json:
+    async def _health(self, *_: object) -> Json:
+        for loaded in self._catalogue.loaded():
+            if failure := loaded.service.runtime.failure:
+                raise ApiError(503, failure)
         jobs, parallel = len(self.worker), self._policy.parallel
         return {"status": "ok", "running": min(jobs, parallel), "waiting": max(jobs - parallel, 0)}
 
-    async def _page(self, page: Callable[..., Json], call: Call, _: Send) -> Json:
-        return page(self._service, **call.path_params)
+    async def _page(self, page: Callable[..., Json], call: Call, *_: object) -> Json:
+        return await run_in_threadpool(page, self._catalogue, **call.path_params)
 
-    async def _answer(self, start: Callable[[Service, bytes], Answer], call: Call, send: Send) -> Json | None:
-        body = bytes(await self._read(call))
+    async def _answer(self, route: Route, call: Call, send: Send, entry: Entry) -> Json | None:
+        data = bytes(await self._read(call))
         if self._calls >= self._policy.parallel + self._policy.max_queue:
             raise ApiError(429, "the server's queue is full; try again later")
         self._calls += 1
         try:
-            answer = await run_in_threadpool(start, self._service, body)  # templates and tokenizing take a while
-            async with aclosing(self._progress(answer, call.receive)) as progress:
-                if answer.stream_type:
-                    await _stream(answer, progress, send)
-                    return None
-                async for _ in progress:
-                    pass
-                return answer.whole()
+            body = route.body.model_validate_json(data)
+            self._unused.note(body.unused())
+            if route.loads:
+                return await self._run(route, body, call, send, entry)
+            return await run_in_threadpool(lambda: route.start(self._catalogue.find(body.model), body).whole())
         finally:
             self._calls -= 1
+
+    async def _run(self, route: Route, body: Body, call: Call, send: Send, entry: Entry) -> Json | None:
+        loaded = await run_in_threadpool(self._catalogue.acquire, body.model)
+        service, entry.model = loaded.service, loaded.offer.name
+        try:
+            # Templates, tokenizing and embedding take a while.
+            answer = entry.answer = await run_in_threadpool(route.start, service, body)
+            if answer.requests:
+                async with aclosing(self._progress(answer, service.runtime.scheduler, call.receive)) as progress:
+                    if answer.stream_type:
+                        entry.status = await _stream(answer, progress, send)
+                        return None
+                    async for _ in progress:
+                        pass
+            return answer.whole()
+        finally:
+            self._catalogue.release(loaded, body.idle_seconds())
 
     async def _read(self, call: Call) -> bytearray:
         limit, data = self._policy.max_body, bytearray()
@@ -123,49 +129,56 @@ class App:
                 return data
         raise ApiError(413, f"the request body is over the limit of {limit} bytes (--max-body)")
 
-    async def _progress(self, answer: Answer, receive: Receive) -> AsyncGenerator[None, None]:
-        """Run the answer, and yield when there is more to send. A disconnect cancels it."""
+    async def _progress(self, answer: Answer, scheduler: Scheduler, receive: Receive) -> AsyncGenerator[bool, None]:
+        """Run the answer. Yields True when there is news, and False after a long wait. A disconnect cancels it."""
         loop, changed = asyncio.get_running_loop(), asyncio.Event()
 
         def finished() -> bool:
             return all(request.finish_reason for request in answer.requests)
 
         def wake() -> None:
-            if answer.stream_type or finished():
+            if finished() or (answer.stream_type and any(request.unread for request in answer.requests)):
                 loop.call_soon_threadsafe(changed.set)
 
-        self.worker.add(answer.requests, wake)
+        self.worker.add(answer.requests, scheduler, wake)
         disconnect = asyncio.ensure_future(receive())  # the body has been read, so nothing else can come
         disconnect.add_done_callback(lambda _: changed.set())
         try:
             last = False
             while not last:
+                alarm = loop.call_later(KEEP_ALIVE_SECONDS, changed.set)
                 await changed.wait()
+                alarm.cancel()
                 changed.clear()
                 if disconnect.done():
                     raise ClientDisconnect
                 last = finished()
-                yield
+                yield last or any(request.unread for request in answer.requests)
         finally:
             disconnect.cancel()
             self.worker.cancel(answer.requests)
 
 
-async def _nothing(call: Call, _: Send) -> None:
-    raise ApiError(404, f"there is nothing at {call.scope['path'][:200]}; the API is under /v1")
+async def _nothing(call: Call, *_: object) -> None:
+    raise ApiError(404, f"there is nothing at {call.scope['path'][:200]}; OpenAI's API is under /v1, and Ollama's /api")
 
 
-async def _stream(answer: Answer, progress: AsyncGenerator[None, None], send: Send) -> None:
+async def _stream(answer: Answer, progress: AsyncGenerator[bool, None], send: Send) -> int:
+    """Returns the status that it would have had."""
     headers = [(b"content-type", f"{answer.stream_type}; charset=utf-8".encode()), (b"cache-control", b"no-cache")]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
-    failure = None
+    failure, clock = None, asyncio.get_running_loop().time
+    sent = clock()
     try:
-        async for _ in progress:
-            if events := answer.news():
-                await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
-    except _EXPECTED as error:
+        async for advanced in progress:
+            events = answer.news() if advanced else ""
+            if events or clock() - sent > 0.9 * KEEP_ALIVE_SECONDS:  # a tool call too is silent until it is whole
+                body, sent = (events or answer.keep_alive()).encode(), clock()
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+    except EXPECTED as error:
         failure = as_api_error(error)
     await send({"type": "http.response.body", "body": answer.ending(failure).encode()})
+    return failure.status if failure else 200
 
 
 class _Server(uvicorn.Server):
@@ -180,5 +193,5 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def run_server(service: Service, protocols: Sequence[Protocol], policy: Policy, listener: socket.socket) -> None:
-    _Server(App(service, protocols, policy), policy.origins).run([listener])
+def run_server(catalogue: Catalogue, protocols: Sequence[Protocol], policy: Policy, listener: socket.socket) -> None:
+    _Server(App(catalogue, protocols, policy), policy.origins).run([listener])

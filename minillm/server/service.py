@@ -1,17 +1,44 @@
-"""The served model, and how a call in any protocol becomes requests to it."""
+"""A served model, and how a call in any protocol becomes requests to it."""
 
-import time
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from minillm.errors import InputError
+from minillm.errors import BackendError, InputError
+from minillm.quant.weights import Floats
+from minillm.runtime.chat import Turn, prepare_chat
 from minillm.runtime.request import Request
 from minillm.runtime.runtime import Runtime
 from minillm.runtime.settings import Settings
-from minillm.text.replies import Reply
+from minillm.server.bodies import MAX_TEXTS, Function
+from minillm.text.infill import Snippets, infill_prompt
+from minillm.text.replies import Delta, Reply
 from minillm.text.template import Objects
-from minillm.text.tools import Toolbox
+from minillm.text.tokenizer import require_unicode
+from minillm.text.tools import ToolChoice
+
+
+class Reader:
+    """Follows one request, which another thread advances."""
+
+    def __init__(self, request: Request, reply: Reply | None = None) -> None:
+        self.request, self._reply = request, reply
+        self.finished = self.called = False
+        self.characters = 0  # read so far
+
+    def read(self) -> Delta | None:
+        """What is new since the last call."""
+        request = self.request
+        reason = request.finish_reason  # read first: by the time it is set, all the text is there
+        if reason == "cancelled":
+            raise request.error or BackendError("the answer was cancelled")
+        text = "".join(request.unread.popleft() for _ in range(len(request.unread)))
+        if self.finished or not (text or reason):
+            return None
+        self.finished, self.characters = reason is not None, self.characters + len(text)
+        delta = self._reply.push(text, self.finished) if self._reply else Delta("", text, [])
+        self.called = bool(delta.calls) and reason == "stop"
+        return delta
 
 
 @dataclass(frozen=True)
@@ -19,32 +46,63 @@ class Service:
     runtime: Runtime
     name: str
     reasoning: bool | None  # where a call does not say
-    speculate: bool
-    started: int = field(default_factory=lambda: int(time.time()))
+    defaults: Mapping[str, Any]  # options, likewise
 
     def settings(self, options: Mapping[str, Any]) -> Settings:
-        return self.runtime.defaults.updated({**options, "speculate": self.speculate})
+        given = {name: value for name, value in options.items() if value is not None}
+        return self.runtime.defaults.updated({**self.defaults, **given})
 
-    def complete(self, prompt: list[int], settings: Settings, count: int) -> list[Request]:
+    def complete(self, prompt: list[int], settings: Settings, count: int = 1) -> list[Request]:
         seeds = [-1 if settings.seed == -1 else settings.seed % 2**64 + index for index in range(count)]
         return [self.runtime.request(list(prompt), replace(settings, seed=seed)) for seed in seeds]
 
-    def chat(
-        self, messages: Objects, toolbox: Toolbox | None, reasoning: bool | None, settings: Settings, count: int
-    ) -> list[tuple[Request, Reply]]:
-        runtime, template = self.runtime, self.runtime.template
-        if toolbox and (grammar := toolbox.grammar()):
-            if settings.constrained:
-                raise InputError("required or strict tool calls cannot be combined with response_format or a grammar")
-            settings = replace(settings, grammar=grammar)
-        elif toolbox and settings.json_schema is not None:
-            raise InputError('response_format leaves no way to call a tool; send it with tool_choice "none"')
-        reasoning = runtime.reasoning(reasoning, settings)
-        prompt = template.encode(
+    def infill(self, prefix: str, suffix: str, middle: str = "", snippets: Snippets = ()) -> list[int]:
+        runtime = self.runtime
+        runtime.check_length(prefix, suffix, middle, *(text for _, text in snippets))
+        return infill_prompt(runtime.tokenizer, runtime.file.gguf.metadata, prefix, suffix, middle, snippets)
+
+    def turn(
+        self,
+        messages: Objects,
+        options: Mapping[str, Any],
+        functions: Sequence[Function] = (),
+        choice: ToolChoice | None = None,
+        reasoning: bool | None = None,
+        usually: bool | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> Turn:
+        """`usually` is whether the protocol's clients expect reasoning, where neither they nor the server say."""
+        return prepare_chat(
+            self.runtime,
             messages,
-            tools=toolbox.tools if toolbox else None,
-            reasoning=self.reasoning if reasoning is None else reasoning,
+            self.settings(options),
+            tools=[function.for_template() for function in functions] or None,
+            choice=(choice or ToolChoice())._replace(strict=[each.name for each in functions if each.strict]),
+            reasoning=reasoning,
+            default_reasoning=usually if self.reasoning is None else self.reasoning,
+            variables=variables,
         )
-        # Constrained text is never reasoning, even where the template insists on opening it.
-        prompt_end = "" if settings.constrained else runtime.tokenizer.decode(prompt[-20:], special=True)
-        return [(each, Reply(toolbox, template.source, prompt_end)) for each in self.complete(prompt, settings, count)]
+
+    def readers(self, turn: Turn, count: int = 1) -> list[Reader]:
+        return [Reader(request, turn.reply()) for request in self.complete(turn.prompt, turn.settings, count)]
+
+    def embed(self, texts: Any, truncate: bool, dimensions: int | None) -> tuple[Floats, int]:
+        """A vector for each text, and the number of tokens. `texts` may also be one text, or one list of ids."""
+        embedder, is_one = (
+            self.runtime.embedder("embedding"),
+            isinstance(texts, str) or (texts and type(texts[0]) is int),
+        )
+        framed = [embedder.frame(text, f"input[{at}]", truncate) for at, text in _counted([texts] if is_one else texts)]
+        return embedder.embed(framed, True, dimensions), sum(len(each.tokens) for each in framed)
+
+    def rerank(self, query: str, documents: list[str], truncate: bool) -> tuple[Floats, int]:
+        embedder = self.runtime.embedder("reranking")
+        require_unicode(query)
+        framed = [embedder.frame(text, f"documents[{at}]", truncate, query) for at, text in _counted(documents)]
+        return embedder.score(framed), sum(len(each.tokens) for each in framed)
+
+
+def _counted(texts: list[Any]) -> list[tuple[int, Any]]:
+    if not 1 <= len(texts) <= MAX_TEXTS:
+        raise InputError(f"a request takes 1 to {MAX_TEXTS:,} texts, and this has {len(texts):,}")
+    return list(enumerate(texts))

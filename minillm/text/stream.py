@@ -4,13 +4,14 @@ import codecs
 from collections.abc import Sequence
 from functools import reduce
 
+from minillm.text.dialects import TAGS
 from minillm.text.tokenizer import Tokenizer
 
-_TAGS = (b"<tool_call>", b"</tool_call>", b"<think>", b"</think>", b"<|channel>", b"<channel|>")
+_TAGS = {tag.encode() for tag in TAGS}
 
 
 def is_tag(tokenizer: Tokenizer, token: int) -> bool:
-    """Some files make these control tokens, which have no text, but an answer cannot be understood without them."""
+    """Whether it is a control token whose text belongs in an answer."""
     return token in tokenizer.control_ids and tokenizer.piece(token, special=True) in _TAGS
 
 

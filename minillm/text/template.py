@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -11,12 +12,17 @@ from jinja2.sandbox import SecurityError
 
 from minillm.errors import InputError, MinillmError, ModelError
 from minillm.text import marks
+from minillm.text.dialects import CallStyle, call_style, reasoning_style
 from minillm.text.sandbox import Sandbox
 from minillm.text.tokenizer import Tokenizer, require_unicode
+from minillm.text.tools import write_calls
 
 Objects = Sequence[Mapping[str, Any]]
+Variables = Mapping[str, Any] | None
+Message = dict[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+_OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
 _TAG_NAME = re.compile(r"\w(.*\w)?")
 # Converters give some markers of turns and tool calls the kind "user-defined", which is read from any text.
 _TURN_MARKER = re.compile(r"<\|.+>|<.+\|>|<start_of_turn>")
@@ -29,20 +35,32 @@ class ChatTemplate:
 
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self.source = source
-        self._tokenizer = tokenizer
+        self._tokenizer, self._calls = tokenizer, call_style(source)
 
     def render(
-        self, messages: Objects, *, tools: Objects | None = None, reasoning: bool | None = None, open_turn: bool = True
+        self,
+        messages: Objects,
+        *,
+        tools: Objects | None = None,
+        reasoning: bool | None = None,
+        open_turn: bool = True,
+        variables: Variables = None,
     ) -> str:
         """The prompt as text. `reasoning` turns thinking on or off; None leaves it to the template."""
-        return marks.unmark(self._run(_as_json(messages, tools), reasoning, open_turn))
+        return marks.unmark(self._prompt(_as_json(messages, tools, variables), reasoning, open_turn))
 
     def encode(
-        self, messages: Objects, *, tools: Objects | None = None, reasoning: bool | None = None, open_turn: bool = True
+        self,
+        messages: Objects,
+        *,
+        tools: Objects | None = None,
+        reasoning: bool | None = None,
+        open_turn: bool = True,
+        variables: Variables = None,
     ) -> list[int]:
         """The prompt as ids. Only the template makes control tokens: the same text in a message stays text."""
-        conversation = _as_json(messages, tools)
-        marked = self._run(conversation, reasoning, open_turn)
+        conversation = _as_json(messages, tools, variables)
+        marked = self._prompt(conversation, reasoning, open_turn)
         found, quoted = marks.find_marks(marked), conversation.lower()
 
         def allowed(token: int, start: int) -> bool:
@@ -60,7 +78,7 @@ class ChatTemplate:
         """Refuse a wish that the template would certainly pass over in silence."""
         if reasoning is not None and not isinstance(reasoning, bool):
             raise InputError(f"reasoning must be True, False or None, not {reasoning!r}")
-        if tools and "tools" not in self.source:
+        if tools and "tools" not in self.source and not (self._calls and self._calls.listing):
             raise InputError("the chat template has no place for tools; describe them in a message instead")
         if reasoning and "think" not in self.source.lower():
             raise InputError("reasoning cannot be turned on: the chat template has no such mode")
@@ -109,21 +127,68 @@ class ChatTemplate:
         except Exception as error:  # Python's compiler has limits of its own, such as on nesting.
             raise _unusable(error) from None
 
-    def _run(self, conversation: str, reasoning: bool | None, open_turn: bool) -> str:
-        template = self._template
-        messages, tools = json.loads(conversation)
-        variables = {
-            "messages": messages,
-            "tools": tools or None,
-            "documents": None,
-            "add_generation_prompt": open_turn,
-            "bos_token": self._mark(self._text_of(self._tokenizer.bos_id)),
-            "eos_token": self._mark(self._text_of(self._tokenizer.eos_id)),
-        }
+    def _prompt(self, conversation: str, reasoning: bool | None, open_turn: bool) -> str:
+        """Where the template has no place for a part of the conversation, that goes where the model will see it."""
+        messages, tools, variables = json.loads(conversation)
+        if tools and self._calls and self._calls.listing and "tools" not in self.source:
+            listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+            listing = {"role": "system", "content": listed.join(map(self._mark, self._calls.listing.split("TOOLS")))}
+            messages = _one_system_message([*messages, listing])
+        if self._calls and "tool_calls" not in self.source:
+            messages = [self._with_calls_as_text(message, self._calls) for message in messages]
+        systems = [at for at, message in enumerate(messages) if message["role"] == "system"]
+        if systems and systems != [0] and not self._shows_later_system:
+            messages = _one_system_message(messages)
+        if systems and not self._shows_first_system:
+            messages = _without_system_message(messages)
+
+        last = messages[-1]
+        goes_on = open_turn and messages[1:] and last["role"] == "assistant" and not last.get("tool_calls")
+        started = messages.pop() if goes_on and isinstance(last["content"], str) else None
         if reasoning is not None:
-            variables["enable_thinking"] = reasoning
+            variables = {"thinking": reasoning, **variables, "enable_thinking": reasoning}
+        variables |= {"messages": messages, "tools": tools or None, "add_generation_prompt": open_turn}
+        prompt = self._run(variables, len(conversation))
+        return self._continued(prompt, started) if started and started["content"] else prompt
+
+    def _continued(self, prompt: str, started: Message) -> str:
+        """An assistant's last message is the start of the answer, so any reasoning is over."""
+        style = reasoning_style(self.source)
+        if style.headers:
+            prompt += self._mark(style.content_opening)
+        elif style.opening and marks.unmark(prompt).rstrip().endswith(style.opening):
+            prompt += f"{started.get('reasoning_content', '')}\n{self._mark(style.closing)}\n\n"
+        return prompt + started["content"]
+
+    def _with_calls_as_text(self, message: Message, style: CallStyle) -> Message:
+        if not message.get("tool_calls"):
+            return message
         try:
-            return Sandbox.run(template, variables, len(conversation))
+            return message | {"content": message["content"] + write_calls(style, message["tool_calls"], self._mark)}
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise InputError('a past tool call needs a "function" with a "name" and "arguments"') from None
+
+    @cached_property
+    def _shows_first_system(self) -> bool:
+        return self._shows("system", "user")
+
+    @cached_property
+    def _shows_later_system(self) -> bool:
+        return self._shows("user", "assistant", "system", "user")
+
+    def _shows(self, *roles: str) -> bool:
+        messages = [{"role": role, "content": f"the {role} speaks"} for role in roles]
+        with suppress(InputError):
+            return "the system speaks" in self._run({"messages": messages, "add_generation_prompt": True}, 0)
+        return False
+
+    def _run(self, variables: dict[str, Any], size: int) -> str:
+        template, tokenizer = self._template, self._tokenizer
+        ends = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
+        variables = {"tools": None, "documents": None} | variables
+        variables |= {name: self._mark(self._text_of(token)) for name, token in ends.items()}
+        try:
+            return Sandbox.run(template, variables, size)
         except MinillmError as error:
             raise InputError(marks.unmark(str(error))) from None
         except (SecurityError, RecursionError) as error:
@@ -132,7 +197,25 @@ class ChatTemplate:
             raise InputError(f"the chat template fails on these messages: {marks.unmark(str(error))[:300]}") from None
 
 
-def _as_json(messages: Objects, tools: Objects | None) -> str:
+def _one_system_message(messages: list[Message]) -> list[Message]:
+    texts = [message["content"] for message in messages if message["role"] == "system"]
+    if not all(isinstance(text, str) for text in texts):
+        return messages
+    others = (message for message in messages if message["role"] != "system")
+    return [{"role": "system", "content": "\n\n".join(texts)}, *others]
+
+
+def _without_system_message(messages: list[Message]) -> list[Message]:
+    """It is joined to the first user message."""
+    match _one_system_message(messages):
+        case [{"role": "system", "content": str(system)}, {"role": "user", "content": str(text)} as first, *rest]:
+            return [first | {"content": f"{system}\n\n{text}" if system else text}, *rest]
+        case [{"role": "system"} as system, *rest]:
+            return [system | {"role": "user"}, *rest]
+    return messages
+
+
+def _as_json(messages: Objects, tools: Objects | None, variables: Variables) -> str:
     """Going through JSON checks the conversation, measures it, and keeps the caller's objects from the template."""
     if isinstance(messages, str | Mapping) or not isinstance(messages, Sequence) or not messages:
         raise InputError('the messages must be a list such as [{"role": "user", "content": "Hi"}], and not empty')
@@ -141,8 +224,10 @@ def _as_json(messages: Objects, tools: Objects | None) -> str:
             raise InputError(f'message {number} has no role; it must look like {{"role": "user", "content": "Hi"}}')
         if message["role"] == "user" and message.get("content") is None:
             raise InputError(f'message {number} is the user\'s, but has no "content"')
+    if taken := _OWN_VARIABLES.intersection(variables or ()):
+        raise InputError(f"{min(taken)} cannot be set as a variable of the chat template")
     try:
-        conversation = json.dumps([list(map(_tidy, messages)), tools], ensure_ascii=False)
+        conversation = json.dumps([list(map(_tidy, messages)), tools, dict(variables or {})], ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"messages and tools may hold only what JSON can: {error}") from None
     require_unicode(conversation)

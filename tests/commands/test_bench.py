@@ -40,28 +40,41 @@ def test_sweeps_give_one_entry_a_test_with_llama_benchs_names(bench):
 
 def test_speeds_and_limits_from_a_known_clock(bench, monkeypatch):
     """The tiny model has two layers of 36,864 weights and a head of 32,768, at 18 bytes for 32."""
-    ticks = iter([0, 1, 0, 4, 0, 0.5, 0, 0.25])
+    ticks = iter([0, 1, 0, 4, 0, 0.5, 0, 0.25, 0, 1, 0, 0.5, 0, 0.25, 0, 0.125])
+    # While the tokens double in speed, so does the best pattern of reads, but for one burst. Another has a burst too.
+    reads = iter([1, 4, 99, 1, 8, 1, 1, 16, 1, 1, 500, 1])
+    monkeypatch.setattr(timing.Roofline, "read_rate", lambda *_: 62_976 * next(reads))
     monkeypatch.setattr(benchmark, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
     # A prompt's last layer only fills its cache: Q, K and V are 8,192 weights.
     # A token reads 59,904 bytes of weights, and at an average depth of 12 another 3,072 of cache.
-    monkeypatch.setattr(CpuBackend, "measure_limits", lambda _: Limits(62_976 * 48, 45_056 * 50))
+    monkeypatch.setattr(CpuBackend, "measure_limits", lambda _: Limits(1, 45_056 * 50))
     prompt, generation = json.loads(bench("-p", 8, "-n", 4, "-d", 10, "-o", "json").out)
     names = "samples_ts", "avg_ts", "stddev_ts", "avg_ns", "limit_ts", "share_of_limit"
     assert [prompt[name] for name in names] == [[8, 2], 5, pytest.approx(18**0.5), 2.5e9, 50, 0.1]
     assert [generation[name] for name in names] == [[8, 16], 12, pytest.approx(32**0.5), 3.75e8, 48, 0.25]
+    assert generation["read_bytes_per_second"] == 62_976 * 12
 
 
 def test_a_slow_moment_does_not_lower_a_tests_limits(bench, monkeypatch):
     measured = iter([Limits(1e9, 8e9), Limits(2e9, 7e9), Limits(4e9, 5e9), Limits(3e9, 6e9)])
     monkeypatch.setattr(CpuBackend, "measure_limits", lambda _: next(measured))
-    rows = json.loads(bench("-p", 8, "-n", 4, "-o", "json").out)
+    rows = json.loads(bench("-p", "8,16", "-n", 0, "-o", "json").out)
     limits = [(row["read_bytes_per_second"], row["peak_multiply_adds_per_second"]) for row in rows]
     assert limits == [(2e9, 8e9), (4e9, 6e9)]
 
 
 def test_the_table_names_tests_as_llama_bench_does(bench):
-    lines = bench("-p", 8, "-n", 4, "-d", 5).out.splitlines()
+    out, err = bench("-p", 8, "-n", 4, "-d", 5)
+    lines = out.splitlines()
+    assert err.splitlines()[-1].startswith("limit: ")
     assert [line.split("|")[6].strip() for line in lines[2:]] == ["pp8 @ d5", "tg4 @ d5"]
+
+
+def test_a_model_that_embeds_has_only_its_prompts_timed(command, tmp_path):
+    arguments = ["bench", tiny_model(tmp_path, "bert"), "--backend", "cpu", "-r", 1]
+    out, err = command(*arguments, "-p", 300, "-o", "json")
+    assert [row["test"] for row in json.loads(out)] == ["pp300"] and "is for embedding" in err
+    assert "give -p" in command(*arguments, "-p", 0, status=1).err
 
 
 def test_a_file_name_stays_text_in_csv(command, path, monkeypatch):

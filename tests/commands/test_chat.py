@@ -1,3 +1,6 @@
+import json
+from dataclasses import replace
+
 import pytest
 from prompt_toolkit.application import create_app_session
 from prompt_toolkit.input import create_pipe_input
@@ -5,15 +8,20 @@ from prompt_toolkit.output import DummyOutput
 
 import minillm
 from minillm.commands.chat import Chat
+from minillm.commands.conversation import Conversation, last, load
+from minillm.runtime.request import Request
 from minillm.runtime.settings import Settings
+from tests.commands.scripted import saying
 from tests.models import tiny_model
 from tests.talk import LETTERS, runtime_of
 
 
 @pytest.fixture
-def chat(tmp_path):
+def chat(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     with minillm.load(tiny_model(tmp_path), backend="cpu", context=200) as model:
-        yield Chat(runtime_of(model), [], None, Settings(max_tokens=5, seed=1, logit_bias=LETTERS))
+        settings = Settings(max_tokens=5, seed=1, logit_bias=LETTERS)
+        yield Chat(runtime_of(model), "tiny", Conversation(), settings, None, quiet=False)
 
 
 def type_in(chat, keys):
@@ -22,49 +30,166 @@ def type_in(chat, keys):
         chat.loop()
 
 
-def questions(chat):
-    return [message["content"] for message in chat.turns[::2]]
+def said(chat, role):
+    return [message["content"] for message in chat.conversation.turns if message["role"] == role]
 
 
 def test_editing_pasting_and_ctrl_c_at_the_prompt(chat, data_folder):
     type_in(chat, "ac\x1b[Db\r" + "\x1b[200~one\r\ntwo\x1b[201~\r" + "never sent\x03" + "x\x1b\ry\r" + "//etc\r")
-    assert questions(chat) == ["abc", "one\ntwo", "x\ny", "/etc"]
+    assert said(chat, "user") == ["abc", "one\ntwo", "x\ny", "/etc"]
     assert "abc" in (data_folder / "chat-history").read_text()
 
 
+@pytest.mark.parametrize(
+    ("keys", "sent"),
+    [
+        ('"""\r/clear\r\r  b\r"""', "/clear\n\n  b"),
+        ('"""a\rb"""', "a\nb"),
+        ('"""\r """doc"""\rx\r"""', ' """doc"""\nx'),
+        ('"""doc""" is what?', '"""doc""" is what?'),
+    ],
+)
+def test_triple_quotes_hold_several_lines(chat, keys, sent):
+    type_in(chat, f'/system """be\rkind"""\r{keys}\r')
+    assert [message["content"] for message in chat.conversation.seen[:-1]] == ["be\nkind", sent]
+
+
 def test_commands(chat, capsys):
-    type_in(chat, "/system be kind\rhi\r/clear\r/help\r/nonsense\r\rbye\r/exit\rafter\r")
-    assert (chat.system, questions(chat)) == ([{"role": "system", "content": "be kind"}], ["bye"])
+    type_in(chat, "/system be kind\rhi\r/clear\r/help\r\rbye\r/exit\rafter\r")
+    assert (chat.conversation.system, said(chat, "user")) == (({"role": "system", "content": "be kind"},), ["bye"])
     err = capsys.readouterr().err
-    assert "/system TEXT" in err and "/nonsense is not a command" in err and "reused" in err
+    assert "/system TEXT" in err and "reused" in err
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("/sav a", "/sav is not a command. Did you mean /save? /help lists them"),
+        ("/load", "Type /load FILE"),
+        ("/load absent", "absent: No such file"),
+        ("/read .", "error: .: "),
+        ("/read -", "./-: No such file"),
+        ("/read llama-F32.gguf", "not UTF-8 text"),
+        ("/save llama-F32.gguf", "not a saved conversation"),
+        ("/set temp", "/set temp 0.2"),
+        ("/set temp 0,2", "a number from 0 to 1000"),
+        ("/set top-k 0.5", "whole number"),
+        ("/set heat 1", "they are temp, "),
+        ("/set reasoning on", "cannot be turned on"),
+    ],
+)
+def test_a_mistake_says_what_to_type_and_loses_nothing(chat, capsys, line, advice):
+    chat.handle("hi")
+    before = chat.conversation, chat.settings, chat.reasoning
+    chat.handle(line)
+    assert advice in capsys.readouterr().err and (chat.conversation, chat.settings, chat.reasoning) == before
+
+
+def test_set_changes_the_next_answer(chat, capsys):
+    type_in(chat, "/set temp 0.2\r/set parameter top_k 1\r/set --n-predict=0\r/set\rhi\r")
+    assert (chat.settings.temperature, chat.settings.top_k, said(chat, "assistant")) == (0.2, 1, [""])
+    assert "temp 0.2\nn-predict 0\nseed 1\ntop-k 1\n" in capsys.readouterr().err
+
+
+def test_retry_answers_anew_despite_a_seed_and_undo_takes_back(chat, capsys):
+    type_in(chat, "/retry\r/undo\rone\rtwo\r")
+    assert capsys.readouterr().err.count("error: there is no") == 2
+    first = said(chat, "assistant")
+    chat.handle("/retry")
+    assert said(chat, "user") == ["one", "two"] and first[0] == said(chat, "assistant")[0]
+    assert first[1] != said(chat, "assistant")[1]
+    chat.handle("/undo")
+    assert (said(chat, "user"), said(chat, "assistant")) == (["one"], first[:1]) and last() == chat.conversation
+
+
+def test_read_sends_files_with_the_next_message_only(chat, tmp_path, capsys):
+    (tmp_path / "a b").write_bytes(b"\xef\xbb\xbfone\r\n")
+    (tmp_path / "c").write_text("two")
+    (tmp_path / "long").write_text("word " * 500)
+    type_in(chat, "/read 'a b'\r/read long\r/read c\r/undo\r/read a\\ b \rwhy\rhow\r")
+    assert said(chat, "user") == ["a b:\n```\none\n```\n\n" * 2 + "why", "how"]
+    assert "the context is 200" in capsys.readouterr().err
+
+
+def test_save_and_load(chat, tmp_path):
+    type_in(chat, "/system hi\rone\r/save talk.json\rtwo\r")
+    whole = chat.conversation
+    type_in(chat, "/system other\r/clear\r/load talk.json\rtwo\r/save talk.json\r")
+    assert chat.conversation == whole == load(tmp_path / "talk.json")
+
+
+def test_the_last_conversation_outlives_a_session_with_no_message(chat):
+    chat.handle("one")
+    earlier, chat.conversation = chat.conversation, Conversation()
+    type_in(chat, "/system hi\r/clear\r")
+    assert last() == earlier
+
+
+def test_a_later_versions_last_conversation_is_kept_with_one_warning(chat, data_folder, capsys):
+    stored = json.dumps({"format": "minillm-conversation", "version": 2})
+    (data_folder / "last-conversation.json").write_text(stored)
+    type_in(chat, "one\rtwo\r")
+    assert capsys.readouterr().err.count("warning: --continue") == 1 and len(said(chat, "assistant")) == 2
+    assert (data_folder / "last-conversation.json").read_text() == stored
 
 
 def test_ctrl_c_stops_the_answer_and_keeps_the_conversation(chat, monkeypatch):
     step, calls = chat.runtime.runner.engine.step, iter(range(100))
 
     def interrupted(spans):
-        if next(calls) == 2:
+        if next(calls) in (2, 3):  # in the first answer, and before the retry has a token
             raise KeyboardInterrupt
         return step(spans)
 
     monkeypatch.setattr(chat.runtime.runner.engine, "step", interrupted)
-    type_in(chat, "one\rtwo\r")
-    assert questions(chat) == ["one", "two"]
-    assert 0 < len(chat.turns[1]["content"]) <= 4 < len(chat.turns[3]["content"])
+    type_in(chat, "one\r/retry\rtwo\r")
+    assert said(chat, "user") == ["one", "two"]
+    assert 0 < len(said(chat, "assistant")[0]) <= 4 < len(said(chat, "assistant")[1])
 
 
-def test_a_full_context_says_what_it_drops(chat, capsys):
+def test_a_full_context_says_what_it_drops_and_still_saves_it(chat, capsys):
     asked = [f"question {letter}" for letter in "abcdefgh"]
     type_in(chat, "/system hi\r" + "\r".join(asked) + "\r" + "long " * 200 + "\r")
     err = capsys.readouterr().err
     dropped = [line.removeprefix("  > ") for line in err.splitlines() if line.startswith("  > ")]
-    assert dropped and dropped + questions(chat) == asked
-    assert chat.system and "the context is 200" in err
+    system, *seen = chat.conversation.seen
+    assert dropped and dropped + [message["content"] for message in seen[::2]] == asked
+    assert system["content"] == "hi" and "context of 200" in err.splitlines()[-1]
+    assert [message["content"] for message in last().turns[::2]] == asked
+
+
+@pytest.mark.parametrize("padding", range(4))  # so that the context ends at each byte of a character
+@pytest.mark.parametrize("stop", [(), ("🙂" * 30 + "!",)])
+def test_old_turns_make_way_in_the_middle_of_an_answer(chat, capsys, monkeypatch, padding, stop):
+    chat.handle("9" * 60)
+    capsys.readouterr()
+    text = "." * padding + "🙂" * 30
+    monkeypatch.setattr(Request, "choose", saying(text + "!"))
+    chat.settings = Settings(stop=stop)
+    chat.handle("go")
+    out, err = capsys.readouterr()
+    expected = "." * padding if stop else text + "!"
+    assert out.strip() == said(chat, "assistant")[1] == expected
+    assert "Dropped 1 old exchange" in err and "stopped" not in err
+
+
+def test_an_answer_that_goes_on_keeps_its_grammar_and_its_limit(chat, capsys):
+    chat.handle("9" * 60)
+    chat.settings = Settings(grammar='root ::= "1" "2"{125} "3"')
+    chat.handle("go")
+    assert said(chat, "assistant")[1] == "1" + "2" * 125 + "3" and chat.conversation.first == 2
+    chat.settings = replace(chat.settings, max_tokens=120)
+    type_in(chat, "/undo\rgo\r")
+    assert said(chat, "assistant")[1] == "1" + "2" * 119 and chat.conversation.first == 2
+    chat.settings = Settings(grammar='root ::= "2"{900}')
+    chat.handle("go")
+    assert "stopped: the context of 200 tokens is full" in capsys.readouterr().err
 
 
 def test_gpt_oss_is_reminded_of_its_answers_without_their_channels(chat, monkeypatch):
     chat.runtime.chat_template = "{% for m in messages %}<|channel|>final<|message|>{{ m.content }}{% endfor %}"
     text = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>yes"
-    monkeypatch.setattr("minillm.runtime.request.Request.text", text)
-    chat.answer("hi")
-    assert chat.turns[-1] == {"role": "assistant", "content": "yes"}
+    monkeypatch.setattr(Request, "choose", saying(text))
+    chat.settings = Settings()
+    chat.handle("hi")
+    assert chat.conversation.turns[-1] == {"role": "assistant", "content": "yes", "reasoning_content": "hm"}

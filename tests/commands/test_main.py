@@ -48,7 +48,7 @@ def test_ctrl_c_while_starting_prints_no_traceback(tmp_path):
 def test_serving_without_the_extra_says_what_to_install(command, monkeypatch):
     monkeypatch.delitem(sys.modules, "minillm.server.app", raising=False)
     monkeypatch.setitem(sys.modules, "uvicorn", None)
-    assert "pip install pydantic starlette uvicorn" in command("serve", "model.gguf", status=1).err
+    assert "pip install starlette uvicorn" in command("serve", "model.gguf", status=1).err
 
 
 def fill_the_disk():

@@ -66,6 +66,12 @@ def test_a_model_without_a_template_continues_the_text(run, tmp_path):
     assert "no chat template" in run("-p", "hi", "--system", "x", model=model)[2]
 
 
+def test_a_model_that_embeds_says_what_it_is_for(run, command, tmp_path):
+    model = tiny_model(tmp_path, "bert")
+    assert "is for embedding texts (minillm embed" in run("hi", "--system", "x", model=model)[2]
+    assert "is for embedding texts" in command("perplexity", model, "-f", os.devnull, "-c", 8, status=1).err
+
+
 def test_a_broken_template_does_not_block_raw(run, tmp_path):
     model = tiny_model(tmp_path, **{"tokenizer.chat_template": "{% if"})
     assert run("-p", "hi", "-n", 1, model=model)[0] == 1
@@ -85,7 +91,11 @@ def test_a_broken_template_does_not_block_raw(run, tmp_path):
         (["-p", "a", "--json-schema", "missing.json"], 1, "missing.json"),
         (["-p", "a", "--json-schema", json.dumps(PERSON), "-n", 2], 1, "unfinished"),
         (["-p", "a", "--reasoning", "on", "--print-prompt"], 1, "reasoning cannot be turned on"),
-        (["-p", "a", "-f", "b"], 2, "not both"),
+        (["-p", "a", "b"], 2, "give one prompt"),
+        (["why", "is", "it"], 2, "in quotes"),
+        (["-f", ".", "a"], 1, "is a folder"),
+        (["-f", "-", "-f", "-"], 2, "only once"),
+        (["a", "--raw", "--continue"], 2, "--raw"),
         (["-p", "a", "--raw", "--system", "b"], 2, "--raw"),
     ],
 )

@@ -30,6 +30,12 @@ def test_the_report_mirrors_the_log(command, tmp_path, monkeypatch):
     assert "\nSKIP vulkan: no GPU" in text and text.endswith("\n7 passed, 0 failed, 1 skipped\n")
 
 
+def test_quiet_prints_only_the_summary_that_ends_the_log(command):
+    summary = command("selftest", "--backend", "cpu", "-q").out
+    assert re.fullmatch(r"cpu: PASS on .*\n  DEQUANT=\d/\d, F16_F32=4/4\n7 passed, 0 failed, 0 skipped\n", summary)
+    assert command("selftest", "--backend", "cpu").out.endswith(f"PASS\n\n{summary}")
+
+
 def test_a_backend_that_was_asked_for_is_never_skipped(command, monkeypatch):
     def absent(*_, **__):
         raise BackendError("no driver")
@@ -57,6 +63,10 @@ def test_the_logs_two_faults_fail(command, faulty):
     assert re.search(r"^TEST DEQUANT q5_1 .* avg_err=nan .* FAIL\nm = 0 n = 0 b = 0", text, re.M)
     assert text.count("Actual result:") == text.count("Expected result:") == 3
     assert text.count("Split-k partial") == 4 and "\n4 passed, 3 failed, " in text
+
+    quiet = command("selftest", "--backend", faulty, "-q", status=1).out
+    assert "PASS" not in quiet and quiet.count("Actual result:") == quiet.count("\n  failed: ") == 3
+    assert f"\n{faulty}: FAIL on " in quiet and "DEQUANT=2/3, F16_F32=2/4\n" in quiet
 
     report = json.loads(
         command("selftest", "--backend", faulty, "-o", "json", status=1).out, parse_constant=pytest.fail

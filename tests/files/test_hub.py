@@ -245,7 +245,7 @@ def test_safetensors_are_converted_once_and_then_work_offline(hub, tmp_path):
 
 @pytest.mark.parametrize(
     ("model_type", "name", "message"),
-    [("bert", "user/repo", "'bert' model"), ("llama", "user/repo:Q2_K", "not Q2_K")],
+    [("t5", "user/repo", "'t5' model"), ("llama", "user/repo:Q2_K", "not Q2_K")],
 )
 def test_what_cannot_be_converted_is_not_fetched(hub, tmp_path, model_type, name, message):
     hub.offer_folder(checkpoint(tmp_path / "source", model_type=model_type))

@@ -11,16 +11,18 @@ from minillm.backends.cpu.codegen.flow import FloatPointer, Pointer, strips
 from minillm.backends.cpu.codegen.isa import choose_isa
 from minillm.backends.cpu.codegen.library import Library
 from minillm.backends.cpu.codegen.vector import Int
-from minillm.backends.cpu.matrices import blocking
+from minillm.backends.cpu.matrices import blocking, tiles
 from minillm.backends.cpu.matrices.blocking import Product
 from minillm.backends.cpu.matrices.choice import variants_of
 
 
 def half_of_the_rows(isa, type_name, panels, tokens, *, job: Product, task: Int, thread: Int):
     sums = blocking.sums
-    with patch.object(
-        blocking, "sums", lambda layout, job, starts, *rest: sums(layout, job, starts[: panels // 2], *rest)
-    ):
+
+    def half(layout, job, starts, *rest):
+        return tiles.zeros(isa, panels, tokens) | sums(layout, job, starts[: panels // 2], *rest)
+
+    with patch.object(blocking, "sums", half):
         blocking.direct(isa, type_name, panels, tokens, job=job, task=task, thread=thread)
 
 

@@ -25,7 +25,7 @@ class Server:
             line = process.stderr.readline()
             assert line, self.errors
             self.errors += line
-        self.port = int(address[1])
+        self.port, self.url = int(address[1]), address[0].removesuffix("/v1")
         self.client = openai.OpenAI(base_url=address[0], api_key=key, max_retries=0)
         self.reader = threading.Thread(target=lambda: setattr(self, "errors", process.stderr.read()))
         self.reader.start()
@@ -58,7 +58,18 @@ class Server:
 
 @contextmanager
 def serving(path, *options, key="none"):
-    command = [*MINILLM, "serve", path, "--port", "0", "--backend", "cpu", "-t", "1", *map(str, options)]
+    command = [
+        *MINILLM,
+        "serve",
+        *filter(None, [path]),
+        "--port",
+        "0",
+        "--backend",
+        "cpu",
+        "-t",
+        "1",
+        *map(str, options),
+    ]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             server = Server(process, key)

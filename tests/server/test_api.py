@@ -196,7 +196,7 @@ def test_reasoning_comes_apart_from_content(server):
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user"}]}, "has no .content"),
         ({"messages": [{"role": "wizard", "content": "hi"}]}, "messages.0.role"),
-        ({"messages": user([{"type": "image_url", "image_url": {"url": "data:,"}}])}, "only text"),
+        ({"messages": user([{"type": "image_url", "image_url": {"url": "data:,"}}])}, "only text.*image_url"),
         ({"messages": user("1" * 100_000)}, "100019 tokens.* 100000"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": "hot"}, "temperature"),
@@ -208,7 +208,8 @@ def test_reasoning_comes_apart_from_content(server):
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "elf"}}}}, "elf"),
         ({"tool_choice": "required"}, "no tools"),
         ({"tools": TOOLS[1:], "tool_choice": NAMED}, "add_person"),
-        ({"tools": TOOLS, "response_format": {"type": "json_object"}}, "response_format"),
+        ({"modalities": ["text", "audio"]}, "modalities"),
+        ({"extra_body": {"chat_template_kwargs": {"messages": []}}}, "messages cannot be set"),
     ],
 )
 @pytest.mark.parametrize("stream", [False, True])

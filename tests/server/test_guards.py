@@ -39,14 +39,14 @@ def test_a_malformed_body_gets_a_400(server, body):
 
 
 def test_wrong_routes_and_large_bodies(server):
-    assert status_of(server, SHORT, "/v1/embeddings") == 404
+    assert status_of(server, SHORT, "/v1/images") == 404
     assert status_of(server, None, CHAT, "GET") == 405
     assert status_of(server, b" " * 20_001) == 413
     assert status_of(server, iter([b" " * 7000] * 3)) == 413  # chunked, so with no length beforehand
 
 
 def test_tools_need_a_template_that_has_them(server):
-    with pytest.raises(openai.BadRequestError, match="Qwen, Hermes or Llama 3"):
+    with pytest.raises(openai.BadRequestError, match="in one of these styles"):
         server.chat(tools=[{"type": "function", "function": {"name": "f"}}])
 
 

@@ -2,7 +2,7 @@ import io
 
 import pytest
 
-from minillm import InputError
+from minillm import ContextError, InputError
 from minillm.text.files import read_text
 
 TEXT = "Grüße,\n\n世界 \n"
@@ -31,6 +31,17 @@ def test_wide_text_with_no_byte_order_mark_is_refused(tmp_path, monkeypatch, enc
     for source in (tmp_path / "prompt.txt", "-"):
         with pytest.raises(InputError, match="is not UTF-8 text: line 1 has the byte 0x00; save it as UTF-8"):
             read_text(source)
+
+
+def test_a_character_or_a_line_end_may_straddle_two_reads(tmp_path, monkeypatch):
+    monkeypatch.setattr("minillm.text.files._READ_BYTES", 1)
+    (path := tmp_path / "prompt.txt").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert read_text(path, len(TEXT)) == TEXT
+    with pytest.raises(ContextError, match="too long"):
+        read_text(path, len(TEXT) - 1)
+    path.write_bytes(b"a\nb\nc\xc3")
+    with pytest.raises(InputError, match="line 3 has the byte 0xC3"):
+        read_text(path)
 
 
 def test_closed_standard_input_is_named(monkeypatch):

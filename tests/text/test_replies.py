@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from minillm.text.dialects import call_style
 from minillm.text.replies import Reply
 from minillm.text.tools import Toolbox, ToolChoice
 
@@ -35,7 +36,7 @@ XML = (
     ],
 )
 def test_text_is_sorted_the_same_however_it_arrives(size, template, text, reasoning, content, calls):
-    reply = Reply(template and Toolbox(template, TOOLS, ToolChoice()), "</think>", "")
+    reply = Reply(template and Toolbox(call_style(template), TOOLS, ToolChoice()), "</think>", "")
     deltas = [reply.push(text[at : at + size], False) for at in range(0, len(text), size)] + [reply.push("", True)]
     assert "".join(delta.reasoning for delta in deltas) == reasoning
     assert "".join(delta.content for delta in deltas) == content
@@ -63,3 +64,14 @@ def test_gpt_oss_writes_to_two_channels(size, opening, reasoning):
     )
     deltas = [reply.push(text[at : at + size], False) for at in range(0, len(text), size)] + [reply.push("", True)]
     assert ["".join(delta[part] for delta in deltas) for part in (0, 1)] == [reasoning, "yes"]
+
+
+@pytest.mark.parametrize("size", [1, 1000])
+@pytest.mark.parametrize(
+    ("template", "text"),
+    [("[/THINK]", "[THINK]hm[/THINK]yes"), ("</think><response>", "<think>hm</think><response>yes</response>")],
+)
+def test_ministral_and_granite_3_have_their_own_tags(size, template, text):
+    reply = Reply(None, template, "")
+    deltas = [reply.push(text[at : at + size], False) for at in range(0, len(text), size)] + [reply.push("", True)]
+    assert ["".join(delta[part] for delta in deltas) for part in (0, 1)] == ["hm", "yes"]

@@ -20,11 +20,15 @@ def default_threads() -> int:
     return max(1, min(limits))
 
 
-def require_memory(size: int) -> None:
-    """An allocation that is too large succeeds, and the system then kills the process without a word."""
+def memory_room() -> int:
     memory = psutil.virtual_memory()
     # Only Linux kills. Other systems compress memory and grow their swap, so they free more than they report.
-    room = min([memory.available if sys.platform == "linux" else memory.total, *memory_quotas()])
+    return min([memory.available if sys.platform == "linux" else memory.total, *memory_quotas()])
+
+
+def require_memory(size: int) -> None:
+    """An allocation that is too large succeeds, and the system then kills the process without a word."""
+    room = memory_room()
     if size > room and size > (room := room + psutil.swap_memory().free):
         raise BackendError(
             f"the model's weights need {size / 2**30:.2f} GiB of memory, and {room / 2**30:.2f} GiB are available; "

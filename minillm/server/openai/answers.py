@@ -1,18 +1,20 @@
 """OpenAI's response bodies, from the progress of requests."""
 
+import base64
 import codecs
-import json
 import time
 import uuid
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
 
-from minillm.errors import BackendError, ContextError
-from minillm.runtime.request import Request
+from minillm.errors import ContextError, InputError
 from minillm.runtime.sampling import Logprob
-from minillm.server.openai.bodies import ChatBody, CompletionBody, Sampled
-from minillm.server.protocol import Answer, ApiError, Json
-from minillm.server.service import Service
-from minillm.text.replies import Reply
+from minillm.server.errors import ApiError
+from minillm.server.openai.bodies import ChatBody, CompletionBody, EmbeddingsBody, Sampled, reasoning_of
+from minillm.server.protocol import EVENTS, Answer, Json, Ready, events, new_id
+from minillm.server.service import Reader, Service
+from minillm.text.replies import Delta
 from minillm.text.stream import is_tag
 
 
@@ -24,44 +26,39 @@ def error_body(error: ApiError) -> Json:
 
 
 class Choice:
-    """Follows one request, which another thread advances. This is a completion's form."""
+    """One entry of `choices`. This is a completion's form."""
 
-    def __init__(self, request: Request) -> None:
-        self.request = request
-        self.finished = False
-        self._tokenizer = request.tokenizer
+    def __init__(self, reader: Reader) -> None:
+        self.reader, self.request, self._tokenizer = reader, reader.request, reader.request.tokenizer
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._characters_read = self._characters_scored = self._tokens_scored = 0
+        self._characters_scored = self._tokens_scored = 0
 
     def read(self, streaming: bool) -> Json | None:
-        """What is new since the last call, as an entry of `choices`."""
-        request = self.request
-        reason = request.finish_reason  # read first: by the time it is set, all the text is there
-        if reason == "cancelled":
-            raise request.error or BackendError("the answer was cancelled")
-        text = "".join(request.unread.popleft() for _ in range(len(request.unread)))
-        if self.finished or not (text or reason):
+        """What is new since the last call."""
+        if not (delta := self.reader.read()):
             return None
-        self.finished = reason is not None
-        self._characters_read += len(text)
-        logprobs = None if request.settings.logprobs is None else self._logprobs(list(self._new_scores()))
-        return {"logprobs": logprobs, "finish_reason": reason} | self._body(text, streaming)
+        logprobs = None if self.request.settings.logprobs is None else self._logprobs(list(self._new_scores()))
+        reason = self.request.finish_reason if self.reader.finished else None
+        return {"logprobs": logprobs, "finish_reason": reason} | self._body(delta, streaming)
 
     def _new_scores(self) -> Iterator[tuple[int, Logprob]]:
         """Offsets and scores of the tokens whose text has come out, so none of a stop string or the turn's end."""
         for score in self.request.logprobs[self._tokens_scored :]:
-            if self._characters_scored >= self._characters_read or score.token in self._tokenizer.end_ids:
+            if self._hides(score.token):
                 return
             yield self._characters_scored, score
             piece = self._tokenizer.piece(score.token, special=is_tag(self._tokenizer, score.token))
             self._characters_scored += len(self._decoder.decode(piece))
             self._tokens_scored += 1
 
+    def _hides(self, token: int) -> bool:
+        return self._characters_scored >= self.reader.characters or token in self._tokenizer.end_ids
+
     def _spell(self, token: int) -> str:
         return self._tokenizer.piece(token, special=True).decode(errors="backslashreplace")
 
-    def _body(self, text: str, streaming: bool) -> Json:
-        return {"text": text}
+    def _body(self, delta: Delta, streaming: bool) -> Json:
+        return {"text": delta.content}
 
     def _logprobs(self, scores: list[tuple[int, Logprob]]) -> Json:
         return {
@@ -72,22 +69,47 @@ class Choice:
         }
 
 
+class EchoChoice(Choice):
+    """The prompt comes first. Every token is scored, since evaluations find the prompt's end by counting back."""
+
+    def __init__(self, reader: Reader) -> None:
+        super().__init__(reader)
+        self._prompt = self.request.history[: self.request.prompt_tokens]
+        self._starts = [0, *accumulate(len(self._decoder.decode(self._tokenizer.piece(each))) for each in self._prompt)]
+        self._text = b"".join(map(self._tokenizer.piece, self._prompt)).decode(errors="replace")
+
+    def _hides(self, token: int) -> bool:
+        return False
+
+    def _body(self, delta: Delta, streaming: bool) -> Json:
+        text, self._text = self._text + delta.content, ""
+        return {"text": text}
+
+    def _logprobs(self, scores: list[tuple[int, Logprob]]) -> Json:
+        prompt, self._prompt = self._prompt, []
+        earlier = [*zip(self._starts[1:], self.request.prompt_logprobs, strict=False)] if prompt else []
+        logprobs = super()._logprobs([*earlier, *((self._starts[-1] + offset, score) for offset, score in scores)])
+        for token in prompt[:1]:  # nothing predicts it
+            for key, value in zip(logprobs, (self._spell(token), None, None, 0), strict=True):
+                logprobs[key].insert(0, value)
+        return logprobs
+
+
 class ChatChoice(Choice):
-    def __init__(self, request: Request, reply: Reply) -> None:
-        super().__init__(request)
-        self._reply = reply
+    def __init__(self, reader: Reader) -> None:
+        super().__init__(reader)
         self._opening: Json = {"role": "assistant"}  # only the first delta has it
 
-    def _body(self, text: str, streaming: bool) -> Json:
-        reasoning, content, called = self._reply.push(text, self.finished)
+    def _body(self, delta: Delta, streaming: bool) -> Json:
+        reasoning, content, called = delta
         calls = [
-            {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": call._asdict()}
+            {"id": new_id("call_"), "type": "function", "function": call._asdict()}
             | ({"index": index} if streaming else {})
             for index, call in enumerate(called)
         ]
         parts = {"reasoning_content": reasoning, "content": content, "tool_calls": calls}
         message, self._opening = self._opening | {key: part for key, part in parts.items() if part}, {}
-        ending = {"finish_reason": "tool_calls"} if calls and self.request.finish_reason == "stop" else {}
+        ending = {"finish_reason": "tool_calls"} if self.reader.called else {}
         return ({"delta": message} if streaming else {"message": {"content": None if calls else ""} | message}) | ending
 
     def _logprobs(self, scores: list[tuple[int, Logprob]]) -> Json:
@@ -101,7 +123,7 @@ class ChatChoice(Choice):
 class Choices(Answer):
     def __init__(self, service: Service, body: Sampled, choices: Sequence[Choice], prefix: str, kind: str) -> None:
         self.requests = [choice.request for choice in choices]
-        self.stream_type = "text/event-stream" if body.stream else None
+        self.stream_type = EVENTS if body.stream else None
         self._body, self._choices, self._one_a_prompt = body, choices, self.requests[:: body.n]
         identity = f"{prefix}-{uuid.uuid4().hex}"
         self._head = {"id": identity, "object": kind, "created": int(time.time()), "model": service.name}
@@ -110,11 +132,11 @@ class Choices(Answer):
         return self._usage() | {"choices": self._entries()}
 
     def news(self) -> str:
-        return _events([self._head | {"choices": [entry]} for entry in self._entries()])
+        return events([self._head | {"choices": [entry]} for entry in self._entries()])
 
     def ending(self, error: ApiError | None) -> str:
         last = [error_body(error)] if error else [self._usage()] * self._body.stream_options.include_usage
-        return _events(last) + "data: [DONE]\n\n"
+        return events(last) + "data: [DONE]\n\n"
 
     def _usage(self) -> Json:
         prompt = sum(request.prompt_tokens for request in self._one_a_prompt)
@@ -128,20 +150,32 @@ class Choices(Answer):
         return [{"index": index} | entry for index, entry in enumerate(entries) if entry]
 
 
-def _events(bodies: list[Json]) -> str:
-    return "".join(f"data: {json.dumps(body)}\n\n" for body in bodies)
+def completion(service: Service, body: CompletionBody) -> Answer:
+    settings, prompts = service.settings(body.options()), body.prompts()
+    settings = replace(settings, prompt_logprobs=body.echo and body.logprobs is not None)
+    if body.suffix and not all(isinstance(prompt, str) for prompt in prompts):
+        raise InputError("with a suffix, the prompt must be text")
+    encoded = (service.infill(each, body.suffix) if body.suffix else service.runtime.encode(each) for each in prompts)
+    readers = (Reader(request) for prompt in encoded for request in service.complete(prompt, settings, body.n))
+    return Choices(service, body, [*map(EchoChoice if body.echo else Choice, readers)], "cmpl", "text_completion")
 
 
-def completion(service: Service, data: bytes) -> Answer:
-    body = CompletionBody.model_validate_json(data)
-    settings, prompts = service.settings(body.options()), map(service.runtime.encode, body.prompts())
-    choices = [Choice(request) for prompt in prompts for request in service.complete(prompt, settings, body.n)]
-    return Choices(service, body, choices, "cmpl", "text_completion")
-
-
-def chat(service: Service, data: bytes) -> Answer:
-    body = ChatBody.model_validate_json(data)
-    settings, toolbox = service.settings(body.options()), body.toolbox(service.runtime.template.source)
-    messages = [message.model_dump(exclude_none=True) for message in body.messages]
-    choices = [ChatChoice(*each) for each in service.chat(messages, toolbox, body.reasoning(), settings, body.n)]
+def chat(service: Service, body: ChatBody) -> Answer:
+    turn = service.turn(
+        [message.model_dump(exclude_none=True) for message in body.messages],
+        body.options(),
+        [tool.function for tool in body.tools if body.tool_choice != "none"],
+        body.choice(),
+        **reasoning_of(body.reasoning_effort, body.chat_template_kwargs),
+    )
+    choices = [*map(ChatChoice, service.readers(turn, body.n))]
     return Choices(service, body, choices, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
+
+
+def embeddings(service: Service, body: EmbeddingsBody) -> Answer:
+    vectors, tokens = service.embed(body.input, body.truncate, body.dimensions)
+    packed = body.encoding_format == "base64"
+    rows = [base64.b64encode(row.astype("<f4")).decode() for row in vectors] if packed else vectors.tolist()
+    data = [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows)]
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return Ready({"object": "list", "data": data, "model": service.name, "usage": usage}, tokens)

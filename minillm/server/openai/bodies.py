@@ -1,123 +1,84 @@
-"""What a client may send. A field that is not here is refused, so that none is silently ignored."""
+"""What a client may send for chat, completions and embeddings."""
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Json, model_validator
+from pydantic import BeforeValidator, Field, Json
 
 from minillm.errors import InputError
-from minillm.runtime.settings import Options
-from minillm.text.tools import Toolbox, ToolChoice
+from minillm.server.bodies import MAX_TOOLS, Body, Function, Part, Sampling, Text
+from minillm.text.tools import ToolChoice
 
 MAX_CHOICES = 32
 
-# These label a request for OpenAI's own records, and say nothing about the answer.
-_LABELS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None
+Role = Annotated[
+    Literal["system", "user", "assistant", "tool"],
+    BeforeValidator(lambda role: "system" if role == "developer" else role),
+]
+Arguments = Annotated[Json[dict[str, Any]], BeforeValidator(lambda text: text or "{}")]  # templates take an object
 
 
-class Body(BaseModel):
-    model_config = ConfigDict(strict=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        return {key: value for key, value in data.items() if value is not None and key not in _LABELS}
+def reasoning_of(effort: Effort, variables: dict[str, Any]) -> dict[str, Any]:
+    """For `Service.turn`. Only gpt-oss has levels."""
+    if effort in (None, "none"):
+        return {"reasoning": effort and False, "variables": variables}
+    level = {"minimal": "low", "xhigh": "high"}.get(effort or "", effort)
+    return {"reasoning": True, "variables": {"reasoning_effort": level} | variables}
 
 
-def _join_parts(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise ValueError("only text content is supported")
-    return "\n".join(part["text"] for part in content)
-
-
-class CalledFunction(Body):
+class CalledFunction(Part):
     name: str
-    arguments: Annotated[Json[dict[str, Any]], BeforeValidator(lambda text: text or "{}")]  # templates take an object
+    arguments: Arguments
 
 
-class PastCall(Body):
+class PastCall(Part):
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
 
 
-class Message(Body):
-    role: Annotated[
-        Literal["system", "user", "assistant", "tool"],
-        BeforeValidator(lambda role: "system" if role == "developer" else role),
-    ]
-    content: Annotated[str | None, BeforeValidator(_join_parts)] = None
+class Message(Part):
+    role: Role
+    content: Text | None = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: Annotated[list[PastCall] | None, BeforeValidator(lambda calls: calls or None)] = None
     tool_call_id: str | None = None
 
 
-class Function(Body):
-    name: str = Field(pattern=r"^[\w.-]{1,128}$")
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool = Field(False, exclude=True)  # a template never sees it
-
-
-class Tool(Body):
+class Tool(Part):
     type: Literal["function"]
     function: Function
 
 
-class NamedSchema(Body):
+class NamedSchema(Part):
     value: dict[str, Any] = Field(alias="schema")
 
 
-class ResponseFormat(Body):
-    type: Literal["text", "json_object", "json_schema"]
+class ResponseFormat(Part):
+    type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
-    value: dict[str, Any] = Field({"type": "object"}, alias="schema")  # llama.cpp's place for it
+    value: dict[str, Any] = Field(default={"type": "object"}, alias="schema")  # llama.cpp's place for it
 
 
-class StreamOptions(Body):
+class StreamOptions(Part):
     include_usage: bool = False
 
 
-class TemplateArguments(Body):
-    model_config = ConfigDict(extra="forbid")
+class Sampled(Body, Sampling):
+    """What both chat and completions take."""
 
-    enable_thinking: bool | None = None
-
-
-class Sampled(Body):
-    """What both endpoints take. `Settings` checks the ranges."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    model: str = ""
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
-    stop: Annotated[list[str] | None, BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)] = None
-    seed: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repeat_penalty: float | None = None
-    repeat_last_n: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    logit_bias: dict[Annotated[int, Field(strict=False)], float] | None = None
-    response_format: ResponseFormat = ResponseFormat.model_validate({"type": "text"})
-    json_schema: dict[str, Any] | None = None
-    grammar: str | None = None
+    n_predict: int | None = None  # llama-server's name
+    response_format: ResponseFormat = ResponseFormat()
 
     def options(self) -> dict[str, Any]:
-        options = {name: getattr(self, name, None) for name in Options.__annotations__}
-        if self.max_completion_tokens is not None:
-            options["max_tokens"] = self.max_completion_tokens
+        limits = (self.max_completion_tokens, self.max_tokens, self.n_predict)
+        options = super().options() | {"max_tokens": next((limit for limit in limits if limit is not None), None)}
         if (wanted := self.response_format).type != "text":
             if self.json_schema is not None or (wanted.type == "json_schema" and not wanted.json_schema):
                 raise InputError("give one schema, as response_format.json_schema.schema")
@@ -127,9 +88,12 @@ class Sampled(Body):
 
 class CompletionBody(Sampled):
     prompt: str | list[int] | list[str] | list[list[int]]
+    suffix: str = ""
     logprobs: int | None = None
-    echo: Literal[False] = False
-    best_of: Literal[1] = 1
+    echo: bool = False
+
+    def options(self) -> dict[str, Any]:
+        return super().options() | {"logprobs": self.logprobs}
 
     def prompts(self) -> list[Any]:
         several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
@@ -139,32 +103,36 @@ class CompletionBody(Sampled):
 
 
 class ChatBody(Sampled):
+    NEUTRAL = {  # noqa: RUF012
+        **Sampled.NEUTRAL,
+        **dict.fromkeys(("audio", "web_search_options", "chat_template"), ()),
+        "modalities": (["text"],),
+        "functions": ([],),
+        "function_call": ("none", "auto"),
+        "echo": (False,),
+    }
+
     messages: list[Message] = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: int = 0
-    tools: list[Tool] = Field([], max_length=128)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
-    chat_template_kwargs: TemplateArguments = TemplateArguments()
+    reasoning_effort: Effort = None
+    chat_template_kwargs: dict[str, Any] = Field({})
 
     def options(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs needs logprobs to be true")
         return super().options() | {"logprobs": self.top_logprobs if self.logprobs else None}
 
-    def reasoning(self) -> bool | None:
-        if self.reasoning_effort is None:
-            return self.chat_template_kwargs.enable_thinking
-        return self.reasoning_effort != "none"
+    def choice(self) -> ToolChoice:
+        only = self.tool_choice.function.name if isinstance(self.tool_choice, Tool) else None
+        return ToolChoice((), self.tool_choice not in ("auto", "none"), only, self.parallel_tool_calls)
 
-    def toolbox(self, template: str) -> Toolbox | None:
-        choice = self.tool_choice
-        if not self.tools and choice not in ("auto", "none"):
-            raise InputError("tool_choice asks for a call, but there are no tools")
-        if not self.tools or choice == "none":
-            return None
-        tools = [tool.model_dump(exclude_none=True) for tool in self.tools]
-        strict = [tool.function.name for tool in self.tools if tool.function.strict]
-        only = choice.function.name if isinstance(choice, Tool) else None
-        return Toolbox(template, tools, ToolChoice(strict, choice != "auto", only, self.parallel_tool_calls))
+
+class EmbeddingsBody(Body):
+    input: str | list[int] | list[str] | list[list[int]]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    truncate: bool = False

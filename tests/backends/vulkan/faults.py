@@ -10,7 +10,7 @@ def plant_unwritten_rows(monkeypatch, folder, size):
     shapes = {(tile.rows, tile.tokens) for tile in SCALAR_TILES + COOPERATIVE_TILES if tile.size == size}
 
     def broken(kernel):
-        if not kernel.shader.startswith("matmul") or kernel.constants[14:16] not in shapes:
+        if not kernel.shader.startswith("matmul") or kernel.constants[17:19] not in shapes:
             return kernel
         # With a workgroup too small, as if the driver had ignored that constant, the last patches have no thread.
         return kernel._replace(constants=(kernel.constants[0] // 2, *kernel.constants[1:]))
@@ -20,19 +20,16 @@ def plant_unwritten_rows(monkeypatch, folder, size):
 
 def plant_nan_dequantiser(monkeypatch, folder, type_name):
     """This type's block scales reach the kernels as NaN."""
-    from minillm.backends.vulkan import layout
+    from minillm.backends.vulkan import layout, matrix
 
     monkeypatch.setenv("MINILLM_CACHE", str(folder))
-    layout_of = layout.layout_of
 
     def broken(name):
-        right = layout_of(name)
-        nan = right.fields[3]._replace(
-            integers=((layout.Piece(0, 0, 0, 0),),) * len(right.fields[3].integers), flip=0x7E00
-        )
+        right = layout.layout_of(name)
+        nan = right.fields[3]._replace(flip=0x7E00, integers=((),) * len(right.fields[3].integers))
         return right._replace(fields=(*right.fields[:3], nan)) if name == type_name else right
 
-    monkeypatch.setattr(layout, "layout_of", broken)
+    monkeypatch.setattr(matrix, "layout_of", broken)
 
 
 def plant_wrong_number(monkeypatch, folder, shader, index, wrong):

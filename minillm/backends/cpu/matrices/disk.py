@@ -20,7 +20,7 @@ import xxhash
 
 from minillm.errors import InputError
 from minillm.quant.weights import Weights
-from minillm.storage import atomic, cache_folder
+from minillm.storage import atomic, cache_folder, path_key
 
 DEFAULT_GIB = 16
 LEAST_BYTES = 32 << 20  # less than this is packed faster than it is worth keeping
@@ -53,7 +53,7 @@ class Entry:
             source.update(
                 weights.data[weights.rows // 2, :256].data
             )  # for systems on which a copy can keep all the times
-        self._model = xxhash.xxh3_64_hexdigest(os.fsencode(self._files[0].path.resolve()))
+        self._model = path_key(self._files[0].path)
         self.path = cache_folder() / "packed" / f"{self._model}-{source.hexdigest()}"
 
     def load(self) -> np.ndarray | None:

@@ -1,0 +1,90 @@
+"""`minillm batch`: answer every line of a file."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from minillm.commands import options as shared
+from minillm.commands.meter import meter
+from minillm.commands.sampling import DEFAULTS, Sampling, with_sampling
+from minillm.commands.terminal import counted, note
+from minillm.text.files import read_text
+from minillm.text.lines import read_lines
+
+if TYPE_CHECKING:
+    from minillm.server.batch import Job
+
+_EMBEDDED_CHARACTERS = 1 << 24  # in a line, which may hold many texts
+
+
+@with_sampling
+def batch(
+    model_name: shared.ModelName,
+    file: Annotated[Path, typer.Option("-f", "--file", help="JSON Lines, with a request a line; - for stdin.")],
+    output: Annotated[
+        Path, typer.Option("-o", "--output", dir_okay=False, help="Where the answers go; - for stdout.")
+    ] = Path("-"),
+    parallel: Annotated[int, typer.Option("-np", "--parallel", min=1, help="Answers that share each step.")] = 8,
+    quiet: Annotated[bool, typer.Option("-q", "--quiet", help="Show no progress, and only errors.")] = False,
+    raw: Annotated[bool, typer.Option("--raw", help='Continue each "prompt", with no chat template.')] = False,
+    system: Annotated[str | None, typer.Option(help="The system message, for lines that have none.")] = None,
+    template_file: shared.TemplateFile = None,
+    reasoning: shared.Reasoning = "auto",
+    sampling: Sampling = DEFAULTS,
+    lora: shared.Lora = None,
+    threads: shared.Threads = None,
+    context: shared.Context = None,
+    cache_type: shared.CacheType = "f16",
+    backend: shared.BackendName = "auto",
+    device: shared.Device = None,
+    list_devices: shared.ListDevices = False,
+) -> None:
+    """Answer each line of a file, in OpenAI's Batch format.
+
+    A line is {"custom_id", "url", "body"}, {"prompt": ...} or {"messages": [...]}, and the flags are its defaults.
+    Run it again to do only what is missing. The exit status is 1 if any line failed.
+
+    \b
+    minillm batch model.gguf -f questions.jsonl -o answers.jsonl --temp 0
+    """
+    if str(file) != "-":
+        file.stat()  # before a long download
+    import xxhash
+
+    from minillm.runtime.runtime import Runtime
+    from minillm.runtime.settings import Settings
+    from minillm.server.batch import Batch, jobs_of
+    from minillm.server.batch_output import open_output
+    from minillm.server.service import Service
+
+    options, system = sampling.options(), system and sampling.typed(system)
+    Settings().updated(options)
+    template, adapters = read_text(template_file) if template_file else None, shared.adapters(lora)
+    with closing(Runtime(model_name, backend, threads, context, device, template, cache_type, adapters)) as runtime:
+        longest = runtime.most_characters if runtime.purpose == "generation" else _EMBEDDED_CHARACTERS
+
+        def jobs() -> Iterator["Job"]:
+            return jobs_of(line for lines, _ in read_lines(file, longest) for line in lines)
+
+        path, chosen = runtime.file.gguf.path, {name: value for name, value in options.items() if value is not None}
+        choices = (path.name, path.stat().st_size, sorted(chosen.items()), system, raw, template, reasoning, adapters)
+        run = xxhash.xxh32_hexdigest(ascii(choices).encode())
+        name = Path(model_name).name if os.path.exists(model_name) else model_name
+        service = Service(runtime, name, shared.REASONING[reasoning], options)
+        with (
+            open_output(output, run, lambda: {job.key for job in jobs()} if file.is_file() else None) as records,
+            meter(file, "lines", shown=not quiet and str(output) != "-") as advance,
+        ):
+            work = Batch(service, records, system, raw, advance)
+            work.run(jobs(), parallel)
+    if not quiet:
+        note(f"{counted(work.answered, 'line')} answered{f', and {work.kept:,} kept from before' * bool(work.kept)}.")
+    if work.failed:
+        note(
+            f"error: {counted(work.failed, 'line')} failed, each with an error record. The first is {work.first_error}"
+        )
+        raise typer.Exit(1)

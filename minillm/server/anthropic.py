@@ -1,0 +1,183 @@
+"""Anthropic's Messages API."""
+
+import json
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from minillm.errors import InputError
+from minillm.runtime.chat import Turn
+from minillm.server.bodies import MAX_TOOLS, Body, Function, Open, Part, Sampling, Text, past_call
+from minillm.server.errors import ApiError
+from minillm.server.protocol import Answer, Block, Blocks, Json, Protocol, Ready, Route, new_id
+from minillm.server.service import Service
+from minillm.text.tools import ToolChoice
+
+_ERRORS = {400: "invalid_request", 401: "authentication", 403: "permission", 404: "not_found", 429: "rate_limit"}
+
+
+def error_body(error: ApiError) -> Json:
+    kind = "request_too_large" if error.status == 413 else f"{_ERRORS.get(error.status, 'api')}_error"
+    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+
+
+class Content(Part):
+    """Any kind of block."""
+
+    type: str
+    text: str = ""
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: dict[str, Any] = Field({})
+    tool_use_id: str = ""
+    content: Text = ""
+
+
+class Message(Part):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[
+        list[Content], BeforeValidator(lambda text: [{"type": "text", "text": text}] if isinstance(text, str) else text)
+    ]
+
+    def for_template(self) -> list[Json]:
+        """Each result of a tool is a message of its own."""
+        kinds: dict[str, list[Content]] = {kind: [] for kind in ("text", "thinking", "tool_use", "tool_result")}
+        for block in (block for block in self.content if block.type != "redacted_thinking"):
+            if block.type not in kinds:
+                raise InputError(f"only text and tools are supported, and not a block of type {block.type[:60]!r}")
+            kinds[block.type].append(block)
+        results = [
+            {"role": "tool", "tool_call_id": each.tool_use_id, "content": each.content} for each in kinds["tool_result"]
+        ]
+        own = {
+            "role": self.role,
+            "content": "\n".join(block.text for block in kinds["text"]),
+            "reasoning_content": "\n".join(block.thinking for block in kinds["thinking"]) or None,
+            "tool_calls": [past_call(block.id, block.name, block.input) for block in kinds["tool_use"]] or None,
+        }
+        return [*results, own] if kinds["text"] or not results else [*results]
+
+
+class Tool(Function):
+    type: Literal["custom"] = "custom"  # the others run on Anthropic's servers, or have schemas that only Claude knows
+    parameters: dict[str, Any] | None = Field(None, alias="input_schema")
+
+
+class Choice(Part):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(Open):
+    type: Literal["enabled", "adaptive", "disabled"] | None = None
+
+
+class Format(Part):
+    value: dict[str, Any] | None = Field(default=None, alias="schema")
+
+
+class OutputConfig(Open):
+    format: Format = Format()
+
+
+class MessagesBody(Body, Sampling):
+    NEUTRAL = {**Sampling.NEUTRAL, "mcp_servers": ([],), "container": ()}  # noqa: RUF012
+
+    messages: list[Message] = Field(min_length=1)
+    system: Text = ""
+    max_tokens: int | None = None
+    stop_sequences: list[str] | None = None
+    stream: bool = False
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Choice = Choice()
+    thinking: Thinking = Thinking()
+    output_config: OutputConfig = OutputConfig()
+    output_format: Format = Format()
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def turn(self, service: Service) -> Turn:
+        messages = [{"role": "system", "content": self.system}] * bool(self.system)
+        messages += [each for message in self.messages for each in message.for_template()]
+        choice, options = self.tool_choice, self.options()
+        own = {"stop": self.stop_sequences, "json_schema": self.output_config.format.value or self.output_format.value}
+        return service.turn(
+            messages,
+            options | {"max_tokens": self.max_tokens} | {name: value for name, value in own.items() if value},
+            self.tools if choice.type != "none" else (),
+            ToolChoice((), choice.type in ("any", "tool"), choice.name, not choice.disable_parallel_tool_use),
+            reasoning={"enabled": True, "disabled": False}.get(self.thinking.type or ""),
+            usually=self.thinking.type == "adaptive",
+            variables=self.chat_template_kwargs,
+        )
+
+
+class MessageAnswer(Blocks):
+    def __init__(self, service: Service, body: MessagesBody) -> None:
+        super().__init__(service.readers(body.turn(service))[0], body.stream)
+        self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": service.name}
+
+    def body(self) -> Json:
+        return self._head | {"content": [*map(_content, self.blocks)], **self._stop(), "usage": self._usage()}
+
+    def _stop(self) -> Json:
+        request = self.request
+        reason = "tool_use" if self.reader.called else "stop_sequence" if request.stop_string else "end_turn"
+        reason = "max_tokens" if request.finish_reason == "length" else reason
+        return {"stop_reason": reason if self.reader.finished else None, "stop_sequence": request.stop_string}
+
+    def _usage(self) -> Json:
+        request, cached = self.request, self.request.cached_tokens
+        reused = {"cache_read_input_tokens": cached, "cache_creation_input_tokens": 0}
+        return {"input_tokens": request.prompt_tokens - cached, "output_tokens": len(request.tokens), **reused}
+
+    def began(self) -> Iterator[Json]:
+        yield {"type": "message_start", "message": self.body() | {"stop_reason": None, "stop_sequence": None}}
+
+    def opened(self, block: Block) -> Iterator[Json]:
+        yield {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
+
+    def grew(self, block: Block, text: str) -> Iterator[Json]:
+        kind, key = {"reasoning": ("thinking",) * 2, "content": ("text",) * 2}.get(
+            block.kind, ("input_json", "partial_json")
+        )
+        yield {"type": "content_block_delta", "index": block.index, "delta": {"type": f"{kind}_delta", key: text}}
+
+    def closed(self, block: Block) -> Iterator[Json]:
+        yield {"type": "content_block_stop", "index": block.index}
+
+    def ended(self, error: ApiError | None) -> list[Json]:
+        last = {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
+        return [error_body(error)] if error else [last, {"type": "message_stop"}]
+
+    def keep_alive(self) -> str:
+        return self.send([{"type": "ping"}])
+
+
+def _content(block: Block) -> Json:
+    if block.kind == "call":
+        return {
+            "type": "tool_use",
+            "id": f"toolu_{block.id}",
+            "name": block.name,
+            "input": json.loads(block.text or "{}"),
+        }
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": ""}
+    return {"type": "text", "text": block.text}
+
+
+def count_tokens(service: Service, body: MessagesBody) -> Answer:
+    return Ready({"input_tokens": len(body.turn(service).prompt)})
+
+
+PROTOCOL = Protocol(
+    pages={},
+    answers={
+        "/v1/messages": Route(MessagesBody, MessageAnswer),
+        "/v1/messages/count_tokens": Route(MessagesBody, count_tokens),
+    },
+    error_body=error_body,
+)

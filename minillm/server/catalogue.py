@@ -1,0 +1,147 @@
+"""The models that a server offers. They load on demand, and the least recently used make room."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from minillm.errors import ModelError
+from minillm.hub import library
+from minillm.server.errors import ApiError
+from minillm.server.service import Service
+
+
+class Offer(NamedTuple):
+    name: str
+    path: Callable[[], Path]  # converts if it must, and never downloads
+    file: Path | None  # None until it is converted
+    quant: str = ""
+
+    @property
+    def size(self) -> int:
+        return library.total_size(filter(None, [self.file]))
+
+    @property
+    def modified(self) -> float:
+        return self.file.stat().st_mtime if self.file and self.file.exists() else 0
+
+
+@dataclass
+class Loaded:
+    offer: Offer
+    service: Service
+    size: int  # bytes
+    users: int = 0
+    idle_seconds: float = math.inf  # after which it is unloaded
+    expires: float = math.inf  # as time.time() counts
+    timer: threading.Timer | None = None
+
+
+class Catalogue:
+    def __init__(
+        self,
+        given: Mapping[str, Path],
+        load: Callable[[str, Path], Service],
+        measure: Callable[[Path], int],
+        memory: float,
+    ) -> None:
+        """With none `given`, it offers what is downloaded. `measure` gives the bytes of `memory` that one takes."""
+        self._given = [Offer(name, path.absolute, path) for name, path in given.items()]
+        self._load, self._measure, self._memory = load, measure, memory
+        self._loaded: dict[str, Loaded] = {}  # least recently used first
+        self._changed, self._loading = threading.Condition(), threading.Lock()
+        self._crowded = False  # a load waits for room, so no model takes new work
+
+    def offers(self) -> list[Offer]:
+        return self._given or [*map(_offer_of, library.downloaded())]
+
+    def loaded(self) -> list[Loaded]:
+        return list(self._loaded.values())
+
+    def find(self, name: str) -> Offer:
+        """By its name, or a unique part of it. A name is only ever compared, and never opened."""
+        if known := self._loaded.get(name):
+            return known.offer
+        models = [] if self._given else library.downloaded()
+        offers, part = self._given or [*map(_offer_of, models)], name.lower().removesuffix(":latest")
+        try:
+            chosen = [*map(_offer_of, filter(None, [library.find(name, models)]))]
+        except ModelError:
+            chosen = []
+        fits = chosen or [offer for offer in offers if offer.name.lower() == part]
+        fits = offers if len(offers) == 1 else fits or [offer for offer in offers if part in offer.name.lower()]
+        if len(fits) != 1:
+            names = ", ".join(offer.name for offer in (fits or offers)[:20]) or "none; run `minillm pull MODEL`"
+            problem = "several models fit" if fits else "there is no model"
+            raise ApiError(400 if fits else 404, f"{problem} {name[:200]!r}; this server has {names}", "model")
+        return fits[0]
+
+    def acquire(self, name: str) -> Loaded:
+        """It stays loaded until it is released. This may wait for a load, or for another model to finish."""
+        offer = self.find(name)
+        if held := self._hold(offer.name):
+            return held
+        with self._loading:
+            if held := self._hold(offer.name):
+                return held
+            size = self._measure(path := offer.path())
+            self._make_room(size)
+            loaded = Loaded(offer, self._load(offer.name, path), size, users=1)
+            with self._changed:
+                self._loaded[offer.name] = loaded
+            return loaded
+
+    def release(self, loaded: Loaded, idle_seconds: float | None = None) -> None:
+        with self._changed:
+            loaded.users -= 1
+            loaded.idle_seconds = loaded.idle_seconds if idle_seconds is None else idle_seconds
+            loaded.expires = time.time() + loaded.idle_seconds
+            if loaded.timer:
+                loaded.timer.cancel()
+            if not loaded.users and loaded.idle_seconds < threading.TIMEOUT_MAX:
+                loaded.timer = threading.Timer(loaded.idle_seconds, self._expire, [loaded])
+                loaded.timer.daemon = True
+                loaded.timer.start()
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        for loaded in self.loaded():
+            self._unload(loaded)
+
+    def _hold(self, name: str) -> Loaded | None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._crowded)
+            if loaded := self._loaded.pop(name, None):
+                self._loaded[name] = loaded
+                loaded.users += 1
+            return loaded
+
+    def _make_room(self, size: int) -> None:
+        """A model that is over the limit by itself runs alone."""
+        with self._changed:
+            while self._loaded and size + sum(each.size for each in self.loaded()) > self._memory:
+                if idle := next((each for each in self.loaded() if not each.users), None):
+                    self._unload(idle)
+                else:
+                    self._crowded = True
+                    self._changed.wait()
+            self._crowded = False
+            self._changed.notify_all()
+
+    def _expire(self, loaded: Loaded) -> None:
+        with self._changed:
+            if not loaded.users and loaded.timer is threading.current_thread():
+                self._unload(loaded)
+
+    def _unload(self, loaded: Loaded) -> None:
+        with self._changed:
+            if self._loaded.get(loaded.offer.name) is loaded:
+                del self._loaded[loaded.offer.name]
+                loaded.service.runtime.close()
+
+
+def _offer_of(model: library.LocalModel) -> Offer:
+    return Offer(model.name, model.path, next(iter(model.files), None), model.quant)

@@ -1,0 +1,45 @@
+"""Who may call the server, and with how much."""
+
+import hmac
+import ipaddress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from minillm.server.errors import ApiError
+
+
+@dataclass(frozen=True)
+class Policy:
+    api_keys: Sequence[str]
+    origins: Sequence[str]
+    hosts: Sequence[str]  # names that the Host header may have, beside addresses and localhost; or * for any
+    parallel: int
+    max_queue: int  # requests that may wait, beyond those that run
+    max_body: int  # bytes
+
+    def guard(self, headers: Mapping[str, str], needs_key: bool) -> None:
+        # Leaving out CORS headers only hides the answer from a web page. This also keeps it from starting the work.
+        origin = headers.get("origin")
+        if origin is not None and origin not in self.origins and "*" not in self.origins:
+            raise ApiError(403, "requests from web pages are refused unless the server has --allow-origin for them")
+        # A page whose name was rebound to this machine sends no origin with a GET. It has no key either.
+        if not (self.api_keys or self._knows(headers.get("host", "localhost"))):
+            raise ApiError(403, "the request names another host; if that is a proxy's, give it with --allow-host")
+        if self.api_keys and needs_key:
+            scheme, _, token = headers.get("authorization", "").partition(" ")
+            offered = [
+                key.encode("latin-1") for key in (token * (scheme.lower() == "bearer"), headers.get("x-api-key", ""))
+            ]
+            if not any(hmac.compare_digest(each, key.encode()) for each in offered for key in self.api_keys):
+                raise ApiError(401, "the API key is missing or wrong")
+
+    def _knows(self, host: str) -> bool:
+        if "*" in self.hosts:
+            return True
+        with suppress(ValueError):
+            name = (urlsplit(f"//{host}").hostname or "").removesuffix(".")
+            is_local = name in ("localhost", "host.docker.internal", *self.hosts) or name.endswith(".localhost")
+            return is_local or bool(ipaddress.ip_address(name))
+        return False

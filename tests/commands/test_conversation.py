@@ -1,0 +1,85 @@
+import json
+import os
+import sys
+
+import pytest
+
+from minillm import InputError
+from minillm.commands.conversation import Conversation, load, save
+
+TALK = (
+    Conversation().with_system("be kind").then("user", "héllo 你好\n").then("assistant", "hi", reasoning_content="hm")
+)
+# As the first release of this format wrote it.
+VERSION_1 = """{"format": "minillm-conversation", "version": 1, "model": "m.gguf", "messages": [
+{"role": "system", "content": "be kind"},
+{"role": "user", "content": "héllo 你好\\n"},
+{"role": "assistant", "content": "hi", "reasoning_content": "hm"}]}"""
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX files")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "talk.json"
+
+
+def test_the_format(path):
+    save(TALK._replace(first=2), path, "m.gguf")
+    assert json.loads(path.read_bytes()) == json.loads(VERSION_1) and "你好".encode() in path.read_bytes()
+    path.write_bytes(VERSION_1.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert load(path) == TALK
+
+
+def test_another_programs_messages_load_whole_but_are_not_replaced(path):
+    call = {"role": "assistant", "content": None, "tool_calls": [{"id": "1", "function": {"name": "f"}}]}
+    messages = [{"role": "user", "content": [{"type": "text", "text": "a"}], "name": "ada"}, call]
+    for stored in (messages, {"model": "other", "messages": messages}):
+        path.write_text(json.dumps(stored))
+        assert load(path).turns == ({"role": "user", "content": "a", "name": "ada"}, call)
+        with pytest.raises(InputError, match="not a saved conversation"):
+            save(TALK, path, "m")
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (VERSION_1[:100].encode(), "line 2 is not valid JSON"),
+        (VERSION_1.replace(": 1,", ": 2,").encode(), "version 2.*upgrade"),
+        (VERSION_1.encode("utf-16"), "not UTF-8"),
+        (b"my notes", "line 1 is not valid JSON"),
+        (b"[" * 100_000, "nested too deeply"),
+        (b'{"name": "package"}', 'no list of "messages"'),
+        (b'[{"role": "user", "content": "a"}, {"role": ["user"]}]', 'message 2 .* "role"'),
+        (b'[{"role": "user", "content": [{"type": "image_url"}]}]', 'message 1 .* "content"'),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_neither_loaded_nor_replaced(path, data, cause):
+    path.write_bytes(data)
+    with pytest.raises(InputError, match=cause):
+        load(path)
+    with pytest.raises(InputError, match=r"talk\.json"):
+        save(TALK, path, "m")
+    assert path.read_bytes() == data
+
+
+def test_a_failed_write_leaves_the_earlier_file(path, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    path.touch()
+    save(TALK, path, "m")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match=r"talk\.json"):
+        save(TALK.then("user", "more"), path, "m")
+    assert load(path) == TALK and os.listdir(path.parent) == [path.name]
+
+
+@posix
+def test_it_is_private_and_leaves_links_and_pipes_as_they_are(path, tmp_path):
+    (link := tmp_path / "link").symlink_to(path)
+    save(TALK, link, "m")
+    assert link.is_symlink() and load(path) == TALK and path.stat().st_mode & 0o077 == 0
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(InputError, match="not a saved conversation"):
+        save(TALK, pipe, "m")
