@@ -48,14 +48,18 @@ def load(
     chat_template: str | None = None,
     cache_type: CacheType = "f16",
     lora: Lora = None,
+    gpu_layers: int | None = None,
 ) -> "Model":
     """Load a GGUF file, a model folder, or a Hugging Face name (`user/repo[:QUANT]`).
 
     `context` is the most tokens in a sequence: by default the model's own up to 16,384, and with 0 all of it.
     `chat_template` is Jinja source that replaces the file's. `cache_type` "q8_0" halves the KV cache.
     `lora` lists adapters, each a GGUF file, a PEFT folder or a Hugging Face name, alone or paired with a scale.
+    `gpu_layers` is how many layers run on the GPU: by default as many as fit, and with -1 all.
     """
-    return Model(source, backend, threads, context, device, chat_template, cache_type, _scaled_adapters(lora))
+    return Model(
+        source, backend, threads, context, device, chat_template, cache_type, _scaled_adapters(lora), gpu_layers
+    )
 
 
 def _scaled_adapters(lora: Any) -> list[tuple[Source, float]]:
@@ -152,10 +156,21 @@ class Model:
         chat_template: str | None,
         cache_type: CacheType = "f16",
         lora: Items[tuple[Source, float]] = (),
+        gpu_layers: Count = None,
     ) -> None:
-        self._inner = Runtime(source, backend, threads, context, device, chat_template, cache_type, lora)
+        self._inner = Runtime(source, backend, threads, context, device, chat_template, cache_type, lora, gpu_layers)
         lora = [(full_name(name), scale) for name, scale in lora]
-        self._arguments = (full_name(source), backend, threads, context, device, chat_template, cache_type, lora)
+        self._arguments = (
+            full_name(source),
+            backend,
+            threads,
+            context,
+            device,
+            chat_template,
+            cache_type,
+            lora,
+            gpu_layers,
+        )
 
     def session(self) -> Session:
         """An empty sequence, for those who want logits."""

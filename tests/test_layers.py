@@ -26,9 +26,10 @@ LAYERS = {
         "__init__ commands",
         "__main__",
     ],
-    "backends": ["base", "reference", "harness", "cpu vulkan", "__init__"],
+    "backends": ["base", "reference split fallback race", "harness", "cpu vulkan", "placement", "__init__"],
     "backends.cpu": [
-        "__init__ memory quotas codegen",
+        "__init__ memory host",
+        "quotas codegen",
         "native quantise work state",
         "schedule step",
         "matrices",

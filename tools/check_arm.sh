@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Runs both Arm instruction sets under emulation, against the recorded bits of every family and format.
+# Runs the three Arm instruction sets under emulation, against the recorded bits of every family and format.
 #
 #     tools/check_arm.sh [CASE]...
 #
-# For x86-64 Debian 12 with qemu-user and mmdebstrap, as root. All the cases take about five minutes.
+# For x86-64 Debian 12 with qemu-user and mmdebstrap, as root. All the cases take about ten minutes.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 root=$PWD/build/arm # keeps Debian's Arm Python between runs
@@ -23,5 +23,6 @@ run() {
   MINILLM_ISA=$1 qemu-aarch64 -cpu "$2" -L "$root" "$root/usr/bin/python3.11" -m tests.arch.recorded_bits "${cases[@]}"
 }
 run neon neoverse-n1 &
-run portable cortex-a53
+run i8mm max
 wait $!
+run portable cortex-a53

@@ -27,8 +27,8 @@ from minillm.files.gguf import read_gguf
 from minillm.hub.convert import convert
 from minillm.hub.peft import convert_adapter
 from tests.arch.cases import CONTEXT, TOKENS, worst_error
-from tests.files.checkpoints import RECORDED, SAMPLE, folded, logits_of, write_adapter, write_model
-from tools.peer import peer_logits
+from tests.files.checkpoints import RECORDED, SAMPLE, folded, logits_of, vector_of, write_adapter, write_model
+from tools.peer import peer_logits, peer_rows
 
 SHARED = {
     "vocab_size": 512,
@@ -99,6 +99,12 @@ MODELS = {
     "gemma4-vision": ("Gemma4Text", GEMMA4_LARGE),
     "qwen35moe-vision": ("Qwen3_5MoeText", QWEN35 | NARROW_EXPERTS | {"shared_expert_intermediate_size": 96}),
     "mistral3-vision": ("Ministral3", MISTRAL3),
+}
+ENCODERS = {
+    "bert": ("Bert", {}),
+    "bert-roberta": ("XLMRoberta", {"pad_token_id": 1, "type_vocab_size": 1}),
+    "nomic-bert": ("NomicBert", {"num_key_value_heads": 4}),
+    "gemma-embedding": ("Gemma3Text", GEMMA3 | {"use_bidirectional_attention": True, "final_logit_softcapping": None}),
 }
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
 VISION |= {"depth": 1, "num_heads": 1, "out_hidden_size": 64, "image_size": 32, "patch_size": 4}
@@ -189,7 +195,28 @@ def check_adapter(name, model, base, folder):
     return record, " and ".join(f"{worst_error(logits, expected):.2%}" for logits in found)
 
 
+def check_encoder(name, folder):
+    """The mean of its last layer."""
+    kind, settings = ENCODERS[name]
+    shared = {key: value for key, value in SHARED.items() if "Gemma" in kind or key != "num_key_value_heads"}
+    transformers.AutoModel.from_config(getattr(transformers, f"{kind}Config")(**shared | settings)).save_pretrained(
+        folder
+    )
+    stated = json.loads((folder / "config.json").read_text())
+    record = {"config": stated, "tensors": folded(shapes_in(folder / "model.safetensors"))}
+    model = transformers.AutoModel.from_pretrained(write_model(folder, record), attn_implementation="eager").float()
+    # RoBERTa gives a padding token no position, and no text holds one.
+    positions = torch.arange(len(TOKENS))[None] + 2 * name.endswith("roberta")
+    expected = model.eval()(torch.tensor([TOKENS]), position_ids=positions).last_hidden_state.mean(1).numpy()
+    convert(folder, path := folder / "ours.gguf", "F16", "tiny")
+    found = vector_of(path), peer_rows(path, [TOKENS], expected.size, ranks=False)
+    print("|", " | ".join([name, *(f"{worst_error(vector, expected):.2%}" for vector in found)]), "|", flush=True)
+    return record | {"vector": [float(f"{value:.5g}") for value in expected[0]]}
+
+
 def check(name, folder):
+    if name in ENCODERS:
+        return check_encoder(name, folder)
     record = saved_layout(name, folder)
     model = model_class(name).from_pretrained(write_model(folder, record), attn_implementation="eager").float()
     expected, ours, quantised = expected_logits(model, record), folder / "ours.gguf", folder / "quantised.gguf"
@@ -209,7 +236,7 @@ def check(name, folder):
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="*", default=list(MODELS))
+    parser.add_argument("cases", nargs="*", default=[*MODELS, *ENCODERS])
     parser.add_argument("--record", action="store_true")
     options = parser.parse_args()
     warnings.filterwarnings("error", ".*unused")

@@ -39,10 +39,14 @@ class Decoder:
         x = self.placed(x) if spec.layer_norms else x
         layer_embeddings = self.layer_embeddings(x) if spec.layer_embedding else None
 
+        streams = []
         for index in range(len(spec.layers)):
+            streams.append(x)
             x = self.layer(index, x, layer_embeddings)
         if spec.pooling:
-            return Program(self.pooled(spec.pooling, x if spec.layer_norms else model.norm(spec.output_norm, x)))
+            return Program(
+                self.pooled(spec.pooling, x if spec.layer_norms else model.norm(spec.output_norm, x)), streams
+            )
 
         # Score every token of the vocabulary. Small models reuse the embedding for this.
         if "output.weight" in model:
@@ -50,7 +54,7 @@ class Decoder:
         else:
             head = model.adapted("output", Linear(embedding))
         logits = scaled(head(model.norm(spec.output_norm, x)), spec.logit_scale)
-        return Program(ops.Softcap(logits, spec.logit_softcap) if spec.logit_softcap else logits)
+        return Program(ops.Softcap(logits, spec.logit_softcap) if spec.logit_softcap else logits, streams)
 
     def layer(self, index: int, x: Op, layer_embeddings: Op | None) -> Op:
         spec, block = self.spec, self.model.layer(index)

@@ -2,10 +2,13 @@
 
 import sys
 import warnings
+from contextlib import closing
 from glob import glob
 from typing import TYPE_CHECKING
 
 from minillm.backends.base import Backend, Engine
+from minillm.backends.placement import Placement, warn_of_cpu
+from minillm.backends.race import Speed, speeds_of
 from minillm.errors import BackendError, InputError
 from minillm.program import Program
 
@@ -51,16 +54,49 @@ def open_backend(name: str, *, threads: int | None = None, device: int | None = 
 
 
 def bind(
-    program: Program, context: int, name: str, *, threads: int | None = None, device: int | None = None
+    program: Program,
+    context: int,
+    name: str,
+    *,
+    threads: int | None = None,
+    device: int | None = None,
+    gpu_layers: int | None = None,
 ) -> tuple[Backend, Engine]:
-    """Choose a backend as `--backend` does, and bind the program to it. Only `auto`'s own choice falls back."""
-    if name == "auto" and device is None:
-        for info in real_gpus()[:1]:
+    """Choose a backend as `--backend` and `-ngl` do, and bind the program to it. Only `auto`'s choice falls back."""
+    if name in ("cpu", "reference") and gpu_layers:
+        raise InputError(f"-ngl puts layers on a GPU, so it cannot go with the {name} backend")
+    if gpu_layers == 0 and name in ("auto", "vulkan"):
+        name, device = "cpu", None
+    if name == "vulkan" or (name == "auto" and device is not None):
+        placement = _placement(device, threads, gpu_layers, falls_back=False)
+        engine = placement.bind(program, context)
+        return placement.only or placement, engine
+    if name == "auto":
+        gpus = real_gpus()
+        if gpu_layers and not gpus:
+            warnings.warn("using the CPU, because no GPU was found; --list-devices says why", stacklevel=2)
+        for info in gpus[:1]:
             try:
-                return bind(program, context, "vulkan", device=info.index)
+                placement = _placement(info.index, threads, gpu_layers, falls_back=True)
+                if gpu_layers or placement.is_faster(program):
+                    return placement, placement.bind(program, context)
+                return placement.cpu, placement.cpu.bind(program, context)
             except BackendError as error:
-                cause = str(error).partition(";")[0]  # the remedy that follows is the one being taken
-                warnings.warn(f"using the CPU, because {cause}", stacklevel=2)
+                warn_of_cpu(error)
         name = "cpu"
     backend = open_backend(name, threads=threads, device=device)
     return backend, backend.bind(program, context)
+
+
+def speeds(program: Program) -> dict[str, Speed]:
+    """What `auto` chooses by: the best GPU's, and then the CPU's. Nothing where there is no GPU."""
+    for info in real_gpus()[:1]:
+        with closing(_placement(info.index, None, None, falls_back=True)) as placement:
+            return dict(zip((info.name, "CPU"), speeds_of(program, placement.gpu, placement.cpu), strict=True))
+    return {}
+
+
+def _placement(device: int | None, threads: int | None, layers: int | None, falls_back: bool) -> Placement:
+    from minillm.backends.vulkan import VulkanBackend
+
+    return Placement(VulkanBackend(device), threads, layers, falls_back)

@@ -47,6 +47,7 @@ class Span(NamedTuple):
     tokens: Sequence[int]
     outputs: int  # the last `outputs` tokens get a row of output
     second: int = 2**31  # the position at which the second of a pair of texts starts
+    given: Floats | None = None  # a row for each token, where the program has an Input
 
 
 class Engine(ABC):
@@ -67,7 +68,7 @@ class Engine(ABC):
         """Run spans of different sequences together. Returns a new array of their output rows, in order."""
         assert 0 < sum(len(span.tokens) for span in spans) <= self.batch
         assert len({id(span.state) for span in spans}) == len(spans)
-        for _, start, tokens, outputs, _ in spans:
+        for _, start, tokens, outputs, *_ in spans:
             assert (
                 start >= 0 and 0 <= outputs <= len(tokens) and (not self.program.pooled or (start, outputs) == (0, 1))
             )
@@ -117,6 +118,11 @@ class Backend(ABC):
     @abstractmethod
     def bind(self, program: Program, context: int) -> Engine: ...
 
+    @property
+    def only(self) -> "Backend | None":
+        """The one backend that does all the work; None where a model is split."""
+        return self
+
     def measure_limits(self) -> Limits | None:
         return None
 
@@ -129,6 +135,7 @@ class KernelBackend(Backend):
 
     family: str  # names the shipped profile: an instruction set, or a class of GPU
     hardware: str  # names the user's profile: the exact processor or device
+    identity: str  # changes with whatever could change its speed
     workers: int  # tiles that can run at once: threads, or workgroups
     attention_rounding = 0.0  # the most that a softmax weight errs, as a share of its page's, if they become integers
 

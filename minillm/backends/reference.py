@@ -78,6 +78,8 @@ class ReferenceEngine(Engine):
         if isinstance(op, ops.Embed):
             rows = {"token": span.tokens, "position": positions, "segment": positions >= span.second}[op.by]
             return op.table.take(np.array(rows, int)).to_floats().astype(np.float64)
+        if isinstance(op, ops.Input):
+            return np.asarray(span.given, np.float64)
         x = inputs[0]
         match op:
             case ops.Matmul():
@@ -104,6 +106,8 @@ class ReferenceEngine(Engine):
                 return ACTIVATIONS[op.activation](x) * inputs[1]
             case ops.Softcap():
                 return op.cap * np.tanh(x / op.cap)
+            case ops.Join():
+                return np.hstack(inputs)
             case ops.Slice():
                 return x[:, op.start : op.stop]
             case ops.OutputRows(pooling="mean"):

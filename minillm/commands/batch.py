@@ -40,6 +40,7 @@ def batch(
     context: shared.Context = None,
     cache_type: shared.CacheType = "f16",
     backend: shared.BackendName = "auto",
+    gpu_layers: shared.GpuLayers = None,
     device: shared.Device = None,
     list_devices: shared.ListDevices = False,
 ) -> None:
@@ -64,7 +65,9 @@ def batch(
     options, system = sampling.options(), system and sampling.typed(system)
     Settings().updated(options)
     template, adapters = read_text(template_file) if template_file else None, shared.adapters(lora)
-    with closing(Runtime(model_name, backend, threads, context, device, template, cache_type, adapters)) as runtime:
+    with closing(
+        Runtime(model_name, backend, threads, context, device, template, cache_type, adapters, gpu_layers)
+    ) as runtime:
         longest = runtime.most_characters if runtime.purpose == "generation" else _EMBEDDED_CHARACTERS
 
         def jobs() -> Iterator["Job"]:

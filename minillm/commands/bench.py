@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from minillm.commands.options import BackendName, CacheType, Context, Device, ListDevices
+from minillm.commands.options import BackendName, CacheType, Context, Device, GpuLayers, ListDevices
 from minillm.commands.tables import as_csv, as_json, markdown
 from minillm.commands.terminal import note, show
 from minillm.errors import ContextError, InputError
@@ -43,6 +43,7 @@ def bench(
     context: Context = None,
     cache_type: CacheType = "f16",
     backend: BackendName = "auto",
+    gpu_layers: GpuLayers = None,
     device: Device = None,
     list_devices: ListDevices = False,
 ) -> None:
@@ -77,7 +78,8 @@ def bench(
     measure = _kernel_rows if kernels else _profile_rows if profile else _speed_rows
     rows: list[Row] = []
     for count in thread_counts:
-        with closing(Runtime(source, backend, count, context or needed, device, cache_type=cache_type)) as runtime:
+        runtime = Runtime(source, backend, count, context or needed, device, None, cache_type, (), gpu_layers)
+        with closing(runtime):
             rows += measure(runtime, _possible(runtime, tests), repetitions)
     if output == "md":
         show(markdown([(_readable if kernels or profile else _speed_columns)(row) for row in rows]))
@@ -168,9 +170,9 @@ def _kernel_rows(runtime: "Runtime", tests: "list[Test]", repetitions: int) -> I
     from minillm.backends.base import KernelBackend
     from minillm.measure.benchmark import compare_kernels
 
-    backend, engine = runtime.backend, runtime.own_runner.engine
+    backend, engine = runtime.backend.only, runtime.own_runner.engine
     if not isinstance(backend, KernelBackend):
-        raise InputError(f"the {backend.name} backend has no kernels to compare")
+        raise InputError(f"there are no kernels to compare on {runtime.backend.description}")
     counts = [min(test.n_prompt, engine.batch) or 1 for test in tests]
     for row in compare_kernels(backend, engine.program, counts, repetitions):
         yield {"n_threads": backend.threads} | row

@@ -43,8 +43,10 @@ CacheType = Annotated[
 ]
 BackendName = Annotated[
     Literal["auto", "cpu", "vulkan", "reference"],
-    typer.Option("--backend", help="auto takes a real GPU that the model fits, else the CPU. reference is slow NumPy."),
+    typer.Option("--backend", help="auto takes a GPU where it measures faster than the CPU. reference is slow NumPy."),
 ]
+_LAYERS_HELP = "How many layers run on the GPU, and the rest on the CPU; -1 for all. Default: as many as fit."
+GpuLayers = Annotated[int | None, typer.Option("-ngl", "--gpu-layers", "--n-gpu-layers", min=-1, help=_LAYERS_HELP)]
 Device = Annotated[int | None, typer.Option("--device", min=0, help="The Vulkan device's number.")]
 ListDevices = Annotated[
     bool, typer.Option("--list-devices", callback=_list_devices, is_eager=True, help="List the devices and exit.")

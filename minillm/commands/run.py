@@ -42,6 +42,7 @@ def run(
     context: shared.Context = None,
     cache_type: shared.CacheType = "f16",
     backend: shared.BackendName = "auto",
+    gpu_layers: shared.GpuLayers = None,
     device: shared.Device = None,
     list_devices: shared.ListDevices = False,
 ) -> None:
@@ -85,7 +86,7 @@ def run(
         conversation = conversation.with_system(sampling.typed(system))
     template, adapters = read_text(template_file) if template_file else None, shared.adapters(lora)
     with redirect_stderr(io.StringIO()) if quiet else nullcontext():
-        runtime = Runtime(model_name, backend, threads, context, device, template, cache_type, adapters)
+        runtime = Runtime(model_name, backend, threads, context, device, template, cache_type, adapters, gpu_layers)
 
     with closing(runtime):
         runtime.require("generation")

@@ -49,6 +49,7 @@ def serve(
     context: shared.Context = None,
     cache_type: shared.CacheType = "f16",
     backend: shared.BackendName = "auto",
+    gpu_layers: shared.GpuLayers = None,
     device: shared.Device = None,
     list_devices: shared.ListDevices = False,
 ) -> None:
@@ -88,7 +89,7 @@ def serve(
     template, adapters = read_text(template_file) if template_file else None, shared.adapters(lora)
 
     def load(name: str, path: Path) -> Service:
-        runtime = Runtime(path, backend, threads, context, device, template, cache_type, adapters)
+        runtime = Runtime(path, backend, threads, context, device, template, cache_type, adapters, gpu_layers)
         return Service(runtime, name, wish, {"speculate": speculate})
 
     def measure(path: Path) -> int:

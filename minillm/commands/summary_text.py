@@ -20,6 +20,9 @@ def overview_lines(facts: Facts) -> list[str]:
         names = {"weights": "weights", "kv_cache": "KV cache", "recurrent_state": "recurrent state"}
         parts = ", ".join(f"{name} {_mebibytes(memory[key])}" for key, name in names.items() if memory[key])
         rows.append(("memory", f"{_mebibytes(memory['total'])} at a context of {memory['context']} ({parts})"))
+    for each in facts["speeds"]:
+        speed = f"about {each['prompt']:,.0f} tokens/s on prompts, and {each['generation']:,.1f} generating"
+        rows.append(("speed", f"{each['device']}: {speed}{' (auto takes this)' * each['chosen']}"))
     rows.append(("minillm runs it", "yes" if facts["runnable"] else "no"))
     rows += [("problem", text) for text in facts["problems"]] + [("note", text) for text in facts["notes"]]
     return _columns(rows)

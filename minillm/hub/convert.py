@@ -37,6 +37,8 @@ def convert(folder: Path, output: Path, type_name: str, name: str, threads: int 
             read_json(folder / "config.json"), name, bool(modules(folder)), partial(pooling_keys, folder, name)
         )
         spec = model.spec
+        sources = TensorSources(read_tensors(folder) | dense_tensors(folder), model.recipe, spec)
+        sources.take("token_embd.weight", (spec.width, spec.vocabulary))  # bounds the list of tokens
         metadata: dict[str, Any] = model.metadata | {
             "general.name": name,
             "general.file_type": gguf.LlamaFileType[f"MOSTLY_{type_name}"].value,
@@ -45,7 +47,7 @@ def convert(folder: Path, output: Path, type_name: str, name: str, threads: int 
         }
         if spec.pooling and (longest := text_length(folder, spec.context)) < spec.context:
             metadata[f"{spec.architecture}.text_length"] = longest
-        shapes, matrices = _find_tensors(folder, model, metadata["tokenizer.ggml.tokens"])
+        shapes, matrices = _find_tensors(sources, model, metadata["tokenizer.ggml.tokens"])
         types = {tensor: _stored_type(type_name, spec, tensor, shapes) for tensor in shapes}
         types |= {tensor: "MXFP4" for tensor, (first, *_) in matrices.items() if first.exponents is not None}
         encoders = {kind: _encoder(kind, searches="_K" in type_name) for kind in set(types.values())}
@@ -80,9 +82,11 @@ def explained(source: str) -> Iterator[None]:
         raise ModelError(f"{source} has malformed config or tokenizer files: {error!r:.200}") from error
 
 
-def _find_tensors(folder: Path, model: Description, tokens: list[str]) -> tuple[Shapes, dict[str, list[Matrix]]]:
+def _find_tensors(
+    sources: TensorSources, model: Description, tokens: list[str]
+) -> tuple[Shapes, dict[str, list[Matrix]]]:
     """Every tensor that the decoder asks for, checked against the shape that it asks with."""
-    spec, sources = model.spec, TensorSources(read_tensors(folder) | dense_tensors(folder), model.recipe, model.spec)
+    spec = model.spec
     head_shape = (spec.width, spec.vocabulary)
     tied = model.config.flag("tie_word_embeddings", None)
     if spec.causal and ((tied is False and not spec.pooling) or "output.weight" in sources):

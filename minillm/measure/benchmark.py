@@ -116,7 +116,7 @@ def time_test(backend: Backend, engine: Engine, test: Test, repetitions: int) ->
     seconds = [trial.seconds() for _ in track(range(repetitions), str(test))]
     if before and test.n_gen and backend.name == "cpu":
         with waiting("Reading memory between tokens"):
-            bandwidth = measure_bandwidth(cast("CpuBackend", backend), trial)
+            bandwidth = measure_bandwidth(cast("CpuBackend", backend.only), trial)
         # The share holds while the bandwidth moves, so it also gives the limit that the timed runs had.
         speed = statistics.mean(test.tokens / taken for taken in seconds)
         return Timing(seconds, before._replace(bytes_per_second=bandwidth.read), speed / bandwidth.share)

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from minillm import program as ops
-from minillm.errors import MinillmError, ModelError
+from minillm.backends import speeds
+from minillm.backends.placement import warn_of_cpu
+from minillm.errors import BackendError, MinillmError, ModelError
 from minillm.files.gguf import GgufFile, Tensor
 from minillm.runtime.model_file import ModelFile
 from minillm.text.template import ChatTemplate
@@ -59,6 +61,11 @@ def _assess(gguf: GgufFile, context: int, cache_type: ops.CacheType) -> Facts:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         file = ModelFile(gguf, context, None, cache_type)
+        try:
+            measured = {} if file.problems else speeds(file.program)
+        except BackendError as error:
+            measured = {}
+            warn_of_cpu(error)
     notes, problems = [str(warning.message) for warning in caught], list(map(str, file.problems))
     purpose = file.purpose if hasattr(file, "spec") else None
     try:
@@ -70,8 +77,10 @@ def _assess(gguf: GgufFile, context: int, cache_type: ops.CacheType) -> Facts:
         notes.append(str(error))
     memory = file.memory() if hasattr(file, "program") else None
     experts = experts_of(file.program, gguf) if hasattr(file, "program") else None
+    best = min(measured.values(), key=lambda speed: speed.seconds, default=None)
+    figures = [{"device": name, **speed._asdict(), "chosen": speed is best} for name, speed in measured.items()]
     verdict = {"runnable": not problems, "problems": problems, "notes": notes}
-    return verdict | {"memory": memory, "experts": experts, "purpose": purpose}
+    return verdict | {"memory": memory, "experts": experts, "purpose": purpose, "speeds": figures}
 
 
 def experts_of(program: ops.Program, file: GgufFile) -> Facts | None:

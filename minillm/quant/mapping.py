@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import threading
 import weakref
 from collections.abc import Iterable
 from io import FileIO
@@ -10,6 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from minillm.errors import ModelError
+
+_seeking = threading.Lock()
 
 
 class MappedFile(mmap.mmap):
@@ -36,7 +39,8 @@ class MappedFile(mmap.mmap):
 
     def read_rows(self, start: int, rows: Iterable[int], out: np.ndarray) -> None:
         """Copy rows of the table at `start` without touching the mapping, so that it is safe at any time."""
-        for row, target in zip(rows, out, strict=False):
-            self._stream.seek(start + row * len(target))
-            self._stream.readinto(target)
+        with _seeking:
+            for row, target in zip(rows, out, strict=False):
+                self._stream.seek(start + row * len(target))
+                self._stream.readinto(target)
         self.check()

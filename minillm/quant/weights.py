@@ -61,8 +61,16 @@ class Weights:
         except (NotImplementedError, ValueError):
             raise ModelError(f"tensor {self.name!r} has type {self.type.name}, which minillm cannot run") from None
 
+    def read(self) -> NDArray[np.uint8]:
+        """The bytes, for a reader that keeps its own copy. Pages of the mapping would stay beside that."""
+        if self.mapping is None:
+            return self.data
+        data = np.empty_like(self.data)
+        self.mapping.read_rows(self.mapping.offset_of(self.data), [0], data.reshape(1, -1))
+        return data
+
     def release(self) -> None:
-        """Drop the file's pages from this process once they are copied. Reading them again still works."""
+        """Drop the file's pages from this process where the system can. Reading them again still works."""
         if self.mapping is not None and hasattr(mmap, "MADV_DONTNEED"):
             start = self.mapping.offset_of(self.data)
             before = start % _PAGE_TABLE_SPAN  # a fault maps the neighbouring pages too

@@ -54,8 +54,16 @@ class Runtime:
         template: str | None = None,
         cache_type: CacheType = "f16",
         lora: Sequence[tuple[Source, float]] = (),
+        gpu_layers: Count = None,
     ) -> None:
-        for name, value, least in (("threads", threads, 1), ("context", context, 0), ("device", device, 0)):
+        gpu_layers = 2**31 - 1 if gpu_layers == -1 else gpu_layers
+        counts = (
+            ("threads", threads, 1),
+            ("context", context, 0),
+            ("device", device, 0),
+            ("gpu_layers", gpu_layers, 0),
+        )
+        for name, value, least in counts:
             if value is not None and not (isinstance(value, int) and least <= value < 2**31):
                 raise InputError(f"{name} must be a whole number from {least} to {2**31 - 1}, not {value!r}")
         if template is not None and not template.strip():
@@ -72,7 +80,9 @@ class Runtime:
             warnings.warn(f"the model was trained on a context of {trained}; answers decay past it", stacklevel=4)
         self.context, self.tokenizer, self.chat_template = file.context, file.tokenizer, file.chat_template
         self.defaults = file_settings(file.gguf.metadata)
-        self.backend, engine = bind(file.program, self.context, backend, threads=threads, device=device)
+        self.backend, engine = bind(
+            file.program, self.context, backend, threads=threads, device=device, gpu_layers=gpu_layers
+        )
         self.purpose, self._generates, self.own_runner = file.purpose, file.spec.causal, Runner(engine)
         self._scheduler = None if file.spec.pooling else Scheduler(self.own_runner, self.backend)
         self._embedder = None

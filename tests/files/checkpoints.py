@@ -11,13 +11,14 @@ from safetensors.numpy import save_file
 from minillm.arch import build_program, read_spec
 from minillm.arch.adapters import Adapter
 from minillm.backends import bind
+from minillm.backends.base import Span
 from minillm.files.gguf import read_gguf
 from tests.arch.cases import CONTEXT, TOKENS, run
 from tests.files.samples import byte_level_tokenizer, write_json
 
 RECORDED = Path(__file__).with_name("transformers_logits.json")
 SAMPLE = np.s_[9::10, 3:512:40]  # the positions and the logits that are recorded
-_LAYER = re.compile(r"(?<=layers\.)\d+")
+_LAYER = re.compile(r"(?<=layers\.)\d+|(?<=layer\.)\d+")
 
 
 def folded(shapes):
@@ -66,3 +67,9 @@ def logits_of(path, *adapters):
     applied = [Adapter(read_gguf(adapter), "adapter") for adapter in adapters]
     program = build_program(read_spec(file), file, CONTEXT, adapters=applied)
     return run(bind(program, CONTEXT, "reference")[1], len(TOKENS))
+
+
+def vector_of(path):
+    file = read_gguf(path)
+    engine = bind(build_program(read_spec(file), file), len(TOKENS), "reference")[1]
+    return engine.step([Span(engine.new_state(), 0, TOKENS, 1)])

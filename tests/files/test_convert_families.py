@@ -15,9 +15,10 @@ from minillm.hub import convert as conversion
 from minillm.hub import peft
 from minillm.hub.conversions import converted_adapter
 from tests.arch.cases import worst_error
-from tests.files.checkpoints import RECORDED, SAMPLE, logits_of, write_adapter, write_model
+from tests.files.checkpoints import RECORDED, SAMPLE, logits_of, vector_of, write_adapter, write_model
 
-CASES = json.loads(RECORDED.read_text())
+CASES = {name: case for name, case in json.loads(RECORDED.read_text()).items() if "logits" in case}
+ENCODERS = {name: case for name, case in json.loads(RECORDED.read_text()).items() if "vector" in case}
 ADAPTED = [name for name in CASES if "adapter" in CASES[name]]
 
 
@@ -32,7 +33,13 @@ def error_against(record, logits):
 
 
 def test_every_family_is_recorded():
-    assert set(FAMILIES) <= set(CASES)
+    assert set(FAMILIES) <= {*CASES, *ENCODERS}
+
+
+@pytest.mark.parametrize("name", ENCODERS)
+def test_an_encoders_vector_is_that_of_transformers(tmp_path, name):
+    conversion.convert(write_model(tmp_path, ENCODERS[name]), tmp_path / "m.gguf", "F16", "tiny")
+    assert worst_error(vector_of(tmp_path / "m.gguf"), np.array([ENCODERS[name]["vector"]])) < 0.01
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -86,7 +93,7 @@ def test_threads_and_passes_change_no_byte(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("llama", {"model_type": "mamba"}, "is a 'mamba' model, which minillm cannot run; it runs gemma2, "),
+        ("llama", {"model_type": "mamba"}, "is a 'mamba' model, which minillm cannot run; it runs bert, gemma2, "),
         ("mistral3-vision", {"model_type": "mistral4"}, "is a 'mistral4' model"),
         ("qwen3", {"architectures": ["Qwen3ForSequenceClassification"]}, "is a Qwen3ForSequenceClassification"),
         ("granite-4", {"layer_types": ["attention", "mamba"] * 2}, "has 'mamba' as layer 1"),
@@ -94,7 +101,7 @@ def test_threads_and_passes_change_no_byte(tmp_path, monkeypatch):
         ("granitemoe", {"num_experts_per_tok": 5}, "expert_used_count is 5"),
         ("gemma2", {"layer_types": ["full_attention"] * 4}, "has 'full_attention' as layer 0"),
         ("gemma3", {"query_pre_attn_scalar": 20}, "sets query_pre_attn_scalar to 20"),
-        ("gemma3", {"use_bidirectional_attention": True}, "not causal"),
+        ("gemma3", {"use_bidirectional_attention": True}, "sets use_bidirectional_attention"),
         ("gemma3", {"hidden_activation": "relu"}, "sets hidden_activation to 'relu'"),
         ("qwen3moe", {"norm_topk_prob": False}, "sets norm_topk_prob to False"),
         ("smollm3", {"no_rope_layers": [1, 0, 1, 0]}, "no_rope_layers"),

@@ -51,6 +51,7 @@ class CpuBackend(KernelBackend):
         self.hardware = f"{llvm.get_host_cpu_name()}-{self.isa.name}"
         self.description = f"CPU {llvm.get_host_cpu_name()} | isa: {self.isa.name} | threads: {self.threads}"
         self._library = open_library(self.isa)
+        self.identity = f"{self.description} {self._library.fingerprint}"
         self._failed: set[Kernel] = set()
 
     @cached_property

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+from minillm.backends.cpu.host import performance_cores
 from minillm.errors import BackendError
 
 _ROOT, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -14,7 +15,7 @@ _ROOT, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 def default_threads() -> int:
     """The least of the physical cores, the cores this process may use, and its container's quota."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1, *cpu_quotas()]
+    limits = [performance_cores() or psutil.cpu_count(logical=False) or os.cpu_count() or 1, *cpu_quotas()]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     return max(1, min(limits))

@@ -77,7 +77,7 @@ class Step:
         outputs: list[int] = []
         runs: list[tuple[int, ...]] = []
         page_count = 0
-        for index, (state, start, tokens, output_count, second) in enumerate(spans):
+        for index, (state, start, tokens, output_count, second, _) in enumerate(spans):
             first_row, stop = len(rows), start + len(tokens)
             page_table = state.prepare(start, stop)
             if start == 0:

@@ -1,6 +1,7 @@
 """Chooses a device and its kernels, and times them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
@@ -10,21 +11,21 @@ from minillm import program as ops
 from minillm.backends.base import KernelBackend, Limits
 from minillm.backends.vulkan import timing
 from minillm.backends.vulkan.constants import packed_bytes
-from minillm.backends.vulkan.device import open_device
+from minillm.backends.vulkan.device import CompileError, open_device
 from minillm.backends.vulkan.engine import VulkanEngine, VulkanTrial
 from minillm.backends.vulkan.hardware import DeviceInfo, find_devices, free_memory
 from minillm.backends.vulkan.layout import padded
 from minillm.backends.vulkan.lowering import Chooser
 from minillm.backends.vulkan.state import BATCH, StatePlan
 from minillm.backends.vulkan.trust import Verdicts
-from minillm.backends.vulkan.variants import MatVec, Variant, variants_for
+from minillm.backends.vulkan.variants import Variant, variants_for
 from minillm.errors import BackendError, InputError
 from minillm.picker.cost import Candidate, CostModel, Shape
 from minillm.picker.profile import load_cost_model
 from minillm.program import Program
 from minillm.progress import track
 
-_RESERVED_POSITIONS = 4096  # a model fits if this much of its context does; the cache grows only with use
+_RESERVED_POSITIONS = 4096  # a model is refused only if this much of its context does not fit; the cache grows with use
 
 
 def choose_device(index: int | None) -> DeviceInfo:
@@ -35,6 +36,12 @@ def choose_device(index: int | None) -> DeviceInfo:
     if info.lacks:
         raise BackendError(f"{info.name} lacks {info.lacks}; update its driver, or use --backend cpu")
     return info
+
+
+def _bytes(program: Program, positions: int) -> int:
+    widest = max(op.width for op in program.ops if op not in program.output_only)
+    results = 16 * 4 * min(positions, BATCH) * widest  # about sixteen are alive at once
+    return packed_bytes(program) + StatePlan(program).bytes(positions) + results
 
 
 class VulkanBackend(KernelBackend):
@@ -52,6 +59,7 @@ class VulkanBackend(KernelBackend):
             f"warp size: {info.subgroup_size} | matrix cores: {cores}"
         )
         self.device = open_device(info)
+        self.identity = self.device.identity
         self._verdicts = Verdicts(self.device)
         self._variants = cache(lambda type_name: variants_for(info, type_name))
 
@@ -61,12 +69,13 @@ class VulkanBackend(KernelBackend):
 
     def bind(self, program: Program, context: int) -> VulkanEngine:
         self._check_fit(program, context)
-        self._check_driver(program)
-        return VulkanEngine(self.device, program, context, self._chooser())
+        for name in sorted({op.table.type.name for op in program.ops if isinstance(op, ops.Embed)}):
+            self._verdicts.require_table(name)
+        return VulkanEngine(self.device, program, context, self._chooser(), self._verdicts.require)
 
     def bind_trial(self, program: Program, context: int, force: Candidate | None = None) -> VulkanTrial:
         self._check_fit(program, context)
-        return VulkanTrial(self.device, program, context, self._chooser(force))
+        return VulkanTrial(self.device, program, context, self._chooser(force), lambda kernels: None)
 
     def _chooser(self, force: Candidate | None = None) -> Chooser:
         costs = load_cost_model(self.family, self.hardware)
@@ -81,30 +90,15 @@ class VulkanBackend(KernelBackend):
 
         return choose
 
+    def fits(self, program: Program, context: int) -> bool:
+        return _bytes(program, context) <= free_memory(self.info)
+
     def _check_fit(self, program: Program, context: int) -> None:
-        widest = max(op.width for op in program.ops if op not in program.output_only)
-        results = 16 * 4 * min(context, BATCH) * widest  # about sixteen are alive at once
-        needed = packed_bytes(program) + StatePlan(program).bytes(min(context, _RESERVED_POSITIONS)) + results
-        if needed > (free := free_memory(self.info)):
+        if (needed := _bytes(program, min(context, _RESERVED_POSITIONS))) > (free := free_memory(self.info)):
             raise BackendError(
                 f"the model needs {needed / 2**20:,.0f} MiB of GPU memory, and {self.info.name} has "
                 f"{free / 2**20:,.0f} MiB free; try a smaller model or context, or --backend cpu"
             )
-
-    def _check_driver(self, program: Program) -> None:
-        for name in sorted({op.table.type.name for op in program.ops if isinstance(op, ops.Embed)}):
-            if not self._verdicts.embedding_is_right(name):
-                raise self._wrong(f"{name} dequantisation")
-        if not self._verdicts.other_kernels_are_right(next((op.type for op in program.windows), "f16")):
-            raise self._wrong("attention or norms")
-        if any(isinstance(op, ops.Route) for op in program.ops) and not self._verdicts.routing_is_right():
-            raise self._wrong("the choice of experts")
-
-    def _wrong(self, what: str) -> BackendError:
-        return BackendError(
-            f"the driver of {self.info.name} computes {what} wrongly; update it, or use --backend cpu "
-            "(`minillm selftest --backend vulkan` has the details)"
-        )
 
     def _variant(self, candidate: Candidate) -> Variant:
         return next(
@@ -112,7 +106,6 @@ class VulkanBackend(KernelBackend):
         )
 
     def _pick(self, costs: CostModel, shape: Shape, routed: bool) -> Candidate:
-        """The cheapest that passes. Checking only those in line to be used keeps a first start short."""
         variants = self._variants(shape.type)
         most_slices = max(1, self.info.buffer_bytes // (4 * padded(shape.m) * shape.n))  # their sums share a buffer
         most_slices = 1 if routed else most_slices  # the experts already make many workgroups
@@ -123,12 +116,40 @@ class VulkanBackend(KernelBackend):
         ]
         # F32 weights are chosen for their precision, which tiles would round away.
         exact = [c for c in fitting if "f16" not in c.traits] if shape.type == "F32" else []
-        for left in (exact, fitting):
-            while left:
-                candidate = left.pop(costs.pick(left, shape.m, shape.n, shape.k, self.workers))
-                if self._verdicts.product_is_right(candidate, variants[candidate], routed):
-                    return candidate
-        raise self._wrong(f"every {shape.type} {'expert' if routed else 'matrix'} product")
+        best = self._cheapest(costs, exact, shape, routed) or self._cheapest(costs, fitting, shape, routed)
+        if (
+            best
+            and "coopmat" in best.traits
+            and best.key not in costs.costs
+            and not self._matrices_pay(costs, shape.type)
+        ):
+            best = self._cheapest(costs, [c for c in fitting if "coopmat" not in c.traits], shape, routed) or best
+        if not best:
+            raise self._verdicts.wrong(f"gets no {shape.type} {'expert' if routed else 'matrix'} product right")
+        return best
+
+    def _cheapest(self, costs: CostModel, candidates: list[Candidate], shape: Shape, routed: bool) -> Candidate | None:
+        """Of those that pass. Checking only those in line to be used keeps a first start short."""
+        left = list(candidates)
+        while left:
+            candidate = left.pop(costs.pick(left, shape.m, shape.n, shape.k, self.workers))
+            if self._verdicts.product_is_right(candidate, self._variant(candidate), routed):
+                return candidate
+        return None
+
+    def _matrices_pay(self, costs: CostModel, type_name: str) -> bool:
+        """Some drivers offer cooperative matrices and only emulate them, so a tile of each kind is timed."""
+
+        def measure() -> bool:
+            shape = Shape(type_name, *((128, 128, 256) if self.info.software else (1024, 256, 2048)))
+            kinds = ([c for c in self.variants(type_name) if ("coopmat" in c.traits) == has] for has in (True, False))
+            cooperative, plain = (self._cheapest(costs, kind, shape, routed=False) for kind in kinds)
+            if not (cooperative and plain and self.info.timestamp_bits):
+                return False
+            with_matrices, without = self.time_matmul(shape, [cooperative, plain], rounds=3)
+            return with_matrices < without
+
+        return self._verdicts.verdict(f"{type_name}/cooperative matrices are faster", measure)
 
     def variants(self, type_name: str) -> list[Candidate]:
         return list(self._variants(type_name))
@@ -136,8 +157,8 @@ class VulkanBackend(KernelBackend):
     def candidates(self, type_name: str) -> list[Candidate]:
         variants = self._variants(type_name)
         unchecked = [pair for pair in variants.items() if self._verdicts.known(*pair) is None]
-        kernels = [variant.kernel(type_name) for _, variant in unchecked]
-        self.device.compile(kernels + [v.kernel(type_name, normed=True) for _, v in unchecked if isinstance(v, MatVec)])
+        with suppress(CompileError):  # each is tried again with its check, which says what failed
+            self.device.compile(kernel for _, variant in unchecked for kernel in variant.kernels(type_name, False))
         for pair in track(unchecked, f"Checking the driver's {type_name} kernels"):
             self._verdicts.product_is_right(*pair)
         return [

@@ -2,14 +2,12 @@
 
 import atexit
 import hashlib
-import struct
 import threading
 import time
 import weakref
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,20 +15,21 @@ import vulkan as vk
 from numpy.typing import NDArray
 
 from minillm import storage
-from minillm.backends.vulkan.hardware import COOPERATIVE_MATRIX, DeviceInfo, translated_errors
+from minillm.backends.vulkan.hardware import COOPERATIVE_FEATURES, COOPERATIVE_MATRIX, DeviceInfo, translated_errors
+from minillm.backends.vulkan.spirv import FOLDER, Kernel
 from minillm.errors import BackendError
 from minillm.rounding import round_up
 
-SPIRV = Path(__file__).parent / "shaders" / "spirv"
 PUSH_BYTES = 128  # the least that any device offers
 _STAGING_BYTES = 32 << 20
 _SPIN_SECONDS = 0.02  # sleeping on a fence wakes 0.2 ms late, which matters only to short steps
 _ALIGNMENT = 256
 
 
-class Kernel(NamedTuple):
-    shader: str
-    constants: tuple[int, ...]  # by constant_id; the first is the workgroup's size
+class CompileError(BackendError):
+    @property
+    def cause(self) -> str:
+        return str(self).partition(";")[0]
 
 
 class Buffer:
@@ -128,13 +127,10 @@ class Device:
         self.info = info
         self.failure: str | None = None
         self.lock = threading.RLock()  # guards the queue, the staging buffers and the pipelines
-        families = vk.vkGetPhysicalDeviceQueueFamilyProperties(info.handle)
-        self.family = next(i for i, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
-        self.timestamp_bits = families[self.family].timestampValidBits
         basics = vk.vkGetPhysicalDeviceProperties(info.handle)
         self.tick_seconds = basics.limits.timestampPeriod * 1e-9
         self.handle = self._create()
-        self._queue = vk.vkGetDeviceQueue(self.handle, self.family, 0)
+        self._queue = vk.vkGetDeviceQueue(self.handle, info.queue_family, 0)
         self._fence = vk.ffi.new("VkFence[]", [vk.vkCreateFence(self.handle, vk.VkFenceCreateInfo(), None)])
         pushed = vk.VkPushConstantRange(stageFlags=vk.VK_SHADER_STAGE_COMPUTE_BIT, size=PUSH_BYTES)
         layout = vk.VkPipelineLayoutCreateInfo(pPushConstantRanges=[pushed])
@@ -142,27 +138,26 @@ class Device:
         memory = vk.vkGetPhysicalDeviceMemoryProperties(info.handle)
         self._memory_flags = [memory.memoryTypes[i].propertyFlags for i in range(memory.memoryTypeCount)]
         self.pipelines: dict[Kernel, Any] = {}
+        self.rates: dict[Kernel, float] = {}  # multiply-adds a second that each is known to reach
 
         # What was learnt about one driver and one set of shaders holds for no other.
         identity = f"{info.name} {info.driver} {basics.driverVersion} {info.subgroup_size} {info.matrix_shape}"
-        self.identity = hashlib.sha256(identity.encode() + (SPIRV / "manifest.txt").read_bytes()).hexdigest()[:16]
+        self.identity = hashlib.sha256(identity.encode() + (FOLDER / "manifest.txt").read_bytes()).hexdigest()[:16]
         self._cache_file = storage.cache_folder() / "vulkan" / f"{self.identity}.pipelines"
         self._pipeline_cache = self._load_pipeline_cache()
 
     def _create(self) -> Any:
         info, cooperative = self.info, self.info.matrix_shape is not None
         extensions = list(info.extensions & {"VK_KHR_portability_subset"})
-        features = vk.VkPhysicalDeviceVulkan12Features(
-            bufferDeviceAddress=True, shaderFloat16=cooperative, vulkanMemoryModel=cooperative
-        )
+        needed = dict.fromkeys(COOPERATIVE_FEATURES, cooperative)
+        features = vk.VkPhysicalDeviceVulkan12Features(bufferDeviceAddress=True, **needed)
         if cooperative:
             extensions.append(COOPERATIVE_MATRIX)
             features = vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR(pNext=features, cooperativeMatrix=True)
-        if cooperative and info.pins_subgroup_size:
             features = vk.VkPhysicalDeviceVulkan13Features(
-                pNext=features, subgroupSizeControl=True, computeFullSubgroups=True
+                pNext=features, subgroupSizeControl=info.pinned_subgroups > 0, computeFullSubgroups=True
             )
-        queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=self.family, pQueuePriorities=[1.0])
+        queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=info.queue_family, pQueuePriorities=[1.0])
         request = vk.VkDeviceCreateInfo(pNext=features, pQueueCreateInfos=[queue], ppEnabledExtensionNames=extensions)
         return vk.vkCreateDevice(info.handle, request, None)
 
@@ -182,6 +177,8 @@ class Device:
     def submit(self, submission: Any) -> None:
         """Run commands and wait for them."""
         with self.lock, translated_errors():
+            if self.failure:
+                raise vk.VkErrorDeviceLost
             result = vk.lib.vkQueueSubmit(self._queue, 1, submission, self._fence[0])
             if result == vk.VK_SUCCESS:
                 try:
@@ -205,29 +202,32 @@ class Device:
 
     def compile(self, kernels: Iterable[Kernel]) -> None:
         """Make the pipelines that are missing, side by side."""
-        with self.lock, translated_errors():
-            if missing := list(set(kernels) - self.pipelines.keys()):
+        with self.lock:
+            if missing := set(kernels) - self.pipelines.keys():
                 with ThreadPoolExecutor() as pool:
-                    self.pipelines.update(zip(missing, pool.map(self.create_pipeline, missing), strict=True))
+                    jobs = [pool.submit(self._compile, kernel) for kernel in missing]
+                for job in jobs:
+                    job.result()
+
+    def _compile(self, kernel: Kernel) -> None:
+        try:
+            self.pipelines[kernel] = self.create_pipeline(kernel)
+        except (vk.VkError, vk.VkException) as error:
+            raise CompileError(
+                f"the driver of {self.info.name} cannot compile the {kernel.shader} shader ({type(error).__name__}); "
+                "update it, or use --backend cpu"
+            ) from None
 
     def create_pipeline(self, kernel: Kernel) -> Any:
-        code = (SPIRV / f"{kernel.shader}.spv").read_bytes()
+        code, cooperative = kernel.code(), kernel.shader.endswith("coopmat")
         module = vk.vkCreateShaderModule(self.handle, vk.VkShaderModuleCreateInfo(codeSize=len(code), pCode=code), None)
-        values = struct.pack(f"{len(kernel.constants)}I", *(value % 2**32 for value in kernel.constants))
-        constants = vk.VkSpecializationInfo(
-            pMapEntries=[vk.VkSpecializationMapEntry(i, 4 * i, 4) for i in range(len(kernel.constants))],
-            dataSize=len(values),
-            pData=vk.ffi.from_buffer(values),
-        )
-        pinned = kernel.shader.endswith("coopmat") and self.info.pins_subgroup_size
         size = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=self.info.subgroup_size)
         stage = vk.VkPipelineShaderStageCreateInfo(
-            pNext=size if pinned else None,
-            flags=vk.lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT if pinned else 0,
+            pNext=size if cooperative and self.info.pinned_subgroups else None,
+            flags=vk.lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT if cooperative else 0,
             stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
             module=module,
             pName="main",
-            pSpecializationInfo=constants,
         )
         request = vk.VkComputePipelineCreateInfo(stage=stage, layout=self.layout)
         try:

@@ -8,8 +8,9 @@ import numpy as np
 import vulkan as vk
 from numpy.typing import NDArray
 
-from minillm.backends.vulkan.device import Device, Kernel, Region, release_with
+from minillm.backends.vulkan.device import Device, Region, release_with
 from minillm.backends.vulkan.hardware import translated_errors
+from minillm.backends.vulkan.spirv import Kernel
 from minillm.errors import BackendError
 
 _WORK = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
@@ -23,6 +24,20 @@ class Dispatch(NamedTuple):
     grid: tuple[int, int, int]  # workgroups
     addresses: Sequence[Region | None]  # the kernel's push constants, in its order
     numbers: Sequence[int | float]
+    group_work: int = 0  # one workgroup's multiply-adds, where they can add up to much
+    first: tuple[int, int] = (0, 0)  # the workgroup at which the grid starts
+
+    def halves(self) -> tuple["Dispatch", "Dispatch"]:
+        (x, y), (across, down, deep) = self.first, self.grid
+        if across > down:
+            cut = across // 2
+            return self._replace(grid=(cut, down, deep)), self._replace(
+                grid=(across - cut, down, deep), first=(x + cut, y)
+            )
+        cut = down // 2
+        return self._replace(grid=(across, cut, deep)), self._replace(
+            grid=(across, down - cut, deep), first=(x, y + cut)
+        )
 
 
 class Copy(NamedTuple):
@@ -34,11 +49,19 @@ class Poison(NamedTuple):
     target: Region
 
 
+Command = Dispatch | Copy | Poison
+
+
 class Stage(NamedTuple):
     """Commands that may run at once. A barrier follows them."""
 
     kind: str  # for profiles
-    commands: Sequence[Dispatch | Copy | Poison]
+    commands: Sequence[Command]
+
+
+def kernels_in(stages: Sequence[Stage]) -> list[Kernel]:
+    """Each once, in order of first use."""
+    return list(dict.fromkeys(c.kernel for stage in stages for c in stage.commands if isinstance(c, Dispatch)))
 
 
 def _barrier(source: int, written: int, target: int, used: int) -> tuple[Any, ...]:
@@ -66,8 +89,9 @@ class Recording:
         self._stamps = stamps
         self._device = device
         self.stages = stages  # keeps their buffers alive
-        device.compile(c.kernel for stage in stages for c in stage.commands if isinstance(c, Dispatch))
-        pool = vk.vkCreateCommandPool(device.handle, vk.VkCommandPoolCreateInfo(queueFamilyIndex=device.family), None)
+        device.compile(kernels_in(stages))
+        family = vk.VkCommandPoolCreateInfo(queueFamilyIndex=device.info.queue_family)
+        pool = vk.vkCreateCommandPool(device.handle, family, None)
         release_with(self, vk.vkDestroyCommandPool, device, pool)
         request = vk.VkCommandBufferAllocateInfo(commandPool=pool, commandBufferCount=1)
         self._commands = vk.vkAllocateCommandBuffers(device.handle, request)[0]
@@ -87,10 +111,10 @@ class Recording:
             self._stamp(index + 1)
         vk.vkEndCommandBuffer(self._commands)
 
-    def _record(self, command: Dispatch | Copy | Poison) -> None:
+    def _record(self, command: Command) -> None:
         match command:
             case Dispatch():
-                self._dispatch(*command)
+                self._dispatch(command)
             case Copy(source, target):
                 assert source.size <= target.size
                 span = vk.ffi.new("VkBufferCopy*", (source.offset, target.offset, source.size))
@@ -98,9 +122,8 @@ class Recording:
             case Poison(target):
                 vk.lib.vkCmdFillBuffer(self._commands, target.buffer.handle, target.offset, target.size, _NAN)
 
-    def _dispatch(
-        self, kernel: Kernel, grid: tuple[int, int, int], regions: Sequence[Region | None], numbers: Sequence[float]
-    ) -> None:
+    def _dispatch(self, dispatch: Dispatch) -> None:
+        kernel, grid, regions, numbers, _, first = dispatch
         device, commands, most = self._device, self._commands, self._device.info.most_groups
         if kernel != self._bound:
             vk.lib.vkCmdBindPipeline(commands, vk.VK_PIPELINE_BIND_POINT_COMPUTE, device.pipelines[kernel])
@@ -109,12 +132,12 @@ class Recording:
         addresses = [0 if region is None else region.address for region in regions]
         for x in range(0, grid[0], most):
             for y in range(0, grid[1], most):
-                data = struct.pack(form, x, y, *addresses, *numbers)
+                data = struct.pack(form, first[0] + x, first[1] + y, *addresses, *numbers)
                 vk.lib.vkCmdPushConstants(commands, device.layout, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, len(data), data)
                 vk.lib.vkCmdDispatch(commands, min(most, grid[0] - x), min(most, grid[1] - y), grid[2])
 
     def _start_clock(self) -> None:
-        if not self._device.timestamp_bits:
+        if not self._device.info.timestamp_bits:
             raise BackendError(f"{self._device.info.name} has no timestamps, so its kernels cannot be timed")
         request = vk.VkQueryPoolCreateInfo(queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=len(self._stamps))
         self._clock = vk.vkCreateQueryPool(self._device.handle, request, None)
@@ -137,10 +160,10 @@ class Recording:
         flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
         device, data = self._device, vk.ffi.from_buffer(ticks)
         vk.vkGetQueryPoolResults(device.handle, self._clock, 0, len(ticks), ticks.nbytes, data, 8, flags)
-        return (np.diff(ticks) & np.uint64(2**device.timestamp_bits - 1)) * device.tick_seconds
+        return (np.diff(ticks) & np.uint64(2**device.info.timestamp_bits - 1)) * device.tick_seconds
 
 
-def run_once(device: Device, *stages: Sequence[Dispatch | Copy | Poison]) -> None:
+def run_once(device: Device, *stages: Sequence[Command]) -> None:
     Recording(device, [Stage("", commands) for commands in stages]).run()
 
 

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 
 from minillm import program as ops
-from minillm.backends.vulkan.device import Kernel, Region
+from minillm.backends.vulkan.device import Region
 from minillm.backends.vulkan.dispatch import Dispatch, Stage
 from minillm.backends.vulkan.layout import padded
 from minillm.backends.vulkan.matrix import Matrix
 from minillm.backends.vulkan.products import ACTIVATIONS, THREADS, Operands, Rows, halve
+from minillm.backends.vulkan.spirv import Kernel
 from minillm.backends.vulkan.variants import MatVec, Variant
 from minillm.picker.cost import Shape
 from minillm.rounding import ceil_div
@@ -57,8 +58,9 @@ def expert_stages(
         *(ACTIVATIONS.index(activation), epsilon, limit),
     )
     addresses = (x.region, gain, seats, affine, y.region)
+    work = variant.rows * variant.tokens * stack.columns
     multiply = [
-        Dispatch(kernel, grid, (weights, *addresses), (*stack.arguments, first_quad, quads, *numbers))
+        Dispatch(kernel, grid, (weights, *addresses), (*stack.arguments, first_quad, quads, *numbers), work)
         for first_quad, quads, weights in stack.parts
     ]
     return [Stage("expert matmul", commands) for commands in (prepare, multiply) if commands]

@@ -14,6 +14,9 @@ from minillm.errors import BackendError
 
 VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
 COOPERATIVE_MATRIX = "VK_KHR_cooperative_matrix"
+# Once the memory model is on, the other shaders' atomics need its device scope.
+COOPERATIVE_FEATURES = ("shaderFloat16", "vulkanMemoryModel", "vulkanMemoryModelDeviceScope")
+_COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
 _KINDS = {  # best first
     vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: "discrete GPU",
     vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU: "integrated GPU",
@@ -35,7 +38,7 @@ class DeviceInfo:
     lacks: str  # what stops minillm from using it, if anything
     fp16: bool
     subgroup_size: int
-    pins_subgroup_size: bool  # a pipeline can insist on that size
+    pinned_subgroups: int  # the most in a workgroup whose pipeline insists on that size; 0 if none can
     matrix_shape: tuple[int, int, int] | None  # of f16 cooperative matrices with f32 sums: tokens, rows, depth
     cores: int
     memory_bytes: int
@@ -43,6 +46,8 @@ class DeviceInfo:
     shared_bytes: int
     most_threads: int  # in a workgroup
     most_groups: int  # along one side of a grid
+    queue_family: int
+    timestamp_bits: int  # of that family's clock; 0 if it has none
     extensions: frozenset[str] = field(repr=False)
     handle: Any = field(repr=False, compare=False)
 
@@ -90,11 +95,13 @@ def _instance() -> Any:
     offered = {entry.extensionName for entry in vk.vkEnumerateInstanceExtensionProperties(None)}
     portable = list(offered & {"VK_KHR_portability_enumeration"})  # without it, the loader hides MoltenVK
     layers = [VALIDATION_LAYER] if validating() else []
+    hazards = [vk.VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT]
     request = vk.VkInstanceCreateInfo(
+        pNext=vk.VkValidationFeaturesEXT(pEnabledValidationFeatures=hazards) if layers else None,
         flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR if portable else 0,
         pApplicationInfo=vk.VkApplicationInfo(pApplicationName="minillm", apiVersion=vk.VK_MAKE_VERSION(1, 3, 0)),
         ppEnabledLayerNames=layers,
-        ppEnabledExtensionNames=portable + (["VK_EXT_debug_utils"] if layers else []),
+        ppEnabledExtensionNames=portable + (["VK_EXT_debug_utils", "VK_EXT_validation_features"] if layers else []),
     )
     instance = vk.vkCreateInstance(request, None)
     if layers:
@@ -134,18 +141,39 @@ def _describe(index: int, handle: Any) -> DeviceInfo:
     basics = vk.vkGetPhysicalDeviceProperties(handle)
     limits = basics.limits
     extensions = frozenset(entry.extensionName for entry in vk.vkEnumerateDeviceExtensionProperties(handle, None))
-    # A driver leaves the structures of later versions as they are: all zero.
-    properties = _properties(handle, vk.VkPhysicalDeviceVulkan11Properties())
-    driver = _properties(handle, vk.VkPhysicalDeviceVulkan12Properties())
-    features = _features(handle, vk.VkPhysicalDeviceVulkan12Features())
+    # A device may be asked only about its own version and extensions. What is not asked stays zero.
+    properties, driver = vk.VkPhysicalDeviceVulkan11Properties(), vk.VkPhysicalDeviceVulkan12Properties()
+    features, sizes = vk.VkPhysicalDeviceVulkan12Features(), vk.VkPhysicalDeviceVulkan13Properties()
+    size_features = vk.VkPhysicalDeviceVulkan13Features()
+    version = min(basics.apiVersion, vk.vkEnumerateInstanceVersion())
+    if recent := version >= vk.VK_MAKE_VERSION(1, 2, 0):
+        properties, driver = _properties(handle, properties), _properties(handle, driver)
+        features = _features(handle, features)
+    if version >= vk.VK_MAKE_VERSION(1, 3, 0):
+        sizes, size_features = _properties(handle, sizes), _features(handle, size_features)
+    families = vk.vkGetPhysicalDeviceQueueFamilyProperties(handle)
+    family = compute_family([each.queueFlags for each in families])
     needs = {
-        "Vulkan 1.2": basics.apiVersion >= vk.VK_MAKE_VERSION(1, 2, 0),
+        "Vulkan 1.2": recent,
+        "a compute queue": families[family].queueFlags & vk.VK_QUEUE_COMPUTE_BIT,
         "buffer device addresses": features.bufferDeviceAddress,
         "subgroup arithmetic": properties.subgroupSupportedOperations & vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT
+        and properties.subgroupSupportedStages & _COMPUTE
         and properties.subgroupSize >= 4,
     }
-    sizes = _properties(handle, vk.VkPhysicalDeviceVulkan13Properties())
-    cooperative = COOPERATIVE_MATRIX in extensions and features.shaderFloat16 and features.vulkanMemoryModel
+    pins = (
+        size_features.subgroupSizeControl
+        and sizes.requiredSubgroupSizeStages & _COMPUTE
+        and sizes.minSubgroupSize <= properties.subgroupSize <= sizes.maxSubgroupSize
+    )
+    cooperative = (
+        COOPERATIVE_MATRIX in extensions
+        and all(getattr(features, name) for name in COOPERATIVE_FEATURES)
+        and size_features.computeFullSubgroups
+        and _features(handle, vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR()).cooperativeMatrix
+        and _properties(handle, vk.VkPhysicalDeviceCooperativeMatrixPropertiesKHR()).cooperativeMatrixSupportedStages
+        & _COMPUTE
+    )
     memory = vk.vkGetPhysicalDeviceMemoryProperties(handle)
     heaps = list(memory.memoryHeaps)[: memory.memoryHeapCount]
     return DeviceInfo(
@@ -156,18 +184,27 @@ def _describe(index: int, handle: Any) -> DeviceInfo:
         lacks=next((need for need, met in needs.items() if not met), ""),
         fp16=bool(features.shaderFloat16),
         subgroup_size=properties.subgroupSize,
-        pins_subgroup_size=bool(sizes.requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT),
+        pinned_subgroups=sizes.maxComputeWorkgroupSubgroups if pins else 0,
         matrix_shape=_matrix_shape(handle) if cooperative else None,
-        cores=_cores(handle, extensions, _KINDS[basics.deviceType]),
+        cores=_cores(handle, extensions if recent else frozenset(), _KINDS[basics.deviceType]),
         memory_bytes=max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT),
         # maxStorageBufferRange binds descriptors only. Shaders compute offsets in 32 bits.
         buffer_bytes=min(properties.maxMemoryAllocationSize, 1 << 30),
         shared_bytes=limits.maxComputeSharedMemorySize,
         most_threads=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
         most_groups=min(limits.maxComputeWorkGroupCount),
+        queue_family=family,
+        timestamp_bits=families[family].timestampValidBits,
         extensions=extensions,
         handle=handle,
     )
+
+
+def compute_family(flags: list[int]) -> int:
+    """Best is one that computes and cannot draw: long work there does not hold up the desktop."""
+    both = vk.VK_QUEUE_COMPUTE_BIT | vk.VK_QUEUE_GRAPHICS_BIT
+    order = [vk.VK_QUEUE_COMPUTE_BIT, both, vk.VK_QUEUE_GRAPHICS_BIT, 0]
+    return min(range(len(flags)), key=lambda index: order.index(flags[index] & both))
 
 
 def _matrix_shape(handle: Any) -> tuple[int, int, int] | None:

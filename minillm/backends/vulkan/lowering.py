@@ -1,19 +1,20 @@
 """Turns fused tasks into dispatches, for steps of one shape."""
 
-import math
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
 from minillm import program as ops
+from minillm.backends.vulkan.attention import AttentionShape, attention_shape
 from minillm.backends.vulkan.constants import Constants
-from minillm.backends.vulkan.device import Buffer, Device, Kernel, Region
+from minillm.backends.vulkan.device import Buffer, Device, Region
 from minillm.backends.vulkan.dispatch import Dispatch, Stage
 from minillm.backends.vulkan.experts import ROUTE, expert_stages, typical_shape
 from minillm.backends.vulkan.fusion import ExpertProduct, Heads, Mixture, Product, Single, Task
 from minillm.backends.vulkan.layout import padded
 from minillm.backends.vulkan.pointwise import Pointwise
 from minillm.backends.vulkan.products import ACTIVATIONS, THREADS, Operands, Rows, product_stages
+from minillm.backends.vulkan.spirv import Kernel
 from minillm.backends.vulkan.state import StatePlan
 from minillm.backends.vulkan.variants import Variant
 from minillm.errors import BackendError
@@ -22,10 +23,6 @@ from minillm.program import Op, Program
 from minillm.rounding import ceil_div
 
 TOKEN_BYTES = 24  # a Token of common.glsl
-SHALLOW = 512  # the least depth that steps are recorded for; attention cuts only a longer past into parts
-_MOST_QUERIES = 8  # in a workgroup of attention; each takes 8 registers of sums
-_MOST_PARTS = 32
-_LOADS_IN_FLIGHT = 8  # hides a GPU's latency; a software driver would only compile for longer
 Chooser = Callable[[Shape, bool], tuple[Variant, int]]  # a product, and if it is routed -> a variant, and slices of k
 
 
@@ -52,8 +49,10 @@ class Setup(NamedTuple):
     plan: StatePlan
     choose: Chooser
     inputs: Region  # each token's Token; then, for each of a state's buffers, its address for each token
+    given: Region  # the rows of an Input
     pool: list[Buffer]  # for results; recordings run one at a time, so all can use it
     reuse: bool  # whether a buffer may hold several results in turn
+    attention: AttentionShape | None  # in place of the one that would be chosen
 
 
 class Lowering:
@@ -90,6 +89,9 @@ class Lowering:
                 return [Stage("route", [self._route(op)])]
             case Heads():
                 return [Stage("norm and rope", [self._heads(task)])]
+            case Single(ops.Input() as op):
+                self.results[op] = Rows(self._setup.given, padded(op.width))
+                return []
             case Single(ops.Embed() as op):
                 return [Stage("embed", self._embed(op))]
             case Single(ops.Attention() as op):
@@ -239,23 +241,8 @@ class Lowering:
     def _attention(self, op: ops.Attention) -> list[Dispatch]:
         shape, size = self._shape, op.cache.head_size
         heads, past = op.width // size, min(op.window or shape.depth, shape.depth)
-        threads = min(256 if shape.tokens == shape.spans else 128, self._info.most_threads)
-        fitting = (self._info.shared_bytes - 32 * threads) // (4 * padded(size) + 5 * threads)
-        if fitting < 1 or padded(size) > 8 * threads:
-            raise BackendError(f"attention heads of {size} are too large for {self._info.name}; use --backend cpu")
-
-        # Queries in one workgroup share their loads, but the device must have enough workgroups first.
-        enough = 2 * self._info.cores
-        most_parts = min(_MOST_PARTS, past // threads, self._info.most_groups) if past > SHALLOW else 1
-        queries = max(1, min(_MOST_QUERIES, fitting, shape.tokens * heads * most_parts // enough))
-        group_heads = max(count for count in range(1, queries + 1) if op.group % count == 0)
-        group_tokens = queries // group_heads if shape.spans == 1 and shape.tokens > 1 else 1
-        group_tokens = 1 << group_tokens.bit_length() - 1  # so that few kernels are ever compiled
-        grid = (heads // group_heads, ceil_div(shape.tokens, group_tokens))
-        parts = min(most_parts, ceil_div(2 * enough, grid[0] * grid[1]))
-
-        batch = math.gcd(padded(size) // 8, 1 if self._info.software else _LOADS_IN_FLIGHT)
-
+        cut = self._setup.attention or attention_shape(self._info, op, shape.tokens, shape.spans, past)
+        parts = cut.parts
         x, y = self.results[op.queries], self._allocate(op)
         partials = self._scratch(4 * shape.tokens * heads * parts * (size + 2)) if parts > 1 else None
         caches = self._addresses(op.cache), self._addresses(op.cache, 1)
@@ -265,12 +252,8 @@ class Lowering:
             *(shape.tokens, heads, op.cache.heads, parts, reach, 0 if op.causal else reach),
             *(x.stride, y.stride, *self._cache_places(op.cache), float(op.scale), float(op.softcap)),
         )
-        attend = Dispatch(
-            Kernel("attention", (threads, size, group_heads, group_tokens, batch, op.cache.type == "q8_0")),
-            (*grid, parts),
-            regions,
-            numbers,
-        )
+        work = 2 * cut.heads * cut.tokens * size * (past if op.causal else min(2 * past, shape.depth)) // parts
+        attend = Dispatch(cut.kernel, cut.grid(heads, shape.tokens), regions, numbers, work)
         join = Dispatch(Kernel("join_parts", (THREADS, size)), (heads, shape.tokens, 1), regions, numbers)
         return [attend, join] if partials else [attend]
 
@@ -295,4 +278,5 @@ class Lowering:
             (heads * ceil_div(value_size, threads), self._shape.spans, 1),
             (*regions, self._constants.vector(op.decay_rate), self._tokens, self._addresses(op), y.region),
             (self._shape.tokens, self._shape.spans, op.key_heads, value_size, *strides, y.stride),
+            group_work=3 * threads * key_size * self._shape.tokens,
         )

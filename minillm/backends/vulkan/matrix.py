@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minillm.backends.vulkan.device import Arena, Device, Kernel, Region
+from minillm.backends.vulkan.device import Arena, Device, Region
 from minillm.backends.vulkan.dispatch import Copy, Dispatch, run_once
 from minillm.backends.vulkan.layout import layout_of, repacking_steps
+from minillm.backends.vulkan.spirv import Kernel
 from minillm.quant.weights import Weights
 from minillm.rounding import ceil_div, round_up
 
@@ -92,6 +93,5 @@ def _stage(tensor: Weights, staged: np.ndarray, start: int, step: int) -> None:
     if first < min(end, tensor.rows):
         rows = tensor.take(slice(first, end))
         places, size = staged[start + first * step :: step][: rows.rows], rows.data.shape[1]
-        places[:, :size] = rows.data
+        places[:, :size] = rows.read()
         places[:, size:] = 0  # a row of floats need not be whole octets
-        rows.release()

@@ -3,9 +3,10 @@
 import math
 from typing import NamedTuple, get_args
 
-from minillm.backends.vulkan.device import Kernel, Region
+from minillm.backends.vulkan.device import Region
 from minillm.backends.vulkan.dispatch import Dispatch
 from minillm.backends.vulkan.products import ACTIVATIONS, THREADS, Rows
+from minillm.backends.vulkan.spirv import Kernel
 from minillm.program import Activation, Pooling
 from minillm.rounding import ceil_div
 

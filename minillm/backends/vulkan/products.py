@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple, get_args
 
-from minillm.backends.vulkan.device import Kernel, Region
+from minillm.backends.vulkan.device import Region
 from minillm.backends.vulkan.dispatch import Dispatch, Stage
 from minillm.backends.vulkan.matrix import Matrix
+from minillm.backends.vulkan.spirv import Kernel
 from minillm.backends.vulkan.variants import MatVec, Variant
 from minillm.program import Activation
 from minillm.rounding import ceil_div
@@ -67,7 +68,9 @@ def product_stages(operands: Operands, variant: Variant, slices: int, scratch: C
         )
         down, across = ceil_div(4 * quads, variant.rows), ceil_div(tokens, variant.tokens)
         grid = (down, across, 1) if isinstance(variant, MatVec) else (across, down, slices)
-        multiply.append(Dispatch(kernel, grid, addresses, numbers))
+        multiply.append(
+            Dispatch(kernel, grid, addresses, numbers, variant.rows * variant.tokens * matrix.columns // slices)
+        )
         if partials:
             add.append(Dispatch(ADD_SLICES, (ceil_div(quads, THREADS), tokens, 1), addresses, numbers))
     return [Stage("matmul", commands) for commands in (prepare, multiply, add) if commands]

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from minillm.backends.vulkan.device import Kernel
 from minillm.backends.vulkan.hardware import DeviceInfo
 from minillm.backends.vulkan.layout import layout_of
+from minillm.backends.vulkan.spirv import Kernel
 from minillm.picker.cost import Candidate
 
 _CODE_TABLE_BYTES = 64
@@ -33,6 +33,9 @@ class MatVec:
     def kernel(self, type_name: str, normed: bool = False, routed: bool = False, ragged: bool = False) -> Kernel:
         shape = (self.rows // 4, self.tokens, self.depth, normed, ragged)
         return Kernel("matvec" + "_routed" * routed, (self.threads, *layout_of(type_name).constants, *shape))
+
+    def kernels(self, type_name: str, routed: bool) -> list[Kernel]:
+        return [self.kernel(type_name, normed, routed) for normed in (False, True)]
 
     def candidates(self, type_name: str) -> list[Candidate]:
         return [Candidate(type_name, self.name, self.rows, self.tokens, k_multiple=8, traits=("vector",))]
@@ -90,6 +93,9 @@ class Tile:
         )
         return Kernel("matmul" + "_routed" * routed + "_coopmat" * bool(self.matrix_shape), constants)
 
+    def kernels(self, type_name: str, routed: bool) -> list[Kernel]:
+        return [self.kernel(type_name, routed)]
+
     def candidates(self, type_name: str) -> list[Candidate]:
         multiple = self.depth if self.aligned else 1
         whole = Candidate(
@@ -128,7 +134,9 @@ def _tiles(info: DeviceInfo) -> Iterator[Tile]:
 
 def variants_for(info: DeviceInfo, type_name: str) -> dict[Candidate, Variant]:
     """Those within the device's limits."""
-    variants: list[Variant] = [*VECTORS, *_tiles(info)]
+    pinned_threads = info.pinned_subgroups * info.subgroup_size or info.most_threads
+    tiles = [tile for tile in _tiles(info) if not tile.matrix_shape or tile.threads <= pinned_threads]
+    variants: list[Variant] = [*VECTORS, *tiles]
     return {
         candidate: variant
         for variant in variants

@@ -52,6 +52,11 @@ class EmulatedVnni(Emulated, AvxVnni):
     name = "emulated-avxvnni"
 
 
+class EmulatedI8mm(Isa):
+    name, multiplies_pairs = "emulated-i8mm", True
+    triple, cpu, features, native_floats = Emulated.triple, Emulated.cpu, Emulated.features, Emulated.native_floats
+
+
 EMULATED = {isa.name: isa for isa in (EmulatedAvx512(), EmulatedVnni())}
 
 
@@ -148,6 +153,18 @@ def test_no_sum_overflows_when_every_product_is_at_its_largest(type_name):
     for variant in (backend.variants(type_name)[0], backend.variants(type_name)[-1]):
         actual = run(backend.bind_trial(ops.Program(ops.Matmul(given(x), weights)), 64, force=variant), [64])
         assert np.diag(actual) == pytest.approx(np.abs(exact).sum(axis=1), rel=0.02)
+
+
+@pytest.mark.parametrize("type_name", ["Q4_0", "Q8_0", "Q4_K", "Q6_K", "IQ4_XS", "IQ2_XS", "NVFP4"])
+def test_i8mms_tile_gives_the_same_bits_and_has_no_other_product(monkeypatch, type_name):
+    program, results = ops.Program(probe_of_type(type_name, Samples())), []
+    for isa in (choose_isa(), EmulatedI8mm()):
+        monkeypatch.setattr("minillm.backends.cpu.backend.choose_isa", lambda _, isa=isa: isa)
+        backend = CpuBackend(2)
+        results.append(run(backend.bind_trial(program, 19, force=backend.variants(type_name)[-1]), [19]))
+    isa = ISAS["i8mm"]
+    assembly = compiler.target_machine(isa).emit_assembly(variants_of(isa, type_name)[-1].kernel.module(isa))
+    assert np.array_equal(*results) and "smmla" in assembly and "sdot" not in assembly
 
 
 def test_rounding_to_f16_is_numpys(backend):

@@ -47,16 +47,16 @@ def misdispatch(monkeypatch, folder, shader, broken):
     from minillm.backends.vulkan import engine
 
     monkeypatch.setenv("MINILLM_CACHE", str(folder))
-    recording = engine.Recording
+    submissions = engine.Submissions
 
     def changed(command):
         hit = isinstance(command, engine.Dispatch) and command.kernel.shader.removesuffix("_coopmat") == shader
         return broken(command) if hit else command
 
-    def record(device, stages, **options):
-        return recording(device, [each._replace(commands=[*map(changed, each.commands)]) for each in stages], **options)
+    def record(device, stages, timed):
+        return submissions(device, [each._replace(commands=[*map(changed, each.commands)]) for each in stages], timed)
 
-    monkeypatch.setattr(engine, "Recording", record)
+    monkeypatch.setattr(engine, "Submissions", record)
 
 
 def _miscompile(monkeypatch, device_class, broken):

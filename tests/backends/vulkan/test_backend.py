@@ -42,7 +42,7 @@ def pretend(package, vulkan, monkeypatch):
 def test_auto_takes_the_best_real_gpu(pretend):
     kinds = ["software", "integrated GPU", "discrete GPU"]
     pretend({"kind": "discrete GPU", "lacks": "Vulkan 1.2"}, *({"kind": kind} for kind in kinds))
-    assert backends.bind(PROGRAM, 4, "auto")[0].info.index == 3
+    assert backends.bind(PROGRAM, 4, "auto", gpu_layers=1)[0].gpu.info.index == 3
     assert backends.open_backend("auto").info.index == 3
     assert backends.bind(PROGRAM, 4, "auto", device=1)[0].info.software
     with pytest.raises(BackendError, match=r"lacks Vulkan 1\.2"):
@@ -115,6 +115,7 @@ def test_driver_errors_are_explained(package, vulkan, monkeypatch, call, result,
 
     monkeypatch.setattr(package.device.vk, "lib", Failing())
     monkeypatch.setattr(package.device.open_device, "cache_clear", lambda: None)  # the real device is not lost
+    monkeypatch.setattr(vulkan.device, "failure", None)
     with pytest.raises(BackendError, match=message):
         run(engine, [1])
 

@@ -50,18 +50,17 @@ def test_spans_rewinds_snapshots_and_copies(vulkan, tmp_path, architecture):
 def test_a_token_replays_one_recording(package, vulkan, tmp_path, monkeypatch):
     engine = vulkan.bind(tiny_program(tmp_path, "llama"), 32)
     first = run(engine, [1, 1, 1])
-    monkeypatch.setattr(package.engine, "Recording", None)
+    monkeypatch.setattr(package.pacing, "Recording", None)
     np.testing.assert_array_equal(run(engine, [1] * 9)[:3], first)
 
 
 def test_a_long_step_is_submitted_in_pieces(package, vulkan, tmp_path, monkeypatch):
     program = tiny_program(tmp_path, "llama")
     whole = run(vulkan.bind(program, 8), [8])
-    monkeypatch.setattr(package.engine, "_SUBMISSION_WORK", 10**5)
-    monkeypatch.setattr(package.engine, "_SOFTWARE_SUBMISSION_WORK", 10**5)
+    monkeypatch.setattr(package.pacing, "SECONDS", 1e-9)
     engine = vulkan.bind(program, 8)
     np.testing.assert_array_equal(run(engine, [8]), whole)
-    assert all(len(step.recordings) > 4 for step in engine.steps.values())
+    assert all(len(step.submissions.recordings) > 4 for step in engine.steps.values())
 
 
 def test_a_llama_layer_takes_six_barriers(package, tmp_path):

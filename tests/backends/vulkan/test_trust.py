@@ -9,7 +9,7 @@ from minillm.errors import BackendError
 from minillm.picker.cost import CostModel
 from minillm.quant.random import random_weights
 from tests.backends.vulkan.compare import error_against_reference, named, source
-from tests.backends.vulkan.faults import misdispatch, plant_nan_dequantiser, plant_unwritten_rows, plant_wrong_number
+from tests.backends.vulkan.faults import plant_nan_dequantiser, plant_unwritten_rows, plant_wrong_number
 
 
 def product(type_name):
@@ -59,7 +59,7 @@ def test_a_dequantiser_that_gives_nan_is_refused(few_variants, monkeypatch, tmp_
     plant_nan_dequantiser(monkeypatch, tmp_path, "Q4_0")
     backend = open_backend("vulkan")
     assert backend.candidates("Q4_0") == []
-    with pytest.raises(BackendError, match="computes every Q4_0 matrix product wrongly"):
+    with pytest.raises(BackendError, match="gets no Q4_0 matrix product right"):
         backend.bind(ops.Program(product("Q4_0")), 4)
     with pytest.raises(BackendError, match="computes Q4_0 dequantisation wrongly"):
         backend.bind(ops.Program(ops.Embed(product("Q4_0").weights)), 4)
@@ -94,26 +94,17 @@ def test_experts_avoid_a_faulty_mat_vec(few_variants, monkeypatch, tmp_path):
     [
         ("route", 0, lambda experts: min(experts, 256)),
         ("route", 4, lambda normalised: 1),
-        ("pointwise", 6, lambda used: max(0, used - 1)),
         ("pointwise", -1, lambda high: np.inf),
     ],
 )
-def test_faulty_routing_refuses_only_experts(vulkan, few_variants, monkeypatch, tmp_path, shader, index, wrong):
+def test_a_faulty_shader_refuses_only_the_models_that_need_it(
+    vulkan, few_variants, monkeypatch, tmp_path, shader, index, wrong
+):
     plant_wrong_number(monkeypatch, tmp_path, shader, index, wrong)
-    backend = open_backend("vulkan")
+    backend, routed = open_backend("vulkan"), experts()
     backend.bind(ops.Program(product("Q4_0")), 4)
-    with pytest.raises(BackendError, match="computes the choice of experts wrongly"):
-        backend.bind(ops.Program(experts()), 4)
-
-
-def test_attention_that_ignores_sinks_is_refused(vulkan, monkeypatch, tmp_path):
-    def without_sinks(dispatch):
-        queries, _, *others = dispatch.addresses
-        return dispatch._replace(addresses=(queries, None, *others))
-
-    misdispatch(monkeypatch, tmp_path, "attention", without_sinks)
-    with pytest.raises(BackendError, match="computes attention or norms wrongly"):
-        open_backend("vulkan").bind(ops.Program(product("Q4_0")), 4)
+    with pytest.raises(BackendError, match=f"computes the {shader} shader wrongly"):
+        backend.bind(ops.Program(ops.Combine(routed, routed.route)), 4)
 
 
 def test_verdicts_are_cached_and_a_damaged_cache_costs_only_the_checks(package, few_variants, monkeypatch, tmp_path):

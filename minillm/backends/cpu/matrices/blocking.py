@@ -12,7 +12,8 @@ from minillm.backends.cpu.codegen.flow import Pointer, loop, strips
 from minillm.backends.cpu.codegen.vector import F32, Int, Vector, constant, minimum
 from minillm.backends.cpu.matrices import tiles
 from minillm.backends.cpu.matrices.layout import STREAMS, Layout, PackedBlock, layout_of
-from minillm.backends.cpu.matrices.tiles import Packed, SplitSigns, Staged, Totals
+from minillm.backends.cpu.matrices.staging import Staged, staging_of
+from minillm.backends.cpu.matrices.tiles import Packed, Totals
 from minillm.backends.cpu.memory import LINE
 from minillm.backends.cpu.step import TILE_SCRATCH_BYTES
 from minillm.backends.cpu.work import Extent, Place
@@ -144,7 +145,7 @@ def staged(isa: Isa, type_name: str, panels: int, tokens: int, *, job: Product, 
     """
     layout, (task_rows, task_tokens) = layout_of(isa, type_name), task_shape(isa, tokens, True)
     first_row, stop_row, first_token, stop_token = job.task(task, task_rows, task_tokens)
-    kind = SplitSigns if layout.code_kind.signed and isa.moves_signs else Staged
+    kind = staging_of(layout)
     size, mr, factors = kind.size(layout), panels * isa.lanes, job.scratch + thread * TILE_SCRATCH_BYTES
     piece = max(1, _STAGED_BYTES // (panels * size * layout.slices))  # blocks
     stage = factors + panels * _FACTOR_BYTES

@@ -94,7 +94,8 @@ class Entry:
         for path, status in sorted(found.items(), key=lambda pair: -pair[1].st_mtime):
             abandoned = path.suffix == ".partial" and time.time() - status.st_mtime > _ABANDONED_SECONDS
             if abandoned or path.name.startswith(self._model) or (room := room - status.st_size) < 0:
-                path.unlink(missing_ok=True)
+                with suppress(OSError):  # Windows keeps one that is mapped
+                    path.unlink()
 
     def _checksum(self, data: np.ndarray) -> bytes:
         with ThreadPoolExecutor(self._threads) as pool:

@@ -18,7 +18,7 @@ from minillm.quant.types import TYPES
 from minillm.quant.weights import Weights
 from minillm.rounding import round_up
 
-_PACKED_AT_ONCE = 16 << 20  # bytes; this much of the file is in memory beside its packed copy
+_PACKED_AT_ONCE = 4 << 20  # bytes; this much of the file is in memory beside its packed copy
 _STAGGER = 4096 // STREAMS  # bytes; an L1 cache's sets repeat every 4,096
 
 
@@ -81,8 +81,6 @@ class WeightStore:
                     _pack_rows(self._team, waiting[matrix.type])
         for pieces in filter(None, waiting.values()):
             _pack_rows(self._team, pieces)
-        for file in {weights.mapping for weights in matrices if weights.mapping}:
-            file.check()
         return region
 
 
@@ -90,12 +88,12 @@ def _pack_rows(team: Team, pieces: list[tuple[Weights, Matrix, int]]) -> None:
     """Pieces of one type in one call, each from a row of its matrix on."""
     lanes, padded, table = team.library.isa.lanes, [], []
     for source, target, first_row in pieces:
-        padded.append(np.pad(source.data, ((0, -source.rows % lanes), (0, 0))) if source.rows % lanes else source.data)
+        data = source.read()
+        padded.append(np.pad(data, ((0, -source.rows % lanes), (0, 0))) if source.rows % lanes else data)
         panels, size = np.arange(len(padded[-1]) // lanes), lanes * source.data.shape[1]
         place, stream = np.divmod(first_row // lanes + panels, STREAMS)
         starts = address(target.data) + stream * (len(target.data) // STREAMS) + place * target.panel_bytes
         table.append([starts, address(padded[-1]) + panels * size, np.full(len(panels), target.blocks)])
     out, rows, blocks = (Operand(0, 1, np.concatenate(column)) for column in zip(*table, strict=True))
     for_rows(team, sum(map(len, padded)) // lanes, Kernel(pack, (target.type,)), out=out, rows=rows, blocks=blocks)
-    while pieces:
-        pieces.pop()[0].release()
+    pieces.clear()

@@ -7,9 +7,9 @@ For each group of weights, in the order of k, every tile on every instruction se
 with an exact integer sum and fused multiply-adds. So the choice of tile never changes a bit of the result.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain, product
-from typing import Any, Protocol
+from typing import Protocol
 
 from minillm.backends.cpu.codegen import Isa
 from minillm.backends.cpu.codegen.flow import Pointer, Variable
@@ -74,91 +74,23 @@ def unpack_block(block: PackedBlock, target: Pointer) -> None:
         (target + index * block.layout.isa.vector_bytes).store(vector)
 
 
-class Staged:
-    """A slice of one panel, unpacked once for many tokens: its codes a byte each, and then its factors as floats."""
+class Panel(Protocol):
+    def codes(self, quad: int) -> Vector: ...
 
-    def __init__(self, layout: Layout, address: Pointer) -> None:
-        self._layout, self._address, self._isa = layout, address, layout.isa
-
-    @staticmethod
-    def size(layout: Layout) -> int:
-        return (SLICE // QUAD + layout.slice_groups * (1 + layout.has_mins)) * layout.isa.vector_bytes
-
-    def codes(self, quad: int) -> Vector:
-        return (self._address + quad * self._isa.vector_bytes).load(self._layout.code_kind, self._isa.vector_bytes)
-
-    def factor(self, group: int, is_min: bool) -> Vector:
-        place = SLICE // QUAD + is_min * self._layout.slice_groups + group
-        return (self._address + place * self._isa.vector_bytes).load(F32, self._isa.lanes)
-
-    def fill(self, source: Packed) -> None:
-        factors = product([False, True][: 1 + self._layout.has_mins], range(self._layout.slice_groups))
-        vectors = chain(
-            map(source.codes, range(SLICE // QUAD)), (source.factor(group, kind) for kind, group in factors)
-        )
-        for index, vector in enumerate(vectors):
-            (self._address + index * self._isa.vector_bytes).store(vector)
-
-    @staticmethod
-    def add_slice(layout: Layout, totals: Totals, w: Sequence[Any], x: list[Pointer]) -> None:
-        add_slice(layout, totals, w, x, [])
+    def factor(self, group: int, is_min: bool) -> Vector: ...
 
 
-class SplitSigns(Staged):
-    """Signed codes, where the CPU multiplies only unsigned ones: their sizes, the scale, their signs, and a correction.
-
-    With s all ones where w is negative, w * x = |w| * (x ^ s) - |w| * s. Every pipe of a core can do the XOR, whereas
-    moving the sign competes with the multiplications.
-    """
-
-    @staticmethod
-    def size(layout: Layout) -> int:
-        return 2 * Staged.size(layout)
-
-    def twin(self, index: int) -> Pointer:
-        return self._address + (Staged.size(self._layout) + index * self._isa.vector_bytes)
-
-    def fill(self, source: Packed) -> None:
-        isa, quads, excess = self._isa, SLICE // QUAD, None
-        for quad in range(quads):
-            signs = (codes := source.codes(quad)) >> 7
-            sizes = ((codes ^ signs) - signs).view(U8)
-            (self._address + quad * isa.vector_bytes).store(sizes)
-            self.twin(quad).store(signs)
-            excess = isa.dot(excess, sizes, signs)
-        assert excess is not None
-        (self._address + quads * isa.vector_bytes).store(source.factor(0, False))
-        self.twin(quads).store(-isa.finish_dot(excess, None))
-
-    @staticmethod
-    def add_slice(layout: Layout, totals: Totals, w: Sequence["SplitSigns"], x: list[Pointer]) -> None:
-        isa, quads = layout.isa, SLICE // QUAD
-        dots: dict[tuple[int, int], Vector] = {}
-        for quad in range(quads):
-            sizes = [panel.codes(quad).view(U8) for panel in w]
-            signs = [panel.twin(quad).load(I8, isa.vector_bytes) for panel in w]
-            for t, inputs in enumerate(x):
-                word = _word(isa, inputs + QUAD * quad).view(I8)
-                for p, panel in enumerate(w):
-                    so_far = dots[p, t] if quad else panel.twin(quads).load(I32, isa.lanes)
-                    dots[p, t] = isa.pin(so_far + isa.finish_dot(isa.dot(None, sizes[p], word ^ signs[p]), None))
-        scales = [panel.factor(0, False) for panel in w]
-        for t, inputs in enumerate(x):
-            multiplier = _word(isa, inputs + layout.multiplier_at).view(F32)
-            for p, scale in enumerate(scales):
-                totals[p, t].set(isa.pin(isa.fma(dots[p, t].to(F32) * multiplier, scale, totals[p, t].get())))
-
-
-def add_slice(
-    layout: Layout, totals: Totals, w: Sequence[Packed | Staged], x: list[Pointer], ahead: list[Pointer]
-) -> None:
+def add_slice(layout: Layout, totals: Totals, w: Sequence[Panel], x: list[Pointer], ahead: list[Pointer]) -> None:
     """The innermost loop: four codes of every row, times four activations of each token. `ahead` is prefetched."""
     isa, group_quads, quads, depth = layout.isa, layout.form.group_size // QUAD, SLICE // QUAD, layout.depth
     running: dict[tuple[int, int], Vector] = {}
     dots: dict[tuple[int, int], Vector] = {}
 
     def finished(running: Vector, inputs: Pointer) -> Vector:
-        return isa.finish_dot(running, _word(isa, inputs + layout.multiplier_at) if layout.multiplies_early else None)
+        return isa.finish_dot(running, word(isa, inputs + layout.multiplier_at) if layout.multiplies_early else None)
+
+    def group_dot(p: int, t: int, multiplier: Vector | None) -> Vector:
+        return dots.pop((p, t)) if dots else isa.finish_dot(running.pop((p, t)), multiplier)
 
     for quad in range(quads):
         # A tile of few tokens waits on memory, which is busiest if lines are asked for evenly.
@@ -167,30 +99,42 @@ def add_slice(
         group, codes = quad // group_quads, [panel.codes(quad) for panel in w]
         sums = [inputs + (layout.sums_at + group * I32.size) for inputs in x]
         for t, inputs in enumerate(x):
-            start = _word(isa, sums[t]) if layout.zero and quad % group_quads == 0 else None
+            start = word(isa, sums[t]) if layout.zero and quad % group_quads == 0 else None
             so_far = [running.pop((p, t), start if depth == group_quads else None) for p in range(len(w))]
-            results = isa.dots(so_far, codes, _word(isa, inputs + QUAD * quad).view(I8))
+            results = isa.dots(so_far, codes, word(isa, inputs + QUAD * quad).view(I8))
             if depth < group_quads and (quad + 1) % depth == 0:
                 for p, result in enumerate([isa.pin(finished(result, inputs)) for result in results]):
                     dots[p, t] = isa.pin(plus(dots.get((p, t), start), result))
             else:
                 running |= {(p, t): result for p, result in enumerate(results)}
-        if (quad + 1) % group_quads:
-            continue
-        scales = [panel.factor(group, False) for panel in w]
-        for t, inputs in enumerate(x):
-            multiplier, group_sum = _word(isa, inputs + layout.multiplier_at), _word(isa, sums[t]).view(F32)
-            for p, panel in enumerate(w):
-                early = multiplier if layout.multiplies_early else None
-                dot = (dots.pop((p, t)) if dots else isa.finish_dot(running.pop((p, t)), early)).to(F32)
-                # Either way the exact product is rounded once.
-                total = isa.fma(dot * multiplier.view(F32) if early is None else dot, scales[p], totals[p, t].get())
-                totals[p, t].set(
-                    isa.pin(isa.fma(panel.factor(group, True), group_sum, total) if layout.has_mins else total)
-                )
+        if (quad + 1) % group_quads == 0:
+            add_group(layout, totals, w, x, group, group_dot)
 
 
-def _word(isa: Isa, address: Pointer) -> Vector:
+def add_group(
+    layout: Layout,
+    totals: Totals,
+    w: Sequence[Panel],
+    x: list[Pointer],
+    group: int,
+    dot: Callable[[int, int, Vector | None], Vector],
+) -> None:
+    """`dot(panel, token, multiplier)` is the group's integer sum, times the multiplier if it is given one."""
+    isa, scales = layout.isa, [panel.factor(group, False) for panel in w]
+    for t, inputs in enumerate(x):
+        multiplier = word(isa, inputs + layout.multiplier_at)
+        early = multiplier if layout.multiplies_early else None
+        group_sum = word(isa, inputs + (layout.sums_at + group * I32.size)).view(F32)
+        for p, panel in enumerate(w):
+            whole = dot(p, t, early).to(F32)
+            # Either way the exact product is rounded once.
+            total = isa.fma(whole * multiplier.view(F32) if early is None else whole, scales[p], totals[p, t].get())
+            totals[p, t].set(
+                isa.pin(isa.fma(panel.factor(group, True), group_sum, total) if layout.has_mins else total)
+            )
+
+
+def word(isa: Isa, address: Pointer) -> Vector:
     return address.load(I32).splat(isa.lanes)
 
 

@@ -1,6 +1,5 @@
 """What the walker needs beyond Numba: records at raw addresses, calls through pointers, and atomics."""
 
-import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,8 @@ from llvmlite import ir
 from numba import from_dtype, types
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+from minillm.backends.cpu.host import ARCHITECTURE
 
 _WORD = ir.IntType(64)
 
@@ -40,8 +41,7 @@ def records_of(kind: np.dtype) -> Any:
 
 
 def _pause(builder: Any) -> None:
-    hints = {"x86_64": "pause", "amd64": "pause", "aarch64": "isb", "arm64": "isb"}
-    hint = hints.get(platform.machine().lower(), "")
+    hint = {"x86_64": "pause", "aarch64": "isb"}.get(ARCHITECTURE, "")
     builder.asm(ir.FunctionType(ir.VoidType(), []), hint, "~{memory}", [], side_effect=True)
 
 

@@ -1,7 +1,6 @@
 """The threads that run stages."""
 
 import ctypes
-import sys
 import threading
 import time
 import weakref
@@ -14,6 +13,7 @@ import numpy as np
 
 from minillm.backends.cpu.codegen import Isa, Kernel, Library
 from minillm.backends.cpu.codegen.compiler import parsed, simplified
+from minillm.backends.cpu.host import yield_address
 from minillm.backends.cpu.memory import address, allocate
 from minillm.backends.cpu.native.stages import SHARE_BYTES, TeamState
 from minillm.progress import waiting
@@ -58,13 +58,9 @@ class Team:
         self._enter = partial(_ENTRY(library.address(WALKER)), _UNREAD, _UNREAD)
         self._lock = threading.Lock()
         self._counters = counters = allocate((threads + 1) * SHARE_BYTES)
-        if sys.platform == "win32":
-            yield_cpu = ctypes.windll.kernel32.SwitchToThread
-        else:
-            yield_cpu = ctypes.CDLL(None).sched_yield
         self._record = np.zeros(1, TeamState.dtype())
         self._record[["threads", "done", "cursors"]] = threads, address(counters), address(counters) + SHARE_BYTES
-        self._record["yield_cpu"] = ctypes.cast(yield_cpu, ctypes.c_void_p).value
+        self._record["yield_cpu"] = yield_address()
         self._address = address(self._record)
         self._working = self._record["working"]
         self._workers = [_Worker(self._enter, self._record, counters, thread) for thread in range(1, threads)]

@@ -6,7 +6,7 @@
 #extension GL_KHR_shader_subgroup_arithmetic : require
 
 layout(local_size_x_id = 0) in;
-const uint THREADS = gl_WorkGroupSize.x;
+layout(constant_id = 0) const uint THREADS = 128;  // Metal sizes no array by gl_WorkGroupSize
 const uint MOST_SUBGROUPS = THREADS / 4;  // a driver may choose any subgroup size from 4 up
 
 #define THREAD gl_LocalInvocationID.x

@@ -29,7 +29,7 @@ void main() {
         for (uint i = 0; i < p.tap_count; i++) sum += p.taps.at[i * p.width + column] * history(span, t + i, column);
         p.y.at[(span.first + t) * p.y_stride + column] = activate(sum, p.activation);
     }
-    memoryBarrierBuffer();
+    groupMemoryBarrier();
     barrier();
     if (THREAD >= COLUMNS || column >= p.width) return;
     for (uint i = 0; i + 1 < p.tap_count; i++) span.memory.at[i * p.width + column] = history(span, count + i, column);

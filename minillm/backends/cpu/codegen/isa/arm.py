@@ -1,4 +1,4 @@
-"""Arm NEON with the dot product extension: Apple silicon, and most Arm cores since the Cortex-A55."""
+"""Arm NEON: with the dot product of most cores since the Cortex-A55, and with i8mm from the M2 and Graviton3 on."""
 
 from minillm.backends.cpu.codegen.isa.portable import Isa
 from minillm.backends.cpu.codegen.vector import I32, Vector, constant, instruction
@@ -8,7 +8,7 @@ class Neon(Isa):
     name = "neon"
     triple = "aarch64"
     features = "+neon,+dotprod"
-    needs = "ASIMDDP"
+    needs = "dotprod"
     register_class = "w"
     native_floats = True
     looks_up_low_nibble = False
@@ -30,3 +30,13 @@ class Neon(Isa):
 
     def add_halves(self, running: list[Vector], x: list[Vector], y: Vector) -> list[Vector]:
         return [total + each.to(I32) * y.to(I32) for total, each in zip(running, x, strict=True)]
+
+
+class I8mm(Neon):
+    name = "i8mm"
+    features = "+neon,+dotprod,+i8mm"
+    needs = "dotprod i8mm"
+    multiplies_pairs = True
+
+    def pair_dots(self, running: Vector, tokens: Vector, rows: Vector) -> Vector:
+        return instruction("llvm.aarch64.neon.smmla.v4i32.v16i8", I32, running, tokens, rows)

@@ -1,12 +1,11 @@
 """What an instruction set provides, written in generic vector code that LLVM can compile for any CPU."""
 
-import platform
-
 from minillm.backends.cpu.codegen import vector
 from minillm.backends.cpu.codegen.vector import (
     F16,
     F32,
     F64,
+    I8,
     I16,
     I32,
     I64,
@@ -18,6 +17,7 @@ from minillm.backends.cpu.codegen.vector import (
     constant,
     select,
 )
+from minillm.backends.cpu.host import ARCHITECTURE
 
 Tiles = tuple[tuple[int, int], ...]
 
@@ -35,9 +35,10 @@ class Isa:
     needs = ""  # features of the CPU that runs it
     lanes = 4
     register_class = ""  # for `pin`
-    native_floats = platform.machine().lower() in ("aarch64", "arm64")  # has fused multiply-add and f16 conversions
+    native_floats = ARCHITECTURE == "aarch64"  # has fused multiply-add and f16 conversions
     finish_multiplies = False  # `finish_dot` can multiply at no cost
     moves_signs = False  # `dot` has to move the signs of signed codes to the activations
+    multiplies_pairs = False  # `pair_dots` is one instruction
     looks_up_low_nibble = True  # `look_up` ignores bits 4 to 6 of a code
     # Register tiles, as (panels of `lanes` rows, tokens). Panels are 1, 2 or 4.
     block_tiles: Tiles = ((2, 1), (1, 2), (1, 4))
@@ -99,6 +100,15 @@ class Isa:
     def dots(self, running: list[Vector | None], codes: list[Vector], activations: Vector) -> list[Vector]:
         """`dot` for each panel, in the order that suits the CPU."""
         return [self.pin(self.dot(*pair, activations)) for pair in zip(running, codes, strict=True)]
+
+    def pair_dots(self, running: Vector, tokens: Vector, rows: Vector) -> Vector:
+        """Each side is two runs of eight I8s. Lane 2t + r gains the dot product of token t and row r."""
+        runs = [(8 * t + k, 8 * r + k) for t in (0, 1) for r in (0, 1) for k in range(8)]
+        x, w = (
+            side.view(I8).pick(lanes).to(I32)
+            for side, lanes in zip((tokens, rows), zip(*runs, strict=True), strict=True)
+        )
+        return running + (x * w).sum_runs(8)
 
     def finish_dot(self, running: Vector, multiplier: Vector | None) -> Vector:
         """A running sum as I32, times a multiplier where `finish_multiplies`."""

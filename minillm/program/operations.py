@@ -4,10 +4,7 @@ An operation is also its result: a float32 matrix with one row a token and `widt
 `backends/reference.py` defines what each one means. Constructors check every shape, because kernels do not.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from math import inf
 from typing import Literal
 
 import numpy as np
@@ -334,77 +331,20 @@ class OutputRows(Op):
         self._shape(self.x.width)
 
 
-class Program:
-    """Everything that `output` depends on, in an order that can be run."""
+class Join(Op):
+    """x and y side by side. It ends the first part of a program that is split."""
 
-    def __init__(self, output: Op) -> None:
-        self.output = output if any(isinstance(op, OutputRows) for op in _inputs_first(output)) else OutputRows(output)
-        self.ops = list(_inputs_first(self.output))
-        self.output_only: set[Op] = set()  # results that have only the output rows
-        for op in self.ops:
-            selected = [source in self.output_only for source in op.inputs]
-            if any(selected):
-                assert all(selected) and not isinstance(
-                    op, Rope | KVCache | Attention | ShortConv | DeltaNet | OutputRows
-                )
-            if any(selected) or isinstance(op, OutputRows):
-                self.output_only.add(op)
+    x: Op
+    y: Op
 
-    @cached_property
-    def readers(self) -> dict[Op, list[Op]]:
-        readers: dict[Op, list[Op]] = {op: [] for op in self.ops}
-        for op in self.ops:
-            for source in op.inputs:
-                readers[source].append(op)
-        return readers
-
-    @cached_property
-    def windows(self) -> dict[KVCache, int]:
-        """For each cache, how many positions its readers see; 0 for all."""
-        caches = (op for op in self.ops if isinstance(op, KVCache))
-        seen = {op: [each.window for each in self.readers[op] if isinstance(each, Attention)] for op in caches}
-        return {op: max(windows) if all(windows) else 0 for op, windows in seen.items()}
-
-    @property
-    def vocabulary(self) -> int:
-        """Token ids must be below this."""
-        return min(op.table.rows for op in self.ops if isinstance(op, Embed) and op.by == "token")
-
-    @property
-    def positions(self) -> float:
-        """Positions must be below this."""
-        return min((op.table.rows for op in self.ops if isinstance(op, Embed) and op.by == "position"), default=inf)
-
-    @cached_property
-    def pooled(self) -> bool:
-        """Then nothing need be kept from one step to the next."""
-        return any(isinstance(op, OutputRows) and op.pooling for op in self.ops)
-
-    @property
-    def recurrent(self) -> bool:
-        return any(isinstance(op, ShortConv | DeltaNet) for op in self.ops)
-
-    @property
-    def matrices(self) -> list[Weights]:
-        stacks = (op.experts for op in self.ops if isinstance(op, ExpertMatmul))
-        return [op.weights for op in self.ops if isinstance(op, Matmul)] + [each for stack in stacks for each in stack]
-
-    @property
-    def active(self) -> list[tuple[Op, Weights]]:
-        """The products that one token takes. The first experts stand for those that it chooses."""
-        dense = [(op, (op.weights,)) for op in self.ops if isinstance(op, Matmul)]
-        routed = [(op, op.experts[: op.route.used]) for op in self.ops if isinstance(op, ExpertMatmul)]
-        return [(op, weights) for op, stack in (*dense, *routed) for weights in stack]
+    def __post_init__(self) -> None:
+        self._shape(self.x.width + self.y.width)
 
 
-def _inputs_first(output: Op) -> Iterator[Op]:
-    """Depth first, with its own stack, since a deep model would exhaust Python's."""
-    seen, stack = {output}, [(output, iter(output.inputs))]
-    while stack:
-        _, sources = stack[-1]
-        source = next((source for source in sources if source not in seen), None)
-        if source is None:
-            yield stack.pop()[0]
-        else:
-            seen.add(source)
-            stack.append((source, iter(source.inputs)))
+class Input(Op):
+    """Rows that come with each step. It begins the second part of a program that is split."""
+
+    columns: int
+
+    def __post_init__(self) -> None:
+        self._shape(self.columns)

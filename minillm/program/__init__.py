@@ -1,0 +1,4 @@
+"""A forward pass as data: the operations, and the programs that they make up."""
+
+from minillm.program.graph import Program as Program
+from minillm.program.operations import *  # noqa: F403
