@@ -1,7 +1,7 @@
-"""Answers a column of questions on a Ray cluster, or on this machine where there is none.
+"""Answers and embeds a column of questions on a Ray cluster, or on this machine where there is none.
 
 pip install "ray[data]"
-python examples/ray_data.py [MODEL]
+python examples/ray_data.py [CHAT_MODEL [EMBEDDING_MODEL]]
 """
 
 import sys
@@ -11,6 +11,7 @@ import ray
 import minillm
 
 THREADS = 1
+MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"]
 
 
 class Answerer:
@@ -25,13 +26,24 @@ class Answerer:
         return {**batch, "answer": [answer.text for answer in answers]}
 
 
+class Embedder:
+    def __init__(self, model: minillm.Model) -> None:
+        self.model = model
+
+    def __call__(self, batch: dict) -> dict:
+        return {**batch, "vector": self.model.embed(batch["question"])}
+
+
+def add_column(rows: ray.data.Dataset, worker: type, name: str) -> ray.data.Dataset:
+    model, pool = minillm.load(name, threads=THREADS), ray.data.ActorPoolStrategy(min_size=1, max_size=8)
+    return rows.map_batches(worker, fn_constructor_args=[model], batch_size=4, num_cpus=THREADS, compute=pool)
+
+
 if __name__ == "__main__":
-    model = minillm.load(sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct", threads=THREADS)
+    chat_model, embedding_model = [*sys.argv[1:], *MODELS[len(sys.argv[1:]) :]]
     countries = ["France", "Japan", "Egypt", "Peru", "Norway", "Kenya", "Italy", "Canada"]
     questions = ray.data.from_items([{"question": f"What is the capital of {name}?"} for name in countries])
-    workers = ray.data.ActorPoolStrategy(min_size=1, max_size=8)
-    answers = questions.map_batches(
-        Answerer, fn_constructor_args=[model], batch_size=4, num_cpus=THREADS, compute=workers
-    )
-    for row in answers.iter_rows():
+    for row in add_column(questions, Answerer, chat_model).iter_rows():
         print(row["question"], "->", row["answer"])
+    for row in add_column(questions, Embedder, embedding_model).iter_rows():
+        print(row["question"], "->", row["vector"][:3], "...")
