@@ -2,12 +2,14 @@
 
 python benchmarks/features.py batching
 python benchmarks/features.py speculation [MODEL]
+python benchmarks/features.py batch-file [MODEL]
 """
 
 import json
-import re
+import os
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +17,7 @@ from statistics import median
 from typing import Annotated
 
 import typer
+from serving import serving
 
 import minillm
 from minillm.standin import standin
@@ -23,6 +26,7 @@ app = typer.Typer(help=__doc__, add_completion=False)
 
 Model = Annotated[str | None, typer.Argument()]
 
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PASSAGE = """\
 The harbour town woke slowly in winter. Before dawn, Marta unlocked the bakery on Rope Street, lit the two ovens, and \
 set the first trays of rye on the long wooden table. By six the fishermen were at the door, stamping the frost from \
@@ -51,31 +55,25 @@ def summary(ratios: list[float]) -> str:
 @app.command()
 def batching(model: Model = None, requests: int = 8, threads: int = 2, tokens: int = 48, rounds: int = 5) -> None:
     """Several requests at once against one, through a real server. The default model is the Q4_0 stand-in."""
-    options = ["--port", "0", "--backend", "cpu", "-t", str(threads), "-np", str(requests), "--no-speculate"]
-    command = [sys.executable, "-m", "minillm", "serve", model or str(standin()), *options]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            url = next(match[0] for line in server.stderr or () if (match := re.search(r"http://\S+", line)))
+    with serving(model or str(standin()), threads, requests, "--no-speculate") as (url, _):
 
-            def ask(index: int) -> tuple[str, int]:
-                body = {"prompt": f"Chapter {index}", "max_tokens": tokens, "seed": index}
-                with urllib.request.urlopen(f"{url}/completions", json.dumps(body).encode()) as response:
-                    answer = json.load(response)
-                return answer["choices"][0]["text"], answer["usage"]["completion_tokens"]
+        def ask(index: int) -> tuple[str, int]:
+            body = {"prompt": f"Chapter {index}", "max_tokens": tokens, "seed": index}
+            with urllib.request.urlopen(f"{url}/v1/completions", json.dumps(body).encode()) as response:
+                answer = json.load(response)
+            return answer["choices"][0]["text"], answer["usage"]["completion_tokens"]
 
-            def speed(indices: list[int]) -> float:
-                began = time.perf_counter()
-                with ThreadPoolExecutor(len(indices)) as pool:
-                    answers = list(pool.map(ask, indices))
-                seconds = time.perf_counter() - began
-                if answers != [alone[index] for index in indices]:
-                    sys.exit("a request's text changed in company")
-                return sum(count for _, count in answers) / seconds
+        def speed(indices: list[int]) -> float:
+            began = time.perf_counter()
+            with ThreadPoolExecutor(len(indices)) as pool:
+                answers = list(pool.map(ask, indices))
+            seconds = time.perf_counter() - began
+            if answers != [alone[index] for index in indices]:
+                sys.exit("a request's text changed in company")
+            return sum(count for _, count in answers) / seconds
 
-            alone = [ask(index) for index in range(requests)]
-            pairs = [(speed([turn % requests]), speed([*range(requests)])) for turn in range(rounds)]
-        finally:
-            server.terminate()
+        alone = [ask(index) for index in range(requests)]
+        pairs = [(speed([turn % requests]), speed([*range(requests)])) for turn in range(rounds)]
     one, many = map(median, zip(*pairs, strict=True))
     print(f"one request {one:.1f} tokens/s; {requests} together {many:.1f}, each with the text it gives alone")
     print(f"{requests} against one: {summary([many / one for one, many in pairs])}")
@@ -84,7 +82,7 @@ def batching(model: Model = None, requests: int = 8, threads: int = 2, tokens: i
 @app.command()
 def speculation(model: Model = None, threads: int = 2, tokens: int = 150, rounds: int = 3) -> None:
     """Generation with prompt lookup against without. The default model is SmolLM2-135M-Instruct."""
-    source = model or "HuggingFaceTB/SmolLM2-135M-Instruct"
+    source = model or SMOL
     with minillm.load(source, backend="cpu", threads=threads) as loaded:
         for task, prompts in TASKS.items():
             totals = [[0.0, 0.0] for _ in range(rounds)]
@@ -101,6 +99,33 @@ def speculation(model: Model = None, threads: int = 2, tokens: int = 150, rounds
                         sys.exit("speculation changed the text")
                     seconds[:] = [total + each.generation_seconds for total, each in zip(seconds, both, strict=True)]
             print(f"{task}: {summary([plain / guessing for plain, guessing in totals])}, with the same text")
+
+
+@app.command()
+def batch_file(model: Model = None, threads: int = 2, lines: int = 300, tokens: int = 24, rounds: int = 5) -> None:
+    """`minillm batch` against `chat_batch`, each in a new process, and its memory for 1,000 and 10,000 lines."""
+    source = model or SMOL
+    in_python = (
+        f"import json, sys, minillm; model = minillm.load({source!r}, backend='cpu', threads={threads}); "
+        f"model.chat_batch([json.loads(line)['messages'] for line in sys.stdin], max_tokens={tokens}, temperature=0)"
+    )
+    command = ["-m", "minillm", "batch", source, "-q", "-f", "-", "--backend", "cpu", "-t", str(threads), "--temp", "0"]
+
+    def run(arguments: list[str], count: int) -> tuple[float, int]:
+        """Seconds, and the peak in MiB."""
+        with tempfile.TemporaryFile("w+") as file:
+            for number in range(count):
+                print(json.dumps({"messages": [{"role": "user", "content": f"Tell me about {number}."}]}), file=file)
+            file.seek(0)
+            began = time.perf_counter()
+            with subprocess.Popen([sys.executable, *arguments], stdin=file, stdout=subprocess.DEVNULL) as process:
+                _, status, usage = os.wait4(process.pid, 0)
+        assert status == 0
+        return time.perf_counter() - began, usage.ru_maxrss // 1024
+
+    ratios = [run(["-c", in_python], lines)[0] / run([*command, "-n", str(tokens)], lines)[0] for _ in range(rounds)]
+    print(f"the command's speed over chat_batch's: {summary(ratios)}")
+    print("peak MiB for 1,000 and 10,000 lines:", *(run([*command, "-n", "1"], count)[1] for count in (1000, 10_000)))
 
 
 if __name__ == "__main__":
