@@ -167,3 +167,13 @@ def test_only_the_lexeme_that_could_overrun_is_taken_apart():
 def test_a_faulty_grammar_is_refused_with_its_cause(guide, grammar, cause):
     with pytest.raises(InputError, match=cause):
         Constraint(guide, Settings(grammar=grammar))
+
+
+def test_a_grammar_that_takes_too_long_is_refused_and_others_go_on(guide):
+    other = any_spelling(guide, 'root ::= "a" "b"+')
+    other.take(A)
+    endless = {"type": "integer", "multipleOf": 999983, "minimum": 10**17, "maximum": 10**18}
+    with pytest.raises(InputError, match="takes over 1 s"):
+        Constraint(guide, Settings(json_schema=endless))
+    other.take(B)  # in a new process, which must be told all that came before
+    assert B in allowed(other) and END in allowed(other) and A not in allowed(other)

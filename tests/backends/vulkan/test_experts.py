@@ -36,7 +36,7 @@ def product(rng, x, route, type_name, m, k, affine=False):
 
 def stages(engine):
     *_, step = engine.steps.values()
-    return [stage for recording in step.recordings for stage in recording.stages if stage.kind != "transfer"]
+    return [stage for stage in step.submissions.stages if stage.kind != "transfer"]
 
 
 @pytest.mark.parametrize(("experts", "used"), [(1, 1), (5, 5), (33, 3), (ops.MAX_EXPERTS, ops.MAX_EXPERTS_USED)])
@@ -170,7 +170,7 @@ def test_a_prompt_is_sorted_and_tiled_in_one_recording(vulkan, rng):
     first = run(engine, [256])
     shaders = {command.kernel.shader.removesuffix("_coopmat") for stage in stages(engine) for command in stage.commands}
     assert shaders == {"embed", "route", "sort", "halve", "matmul_routed"}
-    assert [len(step.recordings) for step in engine.steps.values()] == [1]
+    assert [len(step.submissions.recordings) for step in engine.steps.values()] == [1]
     np.testing.assert_array_equal(run(engine, [256]), first)
 
 
