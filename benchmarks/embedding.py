@@ -31,16 +31,16 @@ Embed = Callable[[list[str]], np.ndarray]
 BATCHES = (1, 4, 16, 32)
 
 
-def passages(tokenizer: minillm.Tokenizer) -> Iterator[str]:
-    """Runs of words from Python's own manual, evenly from 10 to 200 tokens long with the two that frame them."""
+def passages(tokenizer: minillm.Tokenizer, longest: int) -> Iterator[str]:
+    """Runs of words from Python's own manual, evenly from 10 to `longest` tokens with the two that frame them."""
     words, rng = (
         [word for topic in sorted(topics) for word in topics[topic].split() if word.isalpha()],
         random.Random(0),
     )
     sizes = [len(tokenizer.encode(word)) for word in words]
     while True:
-        first = stop = rng.randrange(len(words) - 200)
-        room = rng.randint(10, 200) - 2
+        first = stop = rng.randrange(len(words) - longest)
+        room = rng.randint(10, longest) - 2
         while (room := room - sizes[stop]) >= 0:
             stop += 1
         yield " ".join(words[first:stop])
@@ -99,7 +99,7 @@ def speed(embed: Embed, texts: list[str]) -> float:
 
 
 def compare(model: minillm.Model, options: argparse.Namespace) -> list[dict]:
-    texts = list(islice(passages(model.tokenizer), options.texts))
+    texts = list(islice(passages(model.tokenizer, options.longest), options.texts))
     peers = {"llama-cpp-python": llama_cpp_settings}
     peers |= {"sentence-transformers": sentence_transformers_settings} if options.repository else {}
     peers |= {"ONNX Runtime": onnx_settings} if options.onnx else {}
@@ -127,7 +127,7 @@ def least_cosine(units: np.ndarray, vectors: np.ndarray) -> float:
 def scale(model: minillm.Model, count: int, options: argparse.Namespace) -> dict:
     with tempfile.TemporaryDirectory() as folder:
         with open(path := Path(folder, "lines.txt"), "w", encoding="utf-8") as file:
-            file.writelines(f"{text}\n" for text in islice(passages(model.tokenizer), count))
+            file.writelines(f"{text}\n" for text in islice(passages(model.tokenizer, options.longest), count))
         command = [sys.executable, "-m", "minillm", "embed", options.model, "-f", path, "-t", str(options.threads)]
         start = time.perf_counter()
         with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
@@ -143,6 +143,7 @@ def main() -> None:
     parser.add_argument("--onnx", help="the same model as an ONNX file")
     parser.add_argument("--lines", type=lambda text: list(map(int, text.split(","))), default=[])
     parser.add_argument("--texts", type=int, default=256)
+    parser.add_argument("--longest", type=int, default=200, help="the most tokens in a text")
     parser.add_argument("-t", "--threads", type=int, default=2)
     parser.add_argument("-r", "--repetitions", type=int, default=7)
     options = parser.parse_args()
