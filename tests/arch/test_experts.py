@@ -1,6 +1,7 @@
 """What is particular to mixtures of experts. Their logits and bits are tested with the other families'."""
 
 import re
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -74,11 +75,12 @@ def test_a_token_is_charged_for_its_own_experts_only(tmp_path):
     assert read(expert_used_count=3) - read(expert_used_count=2) == 2 * 3 * 64 * 96 * 4  # layers, matrices, k, m, bytes
 
 
-def test_a_model_that_does_not_fit_is_refused_with_both_sizes(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("swap", "room"), [(Mock(free=10 << 20), 0.02), (RuntimeError("no counters"), 0.01)])
+def test_a_model_that_does_not_fit_is_refused_with_both_sizes(tmp_path, monkeypatch, swap, room):
     path = tiny_model(tmp_path, "qwen3moe", width=512, expert_count=32)
     monkeypatch.setattr(quotas, "memory_quotas", lambda: [10 << 20])
-    monkeypatch.setattr(psutil, "swap_memory", lambda swap=psutil.swap_memory(): swap._replace(free=10 << 20))  # noqa: B008
-    with pytest.raises(BackendError, match=re.escape("need 0.04 GiB of memory, and 0.02 GiB are available")):
+    monkeypatch.setattr(psutil, "swap_memory", Mock(side_effect=[swap]))
+    with pytest.raises(BackendError, match=re.escape(f"need 0.04 GiB of memory, and {room} GiB are available")):
         minillm.load(path, backend="cpu")
 
 

@@ -30,7 +30,10 @@ def memory_room() -> int:
 def require_memory(size: int) -> None:
     """An allocation that is too large succeeds, and the system then kills the process without a word."""
     room = memory_room()
-    if size > room and size > (room := room + psutil.swap_memory().free):
+    if size > room:
+        with suppress(RuntimeError):  # on Windows with its performance counters off
+            room += psutil.swap_memory().free
+    if size > room:
         raise BackendError(
             f"the model's weights need {size / 2**30:.2f} GiB of memory, and {room / 2**30:.2f} GiB are available; "
             "close other programs, or use a smaller model or quant"

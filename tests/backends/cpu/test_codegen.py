@@ -64,7 +64,9 @@ def unresolved(isa, kernel):
         pytest.skip("this system's object files are not ELF")
     sections = {section.name(): section.data() for section in llvm.ObjectFileRef.from_data(code).sections()}
     names = [name for name, _, _, section, _, _ in struct.iter_unpack("<IBBHQQ", sections[b".symtab"]) if not section]
-    return [sections[b".strtab"][name:].partition(b"\0")[0].decode() for name in names if name]
+    needed = [sections[b".strtab"][name:].partition(b"\0")[0].decode() for name in names if name]
+    # Windows requires a large frame to call its stack probe, which LLVM supplies.
+    return [name for name in needed if name != "__chkstk" or not llvm.address_of_symbol(name)]
 
 
 def test_the_walker_needs_nothing_from_numba_or_python():

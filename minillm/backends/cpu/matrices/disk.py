@@ -57,6 +57,15 @@ class Entry:
         self.path = cache_folder() / "packed" / f"{self._model}-{source.hexdigest()}"
 
     def load(self) -> np.ndarray | None:
+        data = self._mapped_if_sound()
+        with suppress(OSError):
+            if data is None:
+                self.path.unlink()  # only now, since Windows keeps a file that is mapped
+            else:
+                os.utime(self.path)  # marks it as used
+        return data
+
+    def _mapped_if_sound(self) -> np.ndarray | None:
         with suppress(OSError, ValueError):
             with self.path.open("rb") as stream:
                 mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
@@ -65,11 +74,7 @@ class Entry:
                     mapping.madvise(mmap.MADV_HUGEPAGE)
             data = np.frombuffer(mapping, np.uint8)[: self._size]
             if len(mapping) == self._size + _CHECKSUM_BYTES and mapping[self._size :] == self._checksum(data):
-                with suppress(OSError):
-                    os.utime(self.path)  # marks it as used
                 return data
-        with suppress(OSError):
-            self.path.unlink()
         return None
 
     def save(self, data: np.ndarray) -> bool:
