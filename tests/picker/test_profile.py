@@ -6,7 +6,7 @@ import pytest
 from minillm.backends.cpu.codegen.isa import ISAS
 from minillm.backends.cpu.matrices.choice import variants_of
 from minillm.picker.profile import SHIPPED, load_cost_model, save_profile, shipped_cost_model, user_profile
-from minillm.quant.formats import FAST_TYPES
+from minillm.quant.formats import FAST_TYPES, FLOAT_TYPES
 
 VARIANTS = variants_of(ISAS["avx2"], "Q4_0")
 CHEAP, DEAR = [0, 0, 1, 0, 0], [0, 0, 2, 0, 0]
@@ -27,7 +27,9 @@ def test_each_instruction_set_has_usable_costs(name):
         # Where memory is the limit, a tile of two tokens can tie with the mat-vec. For a prompt it is never near.
         assert variants[0].nr == 1 and one[0] < 1.15 * one.min() and many[0] > many.min()
         narrow, wide = variants[one.argmin()].nr, variants[many.argmin()].nr
-        assert narrow <= 2 <= wide and narrow < wide
+        assert wide >= 2
+        if type_name not in FLOAT_TYPES:  # whose one token waits for memory so long that every tile ties
+            assert narrow <= 2 and narrow < wide
 
 
 def test_shipped_profiles_say_where_they_came_from():

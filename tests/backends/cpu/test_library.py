@@ -14,6 +14,7 @@ from minillm.backends.cpu.codegen.library import Library, open_library
 from minillm.backends.cpu.ops.matmul import probe_of_type
 from minillm.backends.harness import Samples, beside_reference
 from minillm.errors import BackendError
+from minillm.picker.profile import save_profile, user_profile
 from minillm.program import Program
 from tests.models import tiny_model
 from tests.selftest.cpu_faults import plant_nan_dequantiser, plant_unwritten_rows
@@ -70,7 +71,10 @@ def kept(monkeypatch):
 def test_a_tile_that_leaves_rows_unwritten_is_never_picked_or_kept(monkeypatch, kept):
     plant_unwritten_rows(monkeypatch, "S")
     backend = CpuBackend(2)
-    wrong = next(variant.kernel for variant in backend.variants("F16") if "S" in variant.traits)
+    variants = backend.variants("F16")
+    wrong = next(variant.kernel for variant in variants if "S" in variant.traits)
+    prefers_wrong = {variant.key: [0, 0, 1 if variant.kernel == wrong else 9, 0, 0] for variant in variants}
+    save_profile(user_profile(backend.hardware), prefers_wrong, {})
     with pytest.warns(UserWarning, match=f"{wrong.name} failed its check"):
         engine = backend.bind(Program(probe_of_type("F16", Samples())), 512)
     np.testing.assert_allclose(*beside_reference(engine, [1, 18]), atol=0.01)
