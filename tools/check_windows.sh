@@ -3,7 +3,7 @@
 #
 #     tools/check_windows.sh [PYTEST_ARGUMENT]...
 #
-# For x86-64 Debian 12 with wine, wine64 and micromamba, after the README's test command.
+# For x86-64 Debian 12 with wine, wine64, binutils-mingw-w64-x86-64 and micromamba, after the README's test command.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 root=$PWD/build/windows # keeps Python and Wine's files between runs
@@ -17,6 +17,9 @@ if [ ! -e "$root/ready" ]; then
   .venv/bin/pip install --quiet --target "$root/python/Lib/site-packages" --only-binary :all: --python-version 3.11 \
     --platform win_amd64 ".[test]" colorama tzdata
   rm -r "$root/python/Lib/site-packages/minillm"
+  # Wheels written in Rust take random bytes from a library that Wine 8 lacks. This one forwards to RtlGenRandom.
+  echo "EXPORTS ProcessPrng = advapi32.SystemFunction036" >"$root/random.def"
+  x86_64-w64-mingw32-ld --shared --entry 0 -o "$root/python/bcryptprimitives.dll" "$root/random.def"
   wine winecfg -v win10
   touch "$root/ready"
 fi

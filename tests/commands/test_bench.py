@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -79,10 +80,10 @@ def test_a_model_that_embeds_has_only_its_prompts_timed(command, tmp_path):
 
 def test_a_file_name_stays_text_in_csv(command, path, monkeypatch):
     monkeypatch.chdir(path.parent)
-    path.rename('=a,"b".gguf')
-    out = command("bench", '=a,"b".gguf', "--backend", "cpu", "-p", 2, "-n", 0, "-r", 1, "-o", "csv").out
+    path.rename(name := "=a,b.gguf" if sys.platform == "win32" else '=a,"b".gguf')
+    out = command("bench", name, "--backend", "cpu", "-p", 2, "-n", 0, "-r", 1, "-o", "csv").out
     (row,) = csv.DictReader(io.StringIO(out))
-    assert row["model_filename"].endswith('=a,"b".gguf') and not row["model_filename"].startswith("=")
+    assert row["model_filename"].endswith(name) and not row["model_filename"].startswith("=")
 
 
 def test_kernels_shows_what_a_profile_predicts_and_picks(bench, monkeypatch):
