@@ -25,5 +25,7 @@ if [ ! -e "$root/ready" ]; then
 fi
 
 export WINEPATH="Z:$root/python;Z:$root/python/Library/bin" PYTHONPATH=Z:$PWD
+# Wine 8 says that it made a symbolic link and makes none. By default, Windows lets users make none either.
+export HF_HUB_DISABLE_SYMLINKS=1
 # Python needs pipes for its standard streams there.
 true | wine "$root/python/python.exe" -m pytest "$@" 2>&1 | cat

@@ -84,7 +84,7 @@ def test_any_gguf_is_described_and_its_text_stays_text(tmp_path, command):
     text = command("inspect", path, "--tensors").out
     assert not {"\x1b", "\x9b"} & set(text) and "\nfake" not in text and "retired type 31" in text
     assert inspect_json(command, path)["bytes"] is None
-    path.write_bytes(gguf_bytes())
+    (path := tmp_path / "empty.gguf").write_bytes(gguf_bytes())
     assert "runs it = no" in command("inspect", path).out
 
 
