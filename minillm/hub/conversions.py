@@ -7,14 +7,14 @@ import shutil
 import warnings
 import zlib
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from minillm.errors import ModelError
 from minillm.files.metadata import Metadata
 from minillm.hub.checkpoint import module_files
-from minillm.storage import cache_folder
+from minillm.storage import cache_folder, path_key
 
 CONVERTED_TYPES = ("Q8_0", "Q4_0", "Q4_1", "F16", "Q4_K_M", "Q5_K_M", "Q6_K")  # the first is the default
 _REVISION = 1  # raised when a change to conversion makes old results wrong
@@ -82,23 +82,35 @@ def _cached(folder: Path, name: str, variant: str, write: Callable[[Path], None]
     if (folder / "modules.json").exists() or not (folder / "tokenizer.json").exists():
         sources += [folder / name for name in ("vocab.txt", *module_files(folder)) if (folder / name).exists()]
     source_stamp, stamp_path = _stamp(sources), path.with_suffix(".stamp")
-    with suppress(OSError):
-        if stamp_path.read_bytes() == source_stamp + _stamp([path]):
-            return path
+
+    def is_current() -> bool:
+        with suppress(OSError):
+            return stamp_path.read_bytes() == source_stamp + _stamp([path])
+        return False
+
+    if is_current():
+        return path
 
     import tempfile
 
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        stamp_path.write_bytes(b"")
-    except OSError as error:
-        warnings.warn(
-            f"cannot keep the converted model in {path.parent} ({error.strerror}); set MINILLM_CACHE", stacklevel=2
-        )
-        path = Path(tempfile.mkdtemp(prefix="minillm-")) / path.name
-        atexit.register(shutil.rmtree, path.parent, ignore_errors=True)
-    write(path)
-    path.with_suffix(".stamp").write_bytes(source_stamp + _stamp([path]))
+    from filelock import FileLock
+
+    with ExitStack() as held:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # A second run waits for the first one's file, which Windows would not let it replace.
+            held.enter_context(FileLock(cache_folder() / "locks" / path_key(path)))
+            if is_current():
+                return path
+            stamp_path.write_bytes(b"")
+        except OSError as error:
+            warnings.warn(
+                f"cannot keep the converted model in {path.parent} ({error.strerror}); set MINILLM_CACHE", stacklevel=2
+            )
+            path = Path(tempfile.mkdtemp(prefix="minillm-")) / path.name
+            atexit.register(shutil.rmtree, path.parent, ignore_errors=True)
+        write(path)
+        path.with_suffix(".stamp").write_bytes(source_stamp + _stamp([path]))
     return path
 
 

@@ -11,6 +11,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
+from unittest import mock
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -18,6 +19,7 @@ from huggingface_hub import constants
 
 from minillm.errors import ModelError
 from minillm.files.gguf import read_gguf
+from minillm.hub.convert import convert
 from minillm.hub.sources import locate, locate_adapter, resolve
 from tests.files.samples import checkpoint, checkpoint_weights
 
@@ -320,10 +322,11 @@ def test_a_gguf_adapter_is_chosen_as_a_model_is_and_a_model_is_no_adapter(hub, t
     assert [locate_adapter(name).name for name in ("user/repo", "user/repo:F16")] == ["lora-q8_0.gguf", "lora-f16.gguf"]
 
 
-def test_two_first_runs_at_once(hub, tmp_path):
+def test_two_first_runs_at_once_convert_once(hub, tmp_path):
     hub.offer_folder(checkpoint(tmp_path / "source"))
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(2) as pool, mock.patch("minillm.hub.convert.convert", wraps=convert) as converting:
         assert [len(file.tensors) for file in pool.map(lambda _: read_gguf(resolve("user/repo")), range(2))] == [21, 21]
+    assert converting.call_count == 1
 
 
 @pytest.mark.parametrize("name", ["", "absent", "models/absent.gguf", "./a/b", "a/b/c"])
