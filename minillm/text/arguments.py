@@ -18,6 +18,7 @@ _QUOTE = re.escape(GEMMA_QUOTE)
 _XML = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 _GEMMA = re.compile(rf"{_QUOTE}(.*?){_QUOTE}|([^\s{{}}\[\],:<][^{{}}\[\],:]*)(?=:)|([{{\[])|([}}\]])", re.DOTALL)
 _PYTHON = re.compile(r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')|([^\s"'=,()\[\]{}]+)\s*=|([(\[{])|([)\]}])""", re.DOTALL)
+_ESCAPE = re.compile(r"""\\([\\'"abfnrtvxNuU0-7])?""")
 _WORDS = {"True": True, "False": False, "None": None, "true": True, "false": False, "null": None}
 
 
@@ -51,7 +52,8 @@ def _python_string(literal: str) -> str:
     """JSON's escapes are nearly Python's, and a grammar writes those."""
     with suppress(ValueError):
         return repr(json.loads(literal, strict=False))
-    return literal.replace("\n", "\\n")
+    # Python keeps the backslash of an unknown escape too, but prints a warning.
+    return _ESCAPE.sub(lambda found: found[0] if found[1] else r"\\", literal).replace("\n", "\\n")
 
 
 class _JsonWords(ast.NodeTransformer):

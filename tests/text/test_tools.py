@@ -12,6 +12,7 @@ import pytest
 from minillm.errors import InputError
 from minillm.runtime.grammar import Constraint, Guide
 from minillm.runtime.settings import Settings
+from minillm.text.arguments import read_arguments
 from minillm.text.dialects import CALL_STYLES, call_style
 from minillm.text.replies import Reply
 from minillm.text.template import ChatTemplate
@@ -220,3 +221,8 @@ def test_any_text_is_read_without_an_error(style):
         damaged = text[: cuts[0]] + rng.choice(["", "(" * 500, "\0", "NaN", "\\ud800"]) + text[cuts[1] :]
         for call in read(toolbox, template_with(style), damaged, 50)[2]:
             jsonschema.validate(call, {"properties": {"arguments": {"type": "object"}}})
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_unknown_escape_keeps_its_backslash_without_a_warning():
+    assert read_arguments("python", r"pattern='\d\\d\t\'')", 0, {})[0] == {"pattern": "\\d\\d\t'"}
