@@ -70,7 +70,8 @@ def test_the_shell_is_offered_the_names(quants):
     assert subprocess.check_output(MINILLM, env=os.environ | asked, text=True).split() == ["repo-small"]
 
 
-def test_rm_asks_first_and_deletes_only_what_it_lists(quants, command, listed, tmp_path):
+def test_rm_asks_first_and_deletes_only_what_it_lists(quants, command, listed, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "isatty", lambda _: False)  # on Windows, pytest's empty stdin counts as a terminal
     before = files(tmp_path / "hub")
     assert "--yes" in command("rm", "small:q4_0", status=1).err and files(tmp_path / "hub") == before
     said = command("rm", "small:q4_0", "--yes").err

@@ -38,7 +38,8 @@ def server(path):
 
 @pytest.fixture(scope="module")
 def claude(server):
-    with anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0) as client:
+    connection = anthropic.DefaultHttpxClient(transport=None)  # its own sets keep-alive options that Wine lacks
+    with anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0, http_client=connection) as client:
         yield client
 
 
