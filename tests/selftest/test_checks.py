@@ -99,7 +99,7 @@ def test_a_small_mistake_fails(name):
 
 
 def test_the_lines_follow_the_log(shared):
-    lines = (shared / "llama-vulkan-tests.txt").read_text().replace("ALIGNED_", "").splitlines()
+    lines = (shared / "llama-vulkan-tests.txt").read_text("utf-8").replace("ALIGNED_", "").splitlines()
     logged = [line[5:].split(" matmul")[0].split(" time")[0] for line in lines if line.startswith(("TEST D", "TEST F"))]
     assert len(logged) == 136
     assert [check.name for check in checks(Imitation(), full=True)][:136] == logged
