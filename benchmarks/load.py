@@ -43,7 +43,8 @@ def calls(tokens: int) -> Iterator[Call]:
     for seed, (route, constraint, length) in enumerate(product(TEXT_OF, CONSTRAINTS, PROMPT_CHARACTERS)):
         prompt = f"{manual[6000 * seed :][:length]}\n\nWhat is that about?"
         options = {"seed": seed, **constraint}
-        text = {"prompt": prompt} if route in ("/v1/completions", "/api/generate") else {}
+        begun = f"{prompt}\n\nIt is about"  # without a template, a model may stop at a bare question
+        text = {"prompt": begun} if route in ("/v1/completions", "/api/generate") else {}
         text = text or {"input" if "responses" in route else "messages": [{"role": "user", "content": prompt}]}
         if route.startswith("/api"):
             options = {"options": options | {"num_predict": tokens}}
@@ -78,6 +79,8 @@ def main(
     every = list(calls(tokens))
     with serving(model, threads, clients) as (url, pid):
         alone = ["".join(text for _, text in pieces(url, call)) for call in every]
+        if not all(alone):
+            sys.exit(f"an empty answer, from {every[alone.index('')][0]}, would prove nothing")
         end, waits, verdicts = time.perf_counter() + seconds, [], []
 
         def client(seed: int) -> None:
@@ -99,7 +102,7 @@ def main(
     print(f"{right} answers equal their solo runs, {wrong} differ, and {left} clients left midway")
     print("seconds between a stream's pieces (median, 99%, longest):", *np.quantile(waits, [0.5, 0.99, 1]).round(2))
     print("MiB after each tenth of the time:", *sizes)
-    sys.exit(bool(wrong) or not all(alone))
+    sys.exit(bool(wrong))
 
 
 if __name__ == "__main__":
