@@ -61,7 +61,7 @@ def test_kernels_compile_for_macos_with_no_unresolved_symbol(tmp_path, name, tri
     isa = sets.ISAS[name]
     kernels = {k for engine in engines for k in engine.kernels if k is not WALKER and "blocking" not in k.name}
     kernels |= {variants_of(isa, type_name)[end].kernel for _, type_name in models for end in (0, -1)}
-    options = {"opt": 1, "jit": True, "codemodel": "default"}  # with llvmlite's own code model, Windows emits ELF
+    options = {"opt": 1, "jit": True, "codemodel": "large"}  # the default, but unless it is named Windows emits ELF
     machine = llvm.Target.from_triple(triple).create_target_machine(isa.cpu, isa.features, **options)
     for kernel in kernels:
         module = kernel.module(isa)
