@@ -164,7 +164,8 @@ def test_barriers_of_a_layer_for_one_token(vulkan, tmp_path, architecture, barri
     assert len(stages(three)) - len(stages(two)) == barriers
 
 
-def test_a_prompt_is_sorted_and_tiled_in_one_recording(vulkan, rng):
+def test_a_prompt_is_sorted_and_tiled_in_one_recording(package, vulkan, rng, monkeypatch):
+    monkeypatch.setattr(package.pacing, "SECONDS", 1e6)  # or a slow driver's step would be cut by time
     output = product(rng, source(rng, 64), ops.Route(source(rng, 4), 2), "Q4_0", 64, 64)
     engine = vulkan.bind(ops.Program(output), 256)
     first = run(engine, [256])
