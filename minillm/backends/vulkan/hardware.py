@@ -168,6 +168,8 @@ def _describe(index: int, handle: Any) -> DeviceInfo:
     )
     cooperative = (
         COOPERATIVE_MATRIX in extensions
+        # lavapipe offers them with 16 lanes too, but its compiler is written for 8 and crashes the process.
+        and (driver.driverID != vk.VK_DRIVER_ID_MESA_LLVMPIPE or properties.subgroupSize == 8)
         and all(getattr(features, name) for name in COOPERATIVE_FEATURES)
         and size_features.computeFullSubgroups
         and _features(handle, vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR()).cooperativeMatrix
