@@ -32,6 +32,11 @@ def path_key(path: Path) -> str:
     return xxhash.xxh3_64_hexdigest(os.fsencode(path.resolve()))
 
 
+def lock_path(path: Path) -> Path:
+    """What a process locks while it writes `path`. It is in the cache, so that users' folders stay clean."""
+    return cache_folder() / "locks" / path_key(path)
+
+
 @contextmanager
 def explained_if_in_use() -> Iterator[None]:
     """Windows cannot replace or delete a file that is open or mapped, and may say only that access is denied."""

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from minillm.errors import ModelError
 from minillm.files.metadata import Metadata
 from minillm.hub.checkpoint import module_files
-from minillm.storage import cache_folder, path_key
+from minillm.storage import cache_folder, lock_path
 
 CONVERTED_TYPES = ("Q8_0", "Q4_0", "Q4_1", "F16", "Q4_K_M", "Q5_K_M", "Q6_K")  # the first is the default
 _REVISION = 1  # raised when a change to conversion makes old results wrong
@@ -99,7 +99,7 @@ def _cached(folder: Path, name: str, variant: str, write: Callable[[Path], None]
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             # A second run waits for the first one's file, which Windows would not let it replace.
-            held.enter_context(FileLock(cache_folder() / "locks" / path_key(path)))
+            held.enter_context(FileLock(lock_path(path)))
             if is_current():
                 return path
             stamp_path.write_bytes(b"")

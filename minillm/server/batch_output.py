@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from minillm.errors import InputError
 from minillm.server.protocol import Json
-from minillm.storage import atomic, cache_folder, path_key
+from minillm.storage import atomic, lock_path
 
 _START = "batch_req_minillm1_"
 _RECORD = re.compile(rb'\{"id": "%s(\w{8})_(\w{16})", ' % _START.encode())
@@ -55,7 +55,7 @@ def open_output(path: Path, run: str, input_keys: Callable[[], Set[int] | None])
 
 @contextmanager
 def _alone(path: Path) -> Iterator[None]:
-    lock = FileLock(cache_folder() / "locks" / path_key(path), timeout=0)
+    lock = FileLock(lock_path(path), timeout=0)
     try:
         lock.acquire()
     except Timeout:
