@@ -2,6 +2,8 @@
 
 import shutil
 import subprocess
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,25 +22,45 @@ from tests.backends.vulkan.test_trust import few_variants, product, tiles_look_c
 from tools.compile_shaders import SHADERS, targets
 
 
-def test_an_extension_that_is_listed_with_its_feature_off_is_not_used(package, vulkan, monkeypatch):
+@pytest.fixture
+def offering_matrices(package, vulkan, monkeypatch):
+    """Describes the device as if it had all that cooperative matrices need, and then the answers given."""
     hardware, vk = package.hardware, package.hardware.vk
-    listed, ask = list(vk.vkEnumerateDeviceExtensionProperties(vulkan.info.handle, None)), vars(hardware)["_features"]
-    extra = type("Entry", (), {"extensionName": hardware.COOPERATIVE_MATRIX})
+    listed = [SimpleNamespace(extensionName=name) for name in {*vulkan.info.extensions, hardware.COOPERATIVE_MATRIX}]
+    monkeypatch.setattr(vk, "vkEnumerateDeviceExtensionProperties", lambda *_: listed)
+    monkeypatch.setattr(hardware, "_matrix_shape", lambda _: (16, 16, 16))
+    answers = dict.fromkeys((*hardware.COOPERATIVE_FEATURES, "computeFullSubgroups", "cooperativeMatrix"), True)
+    answers["cooperativeMatrixSupportedStages"] = vk.VK_SHADER_STAGE_COMPUTE_BIT
 
-    def features(handle, wanted):
-        if hasattr(wanted, "cooperativeMatrix"):
-            return wanted  # off
-        for name in (*hardware.COOPERATIVE_FEATURES, "computeFullSubgroups"):
-            if hasattr(ask(handle, wanted), name):
-                setattr(wanted, name, True)
+    def answer(ask, handle, wanted):
+        if "CooperativeMatrix" not in vk.ffi.typeof(wanted).cname:  # the real driver may not know these
+            ask(handle, wanted)
+        for name, value in answers.items():
+            if hasattr(wanted, name):
+                setattr(wanted, name, value)
         return wanted
 
-    monkeypatch.setattr(vk, "vkEnumerateDeviceExtensionProperties", lambda *_: [*listed, extra])
-    monkeypatch.setattr(hardware, "_features", features)
-    monkeypatch.setattr(hardware, "_matrix_shape", lambda _: (16, 16, 16))
-    info = vars(hardware)["_describe"](0, vulkan.info.handle)
-    assert hardware.COOPERATIVE_MATRIX in info.extensions and info.matrix_shape is None
+    for name in ("_features", "_properties"):
+        monkeypatch.setattr(hardware, name, partial(answer, vars(hardware)[name]))
+
+    def describe(**changes):
+        answers.update(changes)
+        return vars(hardware)["_describe"](0, vulkan.info.handle)
+
+    return describe
+
+
+def test_an_extension_that_is_listed_with_its_feature_off_is_not_used(package, offering_matrices):
+    assert offering_matrices(driverID=package.hardware.vk.VK_DRIVER_ID_MESA_RADV).matrix_shape
+    info = offering_matrices(cooperativeMatrix=False)
+    assert package.hardware.COOPERATIVE_MATRIX in info.extensions and info.matrix_shape is None
     package.device.Device(info)
+
+
+@pytest.mark.parametrize("driver, lanes, used", [("LLVMPIPE", 8, True), ("LLVMPIPE", 16, False), ("RADV", 16, True)])
+def test_lavapipes_matrices_are_left_out_where_its_compiler_crashes(package, offering_matrices, driver, lanes, used):
+    info = offering_matrices(driverID=getattr(package.hardware.vk, f"VK_DRIVER_ID_MESA_{driver}"), subgroupSize=lanes)
+    assert bool(info.matrix_shape) == used
 
 
 def test_a_queue_that_only_computes_is_preferred(package):
