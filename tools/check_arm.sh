@@ -23,6 +23,9 @@ run() {
   MINILLM_ISA=$1 qemu-aarch64 -cpu "$2" -L "$root" "$root/usr/bin/python3.11" -m tests.arch.recorded_bits "${cases[@]}"
 }
 run neon neoverse-n1 &
-run i8mm max
-wait $!
+neon=$!
+run i8mm max &
+i8mm=$!
 run portable cortex-a53
+wait "$neon"
+wait "$i8mm"
