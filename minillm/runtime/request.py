@@ -32,6 +32,7 @@ class Request:
         self.generation_seconds = 0.0  # from then on
 
         self.history = prompt  # and then the answer
+        self.owner: int | None = None  # only one owner's requests share prefixes, since reuse reveals a prompt
         self.settings = settings
         self.tokenizer = tokenizer
         self._stream = TextStream(tokenizer, settings.stop)

@@ -143,10 +143,12 @@ class Scheduler:
         seated = [(each, seat) for each in requests if (seat := self._seats.get(each))]
         for request in (each for each in requests if each not in self._seats):
             prompt = request.history
-            ahead = [seat.sequence for _, seat in seated if seat.sequence.pending >= _WORTH_SHARING]
+            own = [seat.sequence for each, seat in seated if each.owner == request.owner]
+            ahead = [sequence for sequence in own if sequence.pending >= _WORTH_SHARING]
             if ahead and not request.scoring:
                 leader = max(ahead, key=lambda sequence: sequence.shared(prompt))
-                shared, cached = leader.shared(prompt), max(each.reusable(prompt) for each in self.sequences)
+                shared = leader.shared(prompt)
+                cached = max(each.reusable(prompt) for each in self.sequences if each.owner == request.owner)
                 if leader.computed < shared and cached + _WORTH_SHARING <= shared:
                     leader.mark(shared)
                     continue
@@ -155,25 +157,31 @@ class Scheduler:
 
     def _seat(self, request: Request) -> _Seat:
         prompt = request.history
-        sequence = self._sequence_for(prompt[:1] if request.scoring else prompt, _snapshot_marks(request))
+        sequence = self._sequence_for(
+            prompt[:1] if request.scoring else prompt, _snapshot_marks(request), request.owner
+        )
         sequence.tokens, request.cached_tokens = list(prompt), sequence.computed
         speculate = self._speculative and request.settings.speculate
         self._seats[request] = _Seat(sequence, PromptLookup(prompt, self.runner.recurrent) if speculate else None)
         return self._seats[request]
 
-    def _sequence_for(self, prompt: list[int], marks: list[int]) -> Sequence:
-        """A sequence that holds the prompt, starting from the longest prefix of it that any has computed."""
+    def _sequence_for(self, prompt: list[int], marks: list[int], owner: int | None) -> Sequence:
+        """A sequence that holds the prompt, starting from the longest prefix of it that its owner has computed."""
         self._seats = WeakKeyDictionary({each: seat for each, seat in self._seats.items() if not each.finish_reason})
         busy = [seat.sequence for seat in self._seats.values()]
         idle = [sequence for sequence in self.sequences if sequence not in busy]
-        source = max(idle + busy, key=lambda sequence: sequence.reusable(prompt), default=None)
+        own = [sequence for sequence in idle + busy if sequence.owner == owner]
+        source = max(own, key=lambda sequence: sequence.reusable(prompt), default=None)
         if source in idle and source.reusable(prompt) >= source.last_message:
             sequence = source
         elif idle and len(self.sequences) >= self.capacity:
             sequence = idle[0]
         else:
             sequence = Sequence(self.runner)
-        fork = max((other.shared(prompt) for other in idle + busy), default=0)
+        if sequence.owner != owner:
+            sequence.rewind()
+            sequence.owner = owner
+        fork = max((other.shared(prompt) for other in own), default=0)
         sequence.start(prompt, source or sequence, marks)
         # Where two prompts part, a third is likely to.
         sequence.mark(fork if fork >= sequence.computed + _WORTH_SHARING else sequence.computed)

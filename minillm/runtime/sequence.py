@@ -67,6 +67,7 @@ class Sequence:
         with runner.lock:
             self.state = runner.engine.new_state()
         self.tokens: list[int] = []
+        self.owner: int | None = None  # of the request that the tokens came from
         self.computed = 0  # the KV cache is right for this many of the tokens
         # Recurrent memory cannot be cut back as a KV cache can. It stands at one position, and snapshots hold others.
         self._memory_at: int | None = 0

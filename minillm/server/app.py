@@ -44,7 +44,7 @@ class _Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         call, entry, body = Call(scope, receive), Entry(f"{scope['method']} {scope['path']}"), None
         try:
-            self.policy.guard(call.headers, needs_key=scope["path"] not in _HEALTH)
+            call.state.owner = self.policy.guard(call.headers, needs_key=scope["path"] not in _HEALTH)
             body = await self.handle(call, send, entry)
         except ClientDisconnect:
             entry.status = 499
@@ -107,6 +107,8 @@ class App:
         try:
             # Templates, tokenizing and embedding take a while.
             answer = entry.answer = await run_in_threadpool(route.start, service, body)
+            for request in answer.requests:
+                request.owner = call.state.owner
             if answer.requests:
                 async with aclosing(self._progress(answer, service.runtime.scheduler, call.receive)) as progress:
                     if answer.stream_type:

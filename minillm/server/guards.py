@@ -19,7 +19,8 @@ class Policy:
     max_queue: int  # requests that may wait, beyond those that run
     max_body: int  # bytes
 
-    def guard(self, headers: Mapping[str, str], needs_key: bool) -> None:
+    def guard(self, headers: Mapping[str, str], needs_key: bool) -> int | None:
+        """Which of the keys the caller has, if it needs one."""
         # Leaving out CORS headers only hides the answer from a web page. This also keeps it from starting the work.
         origin = headers.get("origin")
         if origin is not None and origin not in self.origins and "*" not in self.origins:
@@ -27,13 +28,14 @@ class Policy:
         # A page whose name was rebound to this machine sends no origin with a GET. It has no key either.
         if not (self.api_keys or self._knows(headers.get("host", "localhost"))):
             raise ApiError(403, "the request names another host; if that is a proxy's, give it with --allow-host")
-        if self.api_keys and needs_key:
-            scheme, _, token = headers.get("authorization", "").partition(" ")
-            offered = [
-                key.encode("latin-1") for key in (token * (scheme.lower() == "bearer"), headers.get("x-api-key", ""))
-            ]
-            if not any(hmac.compare_digest(each, key.encode()) for each in offered for key in self.api_keys):
-                raise ApiError(401, "the API key is missing or wrong")
+        if not (self.api_keys and needs_key):
+            return None
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        for offered in (token * (scheme.lower() == "bearer"), headers.get("x-api-key", "")):
+            for index, key in enumerate(self.api_keys):
+                if hmac.compare_digest(offered.encode("latin-1"), key.encode()):
+                    return index
+        raise ApiError(401, "the API key is missing or wrong")
 
     def _knows(self, host: str) -> bool:
         if "*" in self.hosts:

@@ -1,0 +1,41 @@
+"""A client learns nothing about the prompts that came with another API key."""
+
+import anthropic
+import pytest
+
+import minillm
+from tests.models import tiny_model
+from tests.server.serving import SHORT, serving
+from tests.talk import LETTERS, record_steps, runtime_of, user
+
+PROMPT, OPTIONS = list(range(300, 360)), {"max_tokens": 3, "seed": 3, "logit_bias": LETTERS, "logprobs": 0}
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+@pytest.mark.parametrize("capacity", [1, 4])
+def test_another_owners_prompt_is_neither_reused_nor_waited_for(tmp_path, family, capacity):
+    with minillm.load(tiny_model(tmp_path, family), backend="cpu") as model:
+        scheduler, steps = runtime_of(model).scheduler, record_steps(model)
+        scheduler.capacity = capacity
+        requests = [runtime_of(model.generate(PROMPT, **OPTIONS)) for _ in range(4)]
+        for request, owner in zip(requests, (0, 1, 2, 2), strict=True):
+            request.owner = owner
+        list(scheduler.completed(requests[:2], 2))
+        assert [span.start for span in steps[0]] == [0, 0]
+        list(scheduler.completed(requests[2:], 1))
+        assert [request.cached_tokens for request in requests] == [0, 0, 0, len(PROMPT) - 1]
+        assert all(request.logprobs == requests[0].logprobs for request in requests)
+
+
+def test_each_key_has_its_own_prefixes_in_every_protocol(tmp_path):
+    messages = user("my secret is " * 9)
+    with serving(tiny_model(tmp_path), "--api-key", "one", "--api-key", "two", "--api-key", "three") as server:
+        for key in ("one", "two"):
+            create = server.client.with_options(api_key=key).chat.completions.create
+            first, again = (create(**SHORT | {"messages": messages}).usage for _ in range(2))
+            assert first.prompt_tokens_details.cached_tokens == 0
+            assert again.prompt_tokens_details.cached_tokens == again.prompt_tokens - 1
+        for key, cached in (("three", 0), ("two", again.prompt_tokens - 1)):
+            with anthropic.Anthropic(base_url=server.url, api_key=key) as client:
+                usage = client.messages.create(model="any", messages=messages, max_tokens=1).usage
+            assert usage.cache_read_input_tokens == cached
