@@ -1,6 +1,5 @@
 """From a GGUF file to a Program: a family reads the metadata into a ModelSpec, and one decoder follows it."""
 
-import warnings
 from collections.abc import Container, Sequence
 from dataclasses import replace
 
@@ -43,17 +42,25 @@ def build_program(
     tensors, lora = FileTensors(file), Adapters(adapters)
     lora.require_architecture(file.metadata.text("general.architecture"))
     program = Decoder(spec, Parameters(tensors, spec.epsilon, lora), context or spec.context, cache_type).forward()
-    lora.report_unused(file.tensors)
-    # Draft layers cannot change the output, nor can scales for rounding activations.
-    drafts = tuple(f"blk.{len(spec.layers) + i}." for i in range(spec.draft_layers))
-    spare = (name for name in file.tensors if name not in tensors.taken)
-    heads = ("output.weight",) if spec.pooling else ("cls.output.weight",)  # a decoder that pools can also generate
-    if unused := [name for name in spare if not (name.startswith(drafts + heads) or name.endswith(".input_scale"))]:
-        shown = ", ".join(repr(name) for name in unused[:_SHOWN_NAMES]) + (", ..." if unused[_SHOWN_NAMES:] else "")
-        warnings.warn(
-            f"{len(unused)} of the file's tensors went unused ({shown}); the output may be wrong", stacklevel=2
+    idle = _idle_prefixes(spec)
+    # A scale for rounding activations is for other engines' kernels.
+    unused = [name for name in file.tensors if name not in tensors.taken and not name.endswith(".input_scale")]
+    if unused := [name for name in unused if not name.startswith(idle)]:
+        shown = ", ".join(repr(name[:80]) for name in unused[:_SHOWN_NAMES]) + ", ..." * (len(unused) > _SHOWN_NAMES)
+        raise ModelError(
+            f"the model has tensors that minillm's {file.metadata.text('general.architecture')} has no step for "
+            f"({shown}), and would answer wrongly without them; use another GGUF of it, or a newer minillm"
         )
+    lora.require_applied(file.tensors, idle)
     return program
+
+
+def _idle_prefixes(spec: ModelSpec) -> tuple[str, ...]:
+    """Of the tensors that cannot change this program's output: draft layers, and the heads for other purposes."""
+    drafts = tuple(f"blk.{len(spec.layers) + i}." for i in range(spec.draft_layers))
+    if not spec.pooling:
+        return (*drafts, "cls.", "dense_")
+    return (*drafts, "output.") if spec.pooling.labels else (*drafts, "output.", "cls.")
 
 
 def tensor_shapes(spec: ModelSpec, optional: Container[str]) -> dict[str, TensorShape]:

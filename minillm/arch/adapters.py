@@ -4,8 +4,7 @@ The terms are computed beside the matrix and never merged into it, since roundin
 """
 
 import math
-import warnings
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -45,7 +44,7 @@ class Adapter:
     def __init__(self, file: GgufFile, name: str, scale: float = 1.0) -> None:
         self.name, self._scale, self._metadata = name, scale, file.metadata
         self.pairs: dict[str, tuple[Tensor, Tensor]] = {}  # A and B, by the name of the model's tensor
-        self.norms = [name for name in file.tensors if name.endswith("_norm.weight")]
+        self.norms = {name: tensor for name, tensor in file.tensors.items() if name.endswith("_norm.weight")}
         try:
             self._read(file)
         except ModelError as error:
@@ -120,17 +119,24 @@ class Adapters:
                 found = f"a {each.architecture[:40]} model, and this is a {architecture} one"
                 raise ModelError(f"the adapter {each.name} is for {found}")
 
-    def report_unused(self, in_model: Container[str]) -> None:
+    def require_applied(self, model: Mapping[str, Tensor], idle: tuple[str, ...]) -> None:
+        """Refuse an adapter that would act only in part. Tensors with the `idle` prefixes do not reach the output."""
         for each in self._adapters:
-            unused = [name for name in each.pairs if name not in self._used]
-            if absent := [name for name in unused if name not in in_model]:
-                raise ModelError(f"the adapter {each.name} is for another model: this one has no tensor {absent[0]!r}")
-            if unused := unused + each.norms:
-                warnings.warn(
-                    f"the adapter {each.name} is not applied to {len(unused)} of the tensors that it names, such as "
-                    f"{unused[0]!r}; the output may be wrong",
-                    stacklevel=2,
-                )
+            for name in (*each.pairs, *each.norms):
+                if name in self._used or name.startswith(idle):
+                    continue
+                if name not in model:
+                    raise ModelError(f"the adapter {each.name} is for another model: this one has no tensor {name!r}")
+                # An adapter that was extracted from a finetune carries every norm, changed or not.
+                if name in each.pairs or not _equal(each.norms[name], model[name]):
+                    raise ModelError(
+                        f"the adapter {each.name} changes {name!r}, and minillm adapts only projections and "
+                        "embeddings; merge it into its model, and run that"
+                    )
+
+
+def _equal(first: Tensor, second: Tensor) -> bool:
+    return first.size == second.size and np.array_equal(first.weights().to_floats(), second.weights().to_floats())
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -163,6 +163,12 @@ def test_an_adapter_that_does_not_fit_is_refused_by_name(tmp_path, arrays, keys,
 @pytest.mark.parametrize(
     "arrays", [{"blk.0.attn_norm.weight": np.ones(64)}, factors({"blk.0.attn_norm.weight": (64, 1)}, 2)]
 )
-def test_a_tensor_that_is_not_applied_is_reported(tmp_path, arrays):
-    with pytest.warns(UserWarning, match="not applied to 1 of.*blk.0.attn_norm.weight"):
+def test_an_adapter_that_would_act_in_part_is_refused(tmp_path, arrays):
+    with pytest.raises(ModelError, match=r"changes 'blk.0.attn_norm.weight'.*merge it"):
         adapted_program(tiny_model(tmp_path), [(write_adapter(tmp_path / "lora.gguf", PAIR | arrays), 1)])
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_adapter_may_carry_the_models_own_norms(tmp_path):
+    norm = {"blk.0.attn_norm.weight": np.linspace(0.5, 2, 64)}
+    adapted_program(tiny_model(tmp_path, tensors=norm), [(write_adapter(tmp_path / "lora.gguf", PAIR | norm), 1)])

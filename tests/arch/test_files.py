@@ -113,15 +113,22 @@ def test_rope_factors_of_zero_are_refused(tmp_path):
         program_of(tiny_model(tmp_path, tensors={"rope_freqs.weight": np.zeros(8)}))
 
 
-def test_unused_tensors_are_reported(tmp_path):
-    with pytest.warns(UserWarning, match=r"blk\.1\.attn_sinks\.weight.*output may be wrong"):
-        program_of(tiny_model(tmp_path, tensors={"blk.1.attn_sinks.weight": np.ones(4)}))
+@pytest.mark.parametrize(("architecture", "name"), [("llama", "blk.1.attn_sinks.weight"), ("bert", "dense_9.weight")])
+def test_a_tensor_that_the_model_would_not_use_is_refused(tmp_path, architecture, name):
+    with pytest.raises(ModelError, match=f"no step for .'{name}'"):
+        program_of(tiny_model(tmp_path, architecture, tensors={name: np.ones(4)}))
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_embedder_may_keep_its_pooler(tmp_path):
+    program_of(tiny_model(tmp_path, "bert", tensors={"cls.weight": np.ones((64, 64)), "cls.bias": np.ones(64)}))
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("architecture", "changes"),
     [
+        ("qwen3", {"tensors": {"dense_2.weight": np.ones((8, 64)), "cls.output.bias": np.ones(2)}}),
         ("gemma4", {"optional": [*TINY["gemma4"][2], "attn_k.weight", "attn_k_norm.weight"]}),
         (
             "qwen35",
@@ -174,7 +181,6 @@ def test_any_metadata_gives_a_clean_error_or_a_program_that_runs(files, architec
     file = files[architecture]
     keys = [key for key in file.metadata if key.startswith(architecture)] + [f"{architecture}.{k}" for k in MORE_KEYS]
     file = changed(file, data.draw(st.dictionaries(st.sampled_from(keys), VALUES, min_size=1, max_size=2)))
-    with contextlib.suppress(ModelError), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*unused")
+    with contextlib.suppress(ModelError):
         program = build_program(read_spec(file), file)
         assert run(bind(program, CONTEXT, "reference")[1], 3, TOKENS[:3]).shape == (3, 512)

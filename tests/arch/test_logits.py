@@ -12,7 +12,6 @@ LOGITS = json.loads(RECORDED.read_text())
 TOLERANCE = 0.01
 
 
-@pytest.mark.filterwarnings("error:.*unused")
 @pytest.mark.parametrize(
     ("backend", "name"),
     # The deep cases differ in one constant, and are slow on a software GPU.

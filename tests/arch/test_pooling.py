@@ -23,7 +23,6 @@ def error(engine, name):
     return worst_error(rows[:, ::4], np.array(ROWS[name]))
 
 
-@pytest.mark.filterwarnings("error:.*unused")
 @pytest.mark.parametrize("name", POOLED)
 @pytest.mark.parametrize("backend", ["reference", "cpu", "vulkan"])
 def test_rows_match_llama_cpp(tmp_path, request, backend, name):
