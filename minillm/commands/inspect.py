@@ -27,11 +27,12 @@ def inspect(
     minillm inspect model.gguf -c 8192
     """
     from minillm.commands.summary_text import metadata_lines, overview_lines, tensor_lines
-    from minillm.files.gguf import read_gguf
+    from minillm.hub.modelfile import read_model
     from minillm.hub.sources import resolve
     from minillm.measure.summary import summarise
 
-    facts = summarise(read_gguf(resolve(model)), context, cache_type)
+    gguf, _ = read_model(resolve(model))
+    facts = summarise(gguf, context, cache_type)
     if output == "json":
         print(json.dumps(facts, indent=2))
         return

@@ -26,7 +26,6 @@ class LocalModel:
     files: tuple[Path, ...]  # GGUF files: the one to load, then its shards and older revisions. None until converted
     checkpoints: tuple[Path, ...] = ()  # the safetensors snapshots that it is converted from, the current one first
     is_default: bool = False  # among the quants or tags of its name
-    problem: str = ""
 
     @property
     def stem(self) -> str:
@@ -54,8 +53,6 @@ class LocalModel:
 
     def path(self) -> Path:
         """A GGUF file to load, converted now if need be. This counts as a use."""
-        if self.problem:
-            raise ModelError(self.problem)
         return mark_used(converted(self.checkpoints[0], self.quant, self.stem) if self.checkpoints else self.files[0])
 
 
@@ -131,14 +128,9 @@ def _converts(snapshot: Path, is_known: bool) -> bool:
 
 
 def _of_ollama(manifest: ollama.Manifest) -> LocalModel:
-    source, problem = ollama.SCHEME + manifest.name, ""
-    if manifest.adapters:
-        flags = " ".join(f"--lora {path}" for path in manifest.adapters)
-        problem = f"Ollama's {manifest.name} is a model with an adapter; name both: {manifest.weights} {flags}"
+    source = ollama.SCHEME + manifest.name
     name = source if "/" in manifest.name else manifest.name  # user/model alone would be a Hugging Face name
-    return LocalModel(
-        name, manifest.quant, "ollama", source, (manifest.weights,), (), name.endswith(":latest"), problem
-    )
+    return LocalModel(name, manifest.quant, "ollama", source, (manifest.weights,), (), name.endswith(":latest"))
 
 
 def named(text: str, models: Iterable[LocalModel] | None = None) -> list[LocalModel]:

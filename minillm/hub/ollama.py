@@ -1,4 +1,4 @@
-"""Reads the models that Ollama has pulled. Nothing here writes, and nothing in its files is trusted.
+"""Finds the models that Ollama has pulled. Nothing here writes, and nothing in its files is trusted.
 
 A model is a JSON manifest at manifests/HOST/NAMESPACE/MODEL/TAG, whose layers name files in blobs/ by their digests.
 """
@@ -9,19 +9,36 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 SCHEME = "ollama://"
 _SERVICE_FOLDER = "/usr/share/ollama/.ollama/models"  # where Linux's installer has the service keep them
 _LAYER = "application/vnd.ollama.image."
-_MAX_JSON_BYTES = 1 << 20
+_MAX_TEXT_BYTES = 1 << 22
+
+if TYPE_CHECKING:
+    _NativePath = Path
+else:
+    _NativePath = type(Path())  # Path itself cannot be subclassed before Python 3.12
 
 
 class Manifest(NamedTuple):
     name: str  # as `ollama list` shows it
     quant: str
-    weights: Path
-    adapters: list[Path]
+    layers: dict[str, list[Path]]  # by kind: model, adapter, template, system, params, messages
+    has_renderer: bool  # its prompts are written by Ollama's own code, and not by a template
+
+    @property
+    def weights(self) -> "WeightsPath":
+        path = WeightsPath(self.layers["model"][0])
+        path.manifest = self
+        return path
+
+
+class WeightsPath(_NativePath):
+    """A GGUF file's path that remembers which model was named, since models that differ in other layers share it."""
+
+    manifest: Manifest | None = None
 
 
 def manifests() -> Iterator[Manifest]:
@@ -33,7 +50,7 @@ def manifests() -> Iterator[Manifest]:
             paths = sorted(Path(folder).glob("manifests/*/*/*/*"))
         for path in paths:
             with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
-                yield _read_manifest(Path(folder), path)
+                yield _read_manifest(Path(folder).absolute(), path)
 
 
 def _read_manifest(folder: Path, path: Path) -> Manifest:
@@ -42,20 +59,22 @@ def _read_manifest(folder: Path, path: Path) -> Manifest:
             raise ValueError
         return folder / "blobs" / layer["digest"].replace(":", "-")
 
-    def blobs(kind: str) -> list[Path]:
-        return [blob(layer) for layer in manifest["layers"] if layer["mediaType"] == _LAYER + kind]
-
-    manifest, quant = _read_json(path), ""
-    [weights] = blobs("model")
+    manifest, layers = json.loads(read_text(path)), dict[str, list[Path]]()
+    for layer in manifest["layers"]:
+        kind = str(layer["mediaType"]).removeprefix(_LAYER)
+        layers.setdefault("template" if kind == "prompt" else kind, []).append(blob(layer))  # its older name
+    [weights] = layers["model"]
     if not (weights.is_file() and all(re.fullmatch(r"\w[\w.:-]*", part, re.ASCII) for part in path.parts[-4:])):
         raise ValueError
+    config, quant = {}, ""
     with suppress(OSError, ValueError, LookupError, TypeError):
-        [quant] = re.findall(r"\A\w{1,16}\Z", _read_json(blob(manifest["config"]))["file_type"], re.ASCII)
+        config = {**json.loads(read_text(blob(manifest["config"])))}
+        [quant] = re.findall(r"\A\w{1,16}\Z", config["file_type"], re.ASCII)
     name = re.sub(r"^registry\.ollama\.ai/(library/)?", "", "/".join(path.parts[-4:-1]))
-    return Manifest(f"{name}:{path.name}", quant, weights, blobs("adapter"))
+    return Manifest(f"{name}:{path.name}", quant, layers, bool(config.get("renderer")))
 
 
-def _read_json(path: Path) -> Any:
-    if not path.is_file() or path.stat().st_size > _MAX_JSON_BYTES:
-        raise ValueError
-    return json.loads(path.read_bytes())
+def read_text(path: Path) -> str:
+    if not path.is_file() or path.stat().st_size > _MAX_TEXT_BYTES:
+        raise ValueError(f"{path} is missing, or larger than {_MAX_TEXT_BYTES >> 20} MiB")
+    return path.read_bytes().decode(errors="replace")

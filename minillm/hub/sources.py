@@ -22,7 +22,7 @@ from minillm.hub.contents import (
 )
 from minillm.hub.conversions import CONVERTED_TYPES, conversions, converted, converted_type
 from minillm.hub.library import find, mark_used, named
-from minillm.hub.ollama import SCHEME
+from minillm.hub.ollama import SCHEME, WeightsPath
 from minillm.hub.repository import NotOnHubError, Repository, UnreachableError
 
 _HUB_NAME = re.compile(
@@ -38,6 +38,8 @@ Kind = Literal["model", "safetensors", "adapter"]
 
 def resolve(source: str | os.PathLike[str], *, update: bool = False) -> Path:
     """Download and convert as needed. What is already cached is used without the network, unless to `update` it."""
+    if isinstance(source, WeightsPath):  # the server resolves a name long before it loads the model
+        return source
     path, name, quant = _locate(source, "model", update)
     path = converted(path, quant, name) if path.is_dir() else path
     return path if os.path.isfile(source) else mark_used(path)

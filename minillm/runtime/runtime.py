@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, get_args
 from minillm.arch import read_spec
 from minillm.arch.adapters import Adapter
 from minillm.backends import bind
-from minillm.errors import ContextError, InputError
+from minillm.errors import ContextError, InputError, ModelError
 from minillm.files.gguf import GgufFile, read_gguf
 from minillm.hub.conversions import converted_adapter
+from minillm.hub.modelfile import read_model
 from minillm.hub.sources import locate_adapter, resolve
 from minillm.program import CacheType
 from minillm.runtime.model_file import ModelFile, Purpose
@@ -71,7 +72,10 @@ class Runtime:
         if cache_type not in get_args(CacheType):
             raise InputError(f"cache_type must be {' or '.join(get_args(CacheType))}, not {cache_type!r}")
         located = [(locate_adapter(name), os.fspath(name), scale) for name, scale in lora]  # before a long download
-        gguf = read_gguf(resolve(source))
+        gguf, modelfile = read_model(resolve(source))
+        self.modelfile = replace(modelfile, chat_problem="") if template else modelfile
+        located = [*((path, str(path), 1.0) for path in modelfile.adapters), *located]
+        context = modelfile.context if context is None else context
         adapters = [_read_adapter(gguf, *each) for each in located]
         self.file = file = ModelFile(gguf, context, template, cache_type, adapters)
         if file.problems:
@@ -79,7 +83,11 @@ class Runtime:
         if file.context > (trained := file.spec.context):
             warnings.warn(f"the model was trained on a context of {trained}; answers decay past it", stacklevel=4)
         self.context, self.tokenizer, self.chat_template = file.context, file.tokenizer, file.chat_template
-        self.defaults = file_settings(file.gguf.metadata)
+        try:
+            self.defaults = file_settings(file.gguf.metadata).updated(modelfile.options)
+            replace(self.defaults, stop=modelfile.stop)  # only to check them
+        except InputError as error:
+            raise ModelError(f"the model's own parameters cannot be used: {error}") from None
         self.backend, engine = bind(
             file.program, self.context, backend, threads=threads, device=device, gpu_layers=gpu_layers
         )
@@ -134,17 +142,23 @@ class Runtime:
 
     @cached_property
     def template(self) -> "ChatTemplate":
-        from minillm.text.template import ChatTemplate
-
         self.require("generation")
+        if self.modelfile.chat_problem:
+            raise InputError(self.modelfile.chat_problem)
         if self.chat_template is None:
             raise InputError("the model has no chat template; give it one, or complete plain text instead")
-        return ChatTemplate(self.chat_template, self.tokenizer)
+        return self._template_of(self.chat_template)
 
     @cached_property
     def tool_template(self) -> "ChatTemplate":
         """Some files have a second template, for conversations with tools."""
-        return type(self.template)(source, self.tokenizer) if (source := self.file.tool_template) else self.template
+        usual = self.template
+        return self._template_of(self.file.tool_template) if self.file.tool_template else usual
+
+    def _template_of(self, source: str) -> "ChatTemplate":
+        from minillm.text.template import ChatTemplate
+
+        return ChatTemplate(source, self.tokenizer, self.modelfile.system, self.modelfile.messages)
 
     @cached_property
     def _guide(self) -> "Guide":
@@ -186,8 +200,8 @@ class Runtime:
         room = self._room_after(prompt, settings)
         max_tokens = settings.max_tokens if 0 <= settings.max_tokens <= room else room
         settings = replace(settings, max_tokens=max_tokens, logit_bias={**self.file.suppressed, **settings.logit_bias})
-        if not settings.constrained:
-            return Request(prompt, settings, self.tokenizer, None)
+        if not settings.constrained:  # the model's own stop strings are not among `defaults`, as they could cut JSON
+            return Request(prompt, replace(settings, stop=settings.stop or self.modelfile.stop), self.tokenizer, None)
         from minillm.runtime.grammar import Constraint
 
         return Request(prompt, settings, self.tokenizer, Constraint(self._guide, settings))

@@ -31,10 +31,13 @@ _TAG = re.compile(r"<[|｜/]?\w[^<>\s]{0,64}>|\[/?[A-Z_]{3,64}\]")
 
 
 class ChatTemplate:
-    """A Jinja chat template. It is compiled on first use, so a broken one does not stop plain completion."""
+    """A Jinja chat template. It is compiled on first use, so a broken one does not stop plain completion.
 
-    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
-        self.source = source
+    `system` is for a conversation that opens without a system message. `examples` are put before every conversation.
+    """
+
+    def __init__(self, source: str, tokenizer: Tokenizer, system: str = "", examples: Objects = ()) -> None:
+        self.source, self._system, self._examples = source, system, examples
         self._tokenizer, self._calls = tokenizer, call_style(source)
 
     def render(
@@ -47,7 +50,7 @@ class ChatTemplate:
         variables: Variables = None,
     ) -> str:
         """The prompt as text. `reasoning` turns thinking on or off; None leaves it to the template."""
-        return marks.unmark(self._prompt(_as_json(messages, tools, variables), reasoning, open_turn))
+        return marks.unmark(self._prompt(_as_json(self._opened(messages), tools, variables), reasoning, open_turn))
 
     def encode(
         self,
@@ -59,7 +62,7 @@ class ChatTemplate:
         variables: Variables = None,
     ) -> list[int]:
         """The prompt as ids. Only the template makes control tokens: the same text in a message stays text."""
-        conversation = _as_json(messages, tools, variables)
+        conversation = _as_json(self._opened(messages), tools, variables)
         marked = self._prompt(conversation, reasoning, open_turn)
         found, quoted = marks.find_marks(marked), conversation.lower()
 
@@ -86,6 +89,12 @@ class ChatTemplate:
             prompt = self.render([{"role": "user", "content": "Hi"}])
             if prompt.rstrip().endswith("<think>"):
                 raise InputError("reasoning cannot be turned off: the chat template starts every answer with it")
+
+    def _opened(self, messages: Objects) -> Objects:
+        _check_messages(messages)
+        if messages[0]["role"] in ("system", "developer"):
+            return [messages[0], *self._examples, *list(messages)[1:]]
+        return [*[{"role": "system", "content": self._system}] * bool(self._system), *self._examples, *messages]
 
     def _with_one_bos(self, ids: list[int]) -> list[int]:
         """Some templates write BOS and some leave it to the tokenizer."""
@@ -215,8 +224,7 @@ def _without_system_message(messages: list[Message]) -> list[Message]:
     return messages
 
 
-def _as_json(messages: Objects, tools: Objects | None, variables: Variables) -> str:
-    """Going through JSON checks the conversation, measures it, and keeps the caller's objects from the template."""
+def _check_messages(messages: Objects) -> None:
     if isinstance(messages, str | Mapping) or not isinstance(messages, Sequence) or not messages:
         raise InputError('the messages must be a list such as [{"role": "user", "content": "Hi"}], and not empty')
     for number, message in enumerate(messages, 1):
@@ -224,6 +232,10 @@ def _as_json(messages: Objects, tools: Objects | None, variables: Variables) -> 
             raise InputError(f'message {number} has no role; it must look like {{"role": "user", "content": "Hi"}}')
         if message["role"] == "user" and message.get("content") is None:
             raise InputError(f'message {number} is the user\'s, but has no "content"')
+
+
+def _as_json(messages: Objects, tools: Objects | None, variables: Variables) -> str:
+    """Going through JSON checks the conversation, measures it, and keeps the caller's objects from the template."""
     if taken := _OWN_VARIABLES.intersection(variables or ()):
         raise InputError(f"{min(taken)} cannot be set as a variable of the chat template")
     try:
