@@ -16,7 +16,7 @@ from minillm.commands.terminal import installed_version, note
 from minillm.errors import MinillmError
 
 COMMANDS = (
-    *("run", "serve", "batch", "embed", "pull", "list", "rm"),
+    *("run", "conversations", "serve", "batch", "embed", "pull", "list", "rm"),
     *("inspect", "tokenize", "convert", "perplexity", "bench", "tune", "selftest"),
 )
 
@@ -52,11 +52,17 @@ def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
 
 @contextmanager
 def _unwinding_when_killed() -> Iterator[None]:
-    """`kill` or a closed terminal ends the program as Ctrl-C does, so that a half-written file is removed."""
+    """`kill` or a closed terminal ends the program as Ctrl-C does, so that work is saved and no half file stays."""
     numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
     fatal = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]  # nohup ignores one
+
+    def unwind(received: int, _frame: object) -> None:
+        for number in fatal:  # a terminal and its shell each send one, and the second must not cut a save short
+            signal.signal(number, lambda *_: None)
+        sys.exit(128 + received)
+
     for number in fatal:
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
+        signal.signal(number, unwind)
     try:
         yield
     finally:
@@ -76,7 +82,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with warnings.catch_warnings(), _unwinding_when_killed():
         warnings.showwarning = lambda message, *_: note(f"warning: {message}")
         try:
-            app(arguments, prog_name="minillm")
+            app(arguments, prog_name="minillm", obj=arguments)  # `run` reads their order
         except MinillmError as error:
             note(f"error: {error}")
         except OSError as error:

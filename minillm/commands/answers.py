@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from minillm.commands.conversation import Conversation, excerpt
 from minillm.commands.terminal import counted, note, show, takes_styles
@@ -99,15 +99,18 @@ class Completion:
 
 
 class Answer(Completion):
-    """The assistant's turn in a conversation. The oldest exchanges make way for it, before it and during it."""
+    """The assistant's turn in a conversation. The oldest exchanges make way for it, before it and during it.
+
+    They go only once the context is full. The exchange before the question never does, since the question may be
+    about nothing else.
+    """
 
     def __init__(
         self, runtime: Runtime, asked: Conversation, settings: Settings, reasoning: bool | None, quiet: bool
     ) -> None:
         self.runtime, self._quiet, self._settings, self._reasoning = runtime, quiet, settings, reasoning
         self._asked, self._reported = asked, asked.first
-        turn = self._prepare(asked.first, runtime.context - min(runtime.context // 4, 1024))
-        self._turn = turn or self._drop(runtime.context // 2)
+        self._turn = self._prepare(asked.first, runtime.context - 1) or self._drop(runtime.context - 1)
         super().__init__(runtime, runtime.request(list(self._turn.prompt), self._turn.settings), quiet)
         self._after()
 
@@ -117,6 +120,22 @@ class Answer(Completion):
         delta = self._turn.reply().push(self.request.text, final=True)
         reasoning = {"reasoning_content": delta.reasoning} if delta.reasoning else {}
         return self._asked.then("assistant", delta.content, **reasoning)
+
+    def show_and_keep(self, keep: Callable[[Conversation], None]) -> None:
+        """However the answer ends, `keep` gets the conversation with as much of it as there is."""
+
+        def keep_so_far() -> None:
+            if self.request.tokens or not self.request.error:
+                keep(self.conversation)
+
+        try:
+            try:
+                self.show()
+            finally:
+                keep_so_far()
+        except (KeyboardInterrupt, SystemExit):
+            keep_so_far()  # a closed terminal fails a write first, and its signal then cuts into `keep`
+            raise
 
     def _screen(self) -> _Plain | _Rendered:
         return _Rendered(self._turn.reply()) if takes_styles() and not self._settings.constrained else _Plain()
@@ -136,13 +155,17 @@ class Answer(Completion):
             self.request.unread.append(self.request.text[shown:])
 
     def _can_go_on(self) -> bool:
-        droppable = self._asked.first < self._asked.questions[-1]
-        return self._out_of_context() and droppable and len(self.request.tokens) != self._settings.max_tokens
+        limited = len(self.request.tokens) == self._settings.max_tokens
+        return self._out_of_context() and not limited and bool(self._later_starts())
+
+    def _later_starts(self) -> list[int]:
+        """Where the turns that the model sees could start instead."""
+        return [index for index in self._asked.questions[:-1] if index > self._asked.first]
 
     def _go_on(self) -> None:
         """The same answer follows a shorter prompt. Taking its tokens again restores the grammar and the stream."""
         cut = self.request
-        self._turn = self._drop(cut.prompt_tokens // 2)
+        self._turn = self._drop(cut.prompt_tokens - 1)
         request = self.runtime.request(list(self._turn.prompt), self._turn.settings)
         for token in cut.tokens:
             request.take(token)
@@ -162,17 +185,36 @@ class Answer(Completion):
         )
 
     def _drop(self, room: int) -> Turn:
-        """What is kept must be computed again, so `room` is small enough to last for a while."""
-        starts = [index for index in self._asked.questions if index >= self._asked.first]
-        fitting = bisect_left(starts, True, hi=len(starts) - 1, key=lambda first: bool(self._prepare(first, room)))
-        self._asked = self._asked._replace(first=starts[fitting])
-        return self._turn_from(self._asked.first)
+        """Drop what does not fit in `room` tokens.
+
+        What stays must be computed again, so more goes, until half of the room is free or a document is next.
+        """
+        asked, context = self._asked, self.runtime.context
+        starts = self._later_starts() or [asked.first]
+
+        def fitting(room: int) -> int:
+            return bisect_left(starts, True, hi=len(starts) - 1, key=lambda first: bool(self._prepare(first, room)))
+
+        def is_document(index: int) -> bool:
+            return len(self.runtime.tokenizer.encode(asked.turns[index]["content"])) > context // 8
+
+        *spare, roomy = starts[fitting(room) : fitting(room // 2) + 1]
+        first = next(filter(is_document, spare), roomy)
+        if not (turn := self._prepare(first, context - 1)):
+            if len(asked.questions) == 1:
+                return self._turn_from(first)  # which is refused, with its length
+            raise ContextError(
+                f"this message and the exchange before it do not fit in a context of {context} tokens; continue with a "
+                "larger -c, or start a new conversation (/clear, or leave out --continue)"
+            )
+        self._asked = asked._replace(first=first)
+        return turn
 
     def _after(self) -> None:
         asked = self._asked
         dropped = [excerpt(asked.turns[index]) for index in asked.questions if self._reported <= index < asked.first]
         self._reported = asked.first
-        if dropped and not self._quiet:
+        if dropped:
             exchanges = counted(len(dropped), "old exchange")
             note(f"Dropped {exchanges} to make room in the context of {self.runtime.context} tokens (-c):")
             note("\n".join(["  ..."] * (len(dropped) > _LISTED) + [f"  > {line}" for line in dropped[-_LISTED:]]))

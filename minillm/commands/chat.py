@@ -2,12 +2,14 @@
 
 import difflib
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from minillm.commands.answers import Answer
-from minillm.commands.conversation import Conversation, excerpt, load, remember, save
+from minillm.commands.conversation import Conversation, Setup, excerpt, read, save
+from minillm.commands.conversation_store import ConversationFile
 from minillm.commands.editor import open_editor, unquoted
 from minillm.commands.options import REASONING
 from minillm.commands.prompts import STDIN, Document, compose, read_document
@@ -23,8 +25,8 @@ _COMMANDS = {
     "/set NAME VALUE": "change a setting, as in /set temp 0.2; with no name, show them",
     "/system TEXT": "set the system message; with no text, show it",
     "/save FILE": "save the conversation as JSON",
-    "/load FILE": "go on with a saved conversation, in place of this one",
-    "/clear": "forget the conversation",
+    "/load FILE": "go on with a copy of a conversation that was saved as JSON",
+    "/clear": "start a new conversation, with the same system message",
     "/help": "show this",
     "/exit": "leave, as Ctrl-D does; minillm run --continue comes back",
 }
@@ -49,30 +51,44 @@ class Chat:
     def __init__(
         self,
         runtime: Runtime,
-        model_name: str,
+        setup: Setup,
         conversation: Conversation,
+        file: ConversationFile | None,
         settings: Settings,
         reasoning: bool | None,
         quiet: bool,
     ) -> None:
         self.runtime, self.conversation, self.settings, self.reasoning = runtime, conversation, settings, reasoning
-        self._model_name, self._quiet = model_name, quiet
+        self._setup, self._quiet = setup, quiet
+        self._files = [file] if file else []  # none with --no-save; the last is this conversation's
+        self._failure: str | None = None  # why one of them is not up to date
+        self._exported: Conversation | None = None  # by /save
         self._documents: list[Document] = []  # for the next message
         self._retries = 0
-        self._remembering = True
 
     def loop(self) -> None:
-        editor = open_editor(_COMMANDS, [*_SETTINGS, "reasoning"])
+        editor = open_editor(_COMMANDS, [*_SETTINGS, "reasoning"], saving=bool(self._files))
         if not self._quiet:
             note("/help lists the commands, and Ctrl-D leaves.")
             self._recall("Resumed")
+        try:
+            self._converse(editor.prompt)
+            self._flush()
+            if self._at_risk():
+                note("The conversation is not saved. Free some space or use /save FILE; leaving again gives it up.")
+                self._converse(editor.prompt)
+        finally:
+            self._flush()
+        if self._at_risk():
+            raise InputError(f"the conversation was not saved: {self._failure}")
+
+    def _converse(self, prompt: Callable[[], str]) -> None:
         with suppress(EOFError):
             while True:
                 with suppress(KeyboardInterrupt):
-                    self.handle(editor.prompt())
+                    self.handle(prompt())
 
     def handle(self, line: str) -> None:
-        before = self.conversation
         try:
             self._obey(line)
         except InputError as error:
@@ -81,10 +97,28 @@ class Chat:
             raise
         except OSError as error:
             note(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
-        finally:
-            # Until something is asked, the last session's conversation is still the last one.
-            if self._remembering and self.conversation != before and (before.turns or self.conversation.turns):
-                self._remembering = remember(self.conversation, self._model_name)
+        self._flush()
+
+    def _keep(self, conversation: Conversation, new: bool = False) -> None:
+        """A `new` one gets a file of its own, and the one before it stays as it is."""
+        self.conversation = conversation
+        if self._files:
+            self._files += [ConversationFile()] if new else []
+            self._files[-1].save(conversation, self._setup)
+
+    def _flush(self) -> None:
+        """Try again each save that has failed, and say when that changes anything."""
+        for file in self._files:
+            file.flush()
+        earlier, self._failure = self._failure, next((file.failure for file in self._files if file.failure), None)
+        if self._failure and not earlier:
+            note(f"warning: the conversation is not saved yet, and each message tries again: {self._failure}")
+        elif earlier and not self._failure:
+            note("The conversation is saved now.")
+
+    def _at_risk(self) -> bool:
+        exported = self.conversation == self._exported
+        return any(file.failure for file in (self._files[:-1] if exported else self._files))
 
     def _obey(self, line: str) -> None:
         match line.strip().split(maxsplit=1):
@@ -95,13 +129,14 @@ class Chat:
             case ["/help" | "/?"]:
                 note(HELP)
             case ["/clear"]:
-                self.conversation, self._documents = self.conversation.before(0), []
-                note("The conversation is cleared.")
+                self._documents = []
+                self._keep(self.conversation.before(0), new=True)
+                note("This is a new conversation.")
             case ["/system"]:
                 system = self.conversation.system
                 note(system[0]["content"] if system else "There is no system message.")
             case ["/system", text]:
-                self.conversation = self.conversation.with_system(unquoted(text))
+                self._keep(self.conversation.with_system(unquoted(text)))
                 note("The system message is set.")
             case ["/read", name]:
                 self._read(_path(name))
@@ -113,7 +148,8 @@ class Chat:
                 self._set("".join(words).replace("=", " ").removeprefix("parameter ").split())  # Ollama's form too
             case ["/save", name]:
                 path, replaced = _path(name), _path(name).exists()
-                save(self.conversation, path, self._model_name)
+                save(self.conversation, path, self._setup)
+                self._exported = self.conversation
                 note(f"Saved {self._exchanges()} to {path}{', in place of what it held' * replaced}.")
             case ["/load", name]:
                 self._load(_path(name))
@@ -125,16 +161,19 @@ class Chat:
     def _ask(self, question: str) -> None:
         if question.strip():
             self._answer(self.conversation.then("user", compose(self._documents, question)), self.settings)
-            self._documents = []
 
     def _answer(self, asked: Conversation, settings: Settings, again: bool = False) -> None:
         answer = Answer(self.runtime, asked, settings, self.reasoning, self._quiet)
+
+        def keep(answered: Conversation) -> None:
+            if answer.request.tokens or not again:
+                self._documents = self._documents if again else []
+                self._keep(answered)
+
         try:
-            answer.show()
+            answer.show_and_keep(keep)
         except KeyboardInterrupt:
             note("(stopped)")
-        if answer.request.tokens or not again:
-            self.conversation = answer.conversation
 
     def _retry(self) -> None:
         if not (questions := self.conversation.questions):
@@ -142,7 +181,8 @@ class Chat:
         self._retries += 1
         seed = self.settings.seed  # a fixed one would give the same answer
         settings = replace(self.settings, seed=seed + self._retries if seed >= 0 else seed)
-        self._answer(self.conversation.before(questions[-1] + 1), settings, again=True)
+        asked = self.conversation._replace(turns=self.conversation.turns[: questions[-1] + 1])
+        self._answer(asked, settings, again=True)
         if settings.temperature == 0:
             note("At temp 0 the answer is the same every time; try /set temp 0.8")
 
@@ -151,7 +191,7 @@ class Chat:
             note(f"{self._documents.pop().name} will not be sent.")
         elif questions := self.conversation.questions:
             note(f"Took back: {excerpt(self.conversation.turns[questions[-1]])}")
-            self.conversation = self.conversation.before(questions[-1])
+            self._keep(self.conversation.before(questions[-1]))
         else:
             raise InputError("there is nothing to take back")
 
@@ -170,7 +210,7 @@ class Chat:
         note(f"Read {path}. Now ask about it; the message has {counted(count, 'token')} so far.")
 
     def _load(self, path: Path) -> None:
-        self.conversation = load(path)
+        self._keep(read(path)[0], new=True)
         self._recall("Loaded")
         if not self.conversation.questions:
             note(f"Loaded {path}, which has no exchanges yet.")

@@ -2,12 +2,12 @@
 
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from minillm.commands.terminal import note
 from minillm.errors import InputError
-from minillm.storage import atomic, data_folder
+from minillm.storage import atomic
 from minillm.text.files import read_text
 
 Message = dict[str, Any]
@@ -38,7 +38,17 @@ class Conversation(NamedTuple):
         return self._replace(turns=(*self.turns, {"role": role, "content": content, **fields}))
 
     def before(self, index: int) -> "Conversation":
-        return Conversation(self.system, self.turns[:index], self.first if self.first < index else 0)
+        """What was dropped to make room for the later turns may fit again."""
+        return Conversation(self.system, self.turns[:index])
+
+
+class Setup(NamedTuple):
+    """What a conversation was held with. The fields are those of its file."""
+
+    model: str
+    lora: Sequence[str] = ()  # each NAME:SCALE
+    context: int | None = None
+    chat_template: str | None = None
 
 
 def excerpt(message: Message) -> str:
@@ -47,52 +57,43 @@ def excerpt(message: Message) -> str:
     return words if len(words) <= 70 else f"{words[:30]} ... {words[-35:]}"
 
 
-def remember(conversation: Conversation, model: str) -> bool:
-    """Keep it for `--continue`. A failure is only a warning."""
-    try:
-        save(conversation, _last_path(), model)
-    except (InputError, OSError) as error:
-        cause = f"{_last_path()}: {error.strerror}" if isinstance(error, OSError) else error
-        note(f"warning: --continue will not have this conversation: {cause}")
-        return False
-    return True
-
-
-def last() -> Conversation:
-    if not _last_path().exists():
-        raise InputError("there is no conversation to continue yet; leave out --continue to start one")
-    try:
-        return load(_last_path())
-    except InputError as error:
-        raise InputError(f"{error}. To start afresh, move that file away and leave out --continue") from None
-
-
-def _last_path() -> Path:
-    return data_folder() / "last-conversation.json"
-
-
-def load(path: Path) -> Conversation:
+def read(path: Path) -> tuple[Conversation, Setup]:
     """Other programs' messages load too: a list of them, or a request's body."""
     stored = _read_json(path)
-    _is_ours(stored, path)
+    ours = _is_ours(stored, path)
     messages = stored.get("messages") if isinstance(stored, dict) else stored
     if not isinstance(messages, list):
         raise InputError(f'{path} is not a conversation: it has no list of "messages"')
     checked = tuple(_checked(message, f"message {number} of {path}") for number, message in enumerate(messages, 1))
     start = int(bool(checked) and checked[0]["role"] in ("system", "developer"))
-    return Conversation(checked[:start], checked[start:])
+    return Conversation(checked[:start], checked[start:]), _setup(stored, path) if ours else Setup("")
 
 
-def save(conversation: Conversation, path: Path, model: str) -> None:
+def _setup(stored: dict[str, Any], path: Path) -> Setup:
+    match setup := Setup("")._replace(**{name: stored[name] for name in Setup._fields if name in stored}):
+        case Setup(str(), [*lora], int() | None, str() | None) if all(isinstance(each, str) for each in lora):
+            return setup
+    raise InputError(f"{path} is damaged: one of its fields {', '.join(Setup._fields)} has the wrong type")
+
+
+def save(conversation: Conversation, path: Path, setup: Setup) -> None:
     """Only an empty file, or a conversation that this version could have saved, is replaced."""
     if path.exists() and not (path.is_file() and (not path.stat().st_size or _is_saved(path))):
         raise InputError(f"{path} exists and is not a saved conversation, so it stays; move it, or use another name")
-    messages = [*conversation.system, *conversation.turns]
-    stored = {"format": _FORMAT, "version": _VERSION, "model": model, "messages": messages}
+    write_private(path, encoded(conversation, setup))
+
+
+def encoded(conversation: Conversation, setup: Setup) -> bytes:
+    given = {name: value for name, value in setup._asdict().items() if value or value == 0}
+    stored = {"format": _FORMAT, "version": _VERSION, **given, "messages": [*conversation.system, *conversation.turns]}
+    return json.dumps(stored, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+
+
+def write_private(path: Path, data: bytes) -> None:
     with atomic(path.resolve()) as temporary:  # through a link, and not over it
         temporary.touch(0o600)  # what people type is private
         with temporary.open("wb") as file:
-            file.write(json.dumps(stored, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
 

@@ -1,8 +1,9 @@
 """The line editor of a conversation: history, completion, and messages of several lines."""
 
-import os
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.application import get_app
@@ -17,7 +18,7 @@ from prompt_toolkit.completion import (
 )
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition
-from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+from prompt_toolkit.history import FileHistory, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
@@ -28,7 +29,7 @@ from minillm.storage import data_folder
 _QUOTES = '"""'
 
 
-def open_editor(usages: Iterable[str], settings: Iterable[str]) -> PromptSession[str]:
+def open_editor(usages: Iterable[str], settings: Iterable[str], saving: bool) -> PromptSession[str]:
     """`usages` are such as `/read FILE`. Tab completes a command, and then a file's or a setting's name."""
     keys, in_block = KeyBindings(), Condition(lambda: _is_open(get_app().current_buffer.text))
     for bind in (keys.add("escape", "enter"), keys.add("enter", filter=in_block)):
@@ -40,7 +41,7 @@ def open_editor(usages: Iterable[str], settings: Iterable[str]) -> PromptSession
     }
     return PromptSession(
         "> ",
-        history=_history(),
+        history=_History(data_folder() / "chat-history") if saving else InMemoryHistory(),
         key_bindings=keys,
         completer=_Commands(commands),
         complete_while_typing=False,
@@ -74,12 +75,25 @@ def _is_open(text: str) -> bool:
     return block.count(_QUOTES) % 2 == 1 or ("\n" in block and not block.endswith(_QUOTES))
 
 
-def _history() -> History:
-    path = data_folder() / "chat-history"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))  # what people type is private
-    except OSError as error:
-        note(f"warning: history will not be saved: {path}: {error.strerror}")
-        return InMemoryHistory()
-    return FileHistory(path)
+class _History(FileHistory):
+    """Its parent lets a full disk end the program. Here, lines that cannot be written wait for the next one."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._path, self._unwritten = path, list[str]()
+
+    def load_history_strings(self) -> Iterable[str]:
+        try:
+            return super().load_history_strings()
+        except OSError as error:
+            note(f"warning: earlier lines cannot be recalled: {self._path}: {error.strerror}")
+            return []
+
+    def store_string(self, string: str) -> None:
+        self._unwritten.append(string)
+        with suppress(OSError):  # the conversation is saved to the same folder, and that reports the cause
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.touch(0o600)  # what people type is private
+            while self._unwritten:
+                super().store_string(self._unwritten[0])
+                del self._unwritten[0]

@@ -2,34 +2,50 @@
 
 import io
 import os
+import re
 import stat
 import warnings
-from contextlib import closing, nullcontext, redirect_stderr
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext, redirect_stderr
 from typing import Annotated
 
 import typer
 
 from minillm.commands import options as shared
+from minillm.commands.conversation import Conversation, Setup, excerpt
+from minillm.commands.conversation_store import ConversationFile, complete_id, find
 from minillm.commands.prompts import STDIN, Document, compose, read_document
 from minillm.commands.sampling import DEFAULTS, Sampling, with_sampling
-from minillm.commands.terminal import note, show
+from minillm.commands.terminal import counted, note, show
 from minillm.errors import InputError
 from minillm.text.files import read_text
 
-_PROMPT_HELP = "The question, for scripts: stdin is left unread, and nothing is kept for --continue."
+_MODEL_HELP = (
+    "A GGUF file, a model folder, a Hugging Face user/repo[:QUANT], or part of a name in `minillm list`. "
+    "A conversation that is continued needs none."
+)
+_RESUME_HELP = "Go on with this conversation, of those that `minillm conversations` lists."
+_PROMPT_HELP = "The question, for scripts: stdin is left unread, and no conversation is started."
 _FILE_HELP = "A UTF-8 file to ask about; - for stdin. With no question, it is the prompt. May be repeated."
 
 
 @with_sampling
 def run(
-    model_name: shared.ModelName,
+    invocation: typer.Context,
+    model_name: Annotated[
+        str | None, typer.Argument(metavar="MODEL", help=_MODEL_HELP, autocompletion=shared.complete_model)
+    ] = None,
     words: Annotated[
         list[str] | None, typer.Argument(metavar="[PROMPT]", help="The question. It follows any files and piped text.")
     ] = None,
     prompt: Annotated[str | None, typer.Option("-p", "--prompt", help=_PROMPT_HELP)] = None,
     files: Annotated[list[str] | None, typer.Option("-f", "--file", metavar="FILE", help=_FILE_HELP)] = None,
-    resume: Annotated[bool, typer.Option("--continue", help="Go on with the last conversation.")] = False,
-    quiet: Annotated[bool, typer.Option("-q", "--quiet", help="Print only the answer, and errors.")] = False,
+    latest: Annotated[bool, typer.Option("--continue", help="Go on with the last conversation.")] = False,
+    conversation_id: Annotated[
+        str | None, typer.Option("--resume", metavar="ID", help=_RESUME_HELP, autocompletion=complete_id)
+    ] = None,
+    no_save: Annotated[bool, typer.Option("--no-save", help="Store nothing that is asked or answered.")] = False,
+    quiet: Annotated[bool, typer.Option("-q", "--quiet", help="Show no progress, speed or greeting.")] = False,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     template_file: shared.TemplateFile = None,
@@ -55,10 +71,15 @@ def run(
     minillm run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
     minillm run model.gguf -f old.txt -f new.txt "What changed?"
     git diff | minillm run model.gguf "Review this"
-    minillm run model.gguf --continue "Shorter, please"
+    minillm run --continue "Shorter, please"
     minillm run model.gguf --raw -p "Once upon a time" -n 100 --temp 0
     minillm run model.gguf -f review.txt --json-schema rating.json
     """
+    resume = latest or conversation_id is not None
+    if model_name is None and not resume:
+        raise typer.BadParameter("name a model, or go on with a conversation by --continue", param_hint="MODEL")
+    if resume and model_name and not words and prompt is None and _is_question(model_name, invocation.obj):
+        words, model_name = [model_name], None
     question = _question(words or [], prompt)
     sources = _sources(files or [], prompt, bool(words))
     interactive = question is None and not sources
@@ -67,25 +88,32 @@ def run(
     shapes_chat = system is not None or template_file is not None or reasoning != "auto" or resume
     if raw and shapes_chat:
         raise typer.BadParameter("--system, --chat-template-file, --reasoning and --continue do not apply with --raw")
-    if quiet:
-        warnings.simplefilter("ignore")
-    elif words and os.path.isfile(words[0]):
+    if words and os.path.isfile(words[0]):
         note(f"note: the prompt is the name {words[0]}; to send that file's text, use -f {words[0]}")
     elif STDIN not in sources and str(template_file) != STDIN and _stdin_is_fed():
         note(f"note: {'-f' if prompt is None else '-p'} leaves standard input unread; add -f - to read it")
 
     from minillm.commands.answers import Answer, Completion
-    from minillm.commands.conversation import Conversation, last, remember
+    from minillm.hub.sources import full_name
     from minillm.runtime.runtime import Runtime
     from minillm.runtime.settings import Settings
 
     options, wish = sampling.options() | {"speculate": speculate}, shared.REASONING[reasoning]
     Settings().updated(options).allow_reasoning(wish)  # refuses before the load
-    conversation = last() if resume else Conversation()
+    file = ConversationFile(one_off=not interactive)
+    conversation, earlier = file.open(find(conversation_id)) if resume else (Conversation(), Setup(""))
+    if resume and not interactive:
+        _check_follow_up(conversation, file.path.stem, quiet or print_prompt)
     if system is not None:
         conversation = conversation.with_system(sampling.typed(system))
-    template, adapters = read_text(template_file) if template_file else None, shared.adapters(lora)
-    with redirect_stderr(io.StringIO()) if quiet else nullcontext():
+    template = read_text(template_file) if template_file else None
+    if model_name is None:
+        if not (model_name := earlier.model):
+            raise InputError(f"{file.path} does not name its model; give one, as in: minillm run MODEL --continue")
+        lora, template = lora or [*earlier.lora], earlier.chat_template if template is None else template
+        context = earlier.context if context is None else context
+    adapters = shared.adapters(lora)
+    with _without_progress() if quiet else nullcontext():
         runtime = Runtime(model_name, backend, threads, context, device, template, cache_type, adapters, gpu_layers)
 
     with closing(runtime):
@@ -97,10 +125,11 @@ def run(
             )
         settings, raw = runtime.defaults.updated(options), raw or runtime.chat_template is None
         thinking = None if raw else runtime.reasoning(wish, settings)
+        setup = Setup(full_name(model_name), [f"{full_name(name)}:{x}" for name, x in adapters], context, template)
         if interactive:
             from minillm.commands.chat import Chat
 
-            Chat(runtime, model_name, conversation, settings, wish, quiet).loop()
+            Chat(runtime, setup, conversation, None if no_save else file, settings, wish, quiet).loop()
             return
 
         documents: list[Document] = []
@@ -117,11 +146,49 @@ def run(
             answer = Completion(runtime, runtime.request(runtime.encode(text), settings), quiet)
         else:
             answer = Answer(runtime, asked, settings, wish, quiet)
-        answer.show()
-        if isinstance(answer, Answer) and (words or resume):
-            remember(answer.conversation, model_name)
+        if isinstance(answer, Answer) and (words or resume) and not no_save:
+            answer.show_and_keep(lambda answered: file.save(answered, setup))
+        else:
+            answer.show()
+        if file.failure and resume:
+            raise InputError(f"this exchange was not added to the conversation: {file.failure}")
+        if file.failure:
+            note(f"warning: --continue will not have this question: {file.failure}")
         if answer.request.finish_reason == "length" and settings.constrained:
             raise InputError("the structured answer is unfinished; allow more tokens (-n, -c)")
+
+
+@contextmanager
+def _without_progress() -> Iterator[None]:
+    """Warnings are still shown, since they may bear on the answer."""
+    with redirect_stderr(io.StringIO()), warnings.catch_warnings(record=True) as caught:
+        yield
+    for warning in caught:
+        note(f"warning: {warning.message}")
+
+
+def _is_question(word: str, arguments: list[str]) -> bool:
+    """Of a lone argument, as in `--continue "Shorter"`. Before that flag it is the model, as a path is anywhere."""
+    from minillm.hub.library import downloaded
+
+    flag = next(at for at, each in enumerate(arguments) if each.partition("=")[0] in ("--continue", "--resume"))
+    if word not in arguments[flag:] or os.path.exists(word) or re.fullmatch(r"\S*/\S+|\S+\.gguf|ollama:\S+", word):
+        return False
+    part = re.compile(rf"\b{re.escape(word)}", re.IGNORECASE)  # "no" and "2" are in many names, and mean none
+    if len(word) > 2 and (models := [model for model in downloaded() if part.search(model.name)]):
+        raise typer.BadParameter(
+            f"{word!r} may be a question or the model {models[0].name}; "
+            f"put a model before {arguments[flag]}, or give a question with -p"
+        )
+    return True
+
+
+def _check_follow_up(conversation: Conversation, conversation_id: str, quiet: bool) -> None:
+    if not (questions := conversation.questions):
+        raise InputError(f"the conversation {conversation_id} has no exchange to follow up; start a new one")
+    if not quiet:
+        last = excerpt(conversation.turns[questions[-1]])
+        note(f"Continuing {conversation_id}, after {counted(len(questions), 'exchange')} ending: > {last}")
 
 
 def _question(words: list[str], prompt: str | None) -> str | None:

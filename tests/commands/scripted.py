@@ -3,6 +3,8 @@
 import sys
 
 from minillm.commands import main
+from minillm.commands.conversation import read
+from minillm.commands.conversation_store import stored_paths
 from minillm.runtime.request import Request
 
 
@@ -17,6 +19,11 @@ def saying(text):
         return token
 
     return choose
+
+
+def stored():
+    """The texts of each kept conversation, newest first."""
+    return [[message["content"] for message in read(path)[0].turns] for path in stored_paths()]
 
 
 if __name__ == "__main__":

@@ -1,17 +1,19 @@
-import json
+import os
 from dataclasses import replace
 
 import pytest
 from prompt_toolkit.application import create_app_session
+from prompt_toolkit.history import FileHistory
 from prompt_toolkit.input import create_pipe_input
 from prompt_toolkit.output import DummyOutput
 
 import minillm
 from minillm.commands.chat import Chat
-from minillm.commands.conversation import Conversation, last, load
+from minillm.commands.conversation import Conversation, Setup, read
+from minillm.commands.conversation_store import ConversationFile
 from minillm.runtime.request import Request
 from minillm.runtime.settings import Settings
-from tests.commands.scripted import saying
+from tests.commands.scripted import saying, stored
 from tests.models import tiny_model
 from tests.talk import LETTERS, runtime_of
 
@@ -21,7 +23,7 @@ def chat(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with minillm.load(tiny_model(tmp_path), backend="cpu", context=200) as model:
         settings = Settings(max_tokens=5, seed=1, logit_bias=LETTERS)
-        yield Chat(runtime_of(model), "tiny", Conversation(), settings, None, quiet=False)
+        yield Chat(runtime_of(model), Setup("tiny"), Conversation(), ConversationFile(), settings, None, quiet=False)
 
 
 def type_in(chat, keys):
@@ -99,7 +101,10 @@ def test_retry_answers_anew_despite_a_seed_and_undo_takes_back(chat, capsys):
     assert said(chat, "user") == ["one", "two"] and first[0] == said(chat, "assistant")[0]
     assert first[1] != said(chat, "assistant")[1]
     chat.handle("/undo")
-    assert (said(chat, "user"), said(chat, "assistant")) == (["one"], first[:1]) and last() == chat.conversation
+    assert (said(chat, "user"), said(chat, "assistant")) == (["one"], first[:1])
+    assert stored() == [["one", first[0]]]
+    chat.handle("/undo")
+    assert stored() == []
 
 
 def test_read_sends_files_with_the_next_message_only(chat, tmp_path, capsys):
@@ -115,22 +120,54 @@ def test_save_and_load(chat, tmp_path):
     type_in(chat, "/system hi\rone\r/save talk.json\rtwo\r")
     whole = chat.conversation
     type_in(chat, "/system other\r/clear\r/load talk.json\rtwo\r/save talk.json\r")
-    assert chat.conversation == whole == load(tmp_path / "talk.json")
+    assert chat.conversation == whole == read(tmp_path / "talk.json")[0]
 
 
-def test_the_last_conversation_outlives_a_session_with_no_message(chat):
-    chat.handle("one")
-    earlier, chat.conversation = chat.conversation, Conversation()
-    type_in(chat, "/system hi\r/clear\r")
-    assert last() == earlier
+def test_clear_and_load_leave_the_conversation_before_them(chat):
+    type_in(chat, "one\r/save talk.json\r/clear\r/system hi\r/clear\rtwo\r/load talk.json\rthree\r")
+    assert sorted(texts[::2] for texts in stored()) == [["one"], ["one", "three"], ["two"]]
 
 
-def test_a_later_versions_last_conversation_is_kept_with_one_warning(chat, data_folder, capsys):
-    stored = json.dumps({"format": "minillm-conversation", "version": 2})
-    (data_folder / "last-conversation.json").write_text(stored)
-    type_in(chat, "one\rtwo\r")
-    assert capsys.readouterr().err.count("warning: --continue") == 1 and len(said(chat, "assistant")) == 2
-    assert (data_folder / "last-conversation.json").read_text() == stored
+@pytest.fixture
+def disk(monkeypatch):
+    """It is full until `disk.clear()`."""
+    full = [True]
+
+    def failing(function):
+        def write(*arguments):
+            if full:
+                raise OSError(28, "No space left on device")
+            return function(*arguments)
+
+        return write
+
+    monkeypatch.setattr(os, "fsync", failing(os.fsync))
+    monkeypatch.setattr(FileHistory, "store_string", failing(FileHistory.store_string))
+    return full
+
+
+def test_what_a_full_disk_held_up_is_saved_once_there_is_room(chat, disk, data_folder, capsys, monkeypatch):
+    handle = chat.handle
+    monkeypatch.setattr(chat, "handle", lambda line: disk.clear() if line == "room" else handle(line))
+    type_in(chat, "one\rtwo\r/clear\rthree\rroom\r/help\r")
+    assert sorted(texts[::2] for texts in stored()) == [["one", "two"], ["three"]]
+    history = FileHistory(data_folder / "chat-history").load_history_strings()
+    assert [*history] == ["/help", "room", "three", "/clear", "two", "one"]
+    err = capsys.readouterr().err
+    assert err.count("No space left") == err.count("is saved now") == 1
+
+
+def test_leaving_an_unsaved_conversation_takes_two_tries_and_is_an_error(chat, disk, capsys):
+    with pytest.raises(minillm.InputError, match=r"was not saved: .*No space left"):
+        type_in(chat, "one\r/exit\rtwo\r")
+    assert said(chat, "user") == ["one", "two"] and "use /save FILE" in capsys.readouterr().err
+
+
+def test_a_data_folder_that_cannot_be_written_leaves_save(chat, data_folder, tmp_path):
+    (data_folder / "conversations").touch()
+    (data_folder / "chat-history").mkdir()
+    type_in(chat, "one\r/exit\r/save talk.json\r")
+    assert read(tmp_path / "talk.json")[0] == chat.conversation
 
 
 def test_ctrl_c_stops_the_answer_and_keeps_the_conversation(chat, monkeypatch):
@@ -155,32 +192,64 @@ def test_a_full_context_says_what_it_drops_and_still_saves_it(chat, capsys):
     system, *seen = chat.conversation.seen
     assert dropped and dropped + [message["content"] for message in seen[::2]] == asked
     assert system["content"] == "hi" and "context of 200" in err.splitlines()[-1]
-    assert [message["content"] for message in last().turns[::2]] == asked
+    assert stored()[0][::2] == asked
+
+
+def exchanges(*questions):
+    conversation = Conversation()
+    for question in questions:
+        conversation = conversation.then("user", question).then("assistant", "a")
+    return conversation
+
+
+OLD_AND_RECENT = exchanges("9" * 60, "b")
+
+
+@pytest.mark.parametrize(
+    ("questions", "first"),
+    [
+        (["9" * 170, "b"], 0),  # it all fits, though with little room
+        (["8" * 80, "9" * 120, "b"], 2),  # only the first document must go
+        (["9" * 20] * 10, 12),  # of short ones, enough go to last for a while
+    ],
+)
+def test_a_document_is_dropped_only_if_it_does_not_fit(chat, questions, first):
+    chat.runtime.chat_template = "{{ messages | map(attribute='content') | join }}"
+    chat.conversation = exchanges(*questions)
+    chat.handle("go")
+    assert len(chat.conversation.questions) == len(questions) + 1 and chat.conversation.first == first
+
+
+def test_undo_brings_back_what_was_dropped(chat):
+    chat.conversation = OLD_AND_RECENT
+    chat.handle("9" * 90)
+    assert chat.conversation.first == 2
+    chat.handle("/undo")
+    assert chat.conversation == OLD_AND_RECENT
 
 
 @pytest.mark.parametrize("padding", range(4))  # so that the context ends at each byte of a character
 @pytest.mark.parametrize("stop", [(), ("🙂" * 30 + "!",)])
 def test_old_turns_make_way_in_the_middle_of_an_answer(chat, capsys, monkeypatch, padding, stop):
-    chat.handle("9" * 60)
-    capsys.readouterr()
+    chat.conversation = OLD_AND_RECENT
     text = "." * padding + "🙂" * 30
     monkeypatch.setattr(Request, "choose", saying(text + "!"))
     chat.settings = Settings(stop=stop)
     chat.handle("go")
     out, err = capsys.readouterr()
     expected = "." * padding if stop else text + "!"
-    assert out.strip() == said(chat, "assistant")[1] == expected
+    assert out.strip() == said(chat, "assistant")[-1] == expected
     assert "Dropped 1 old exchange" in err and "stopped" not in err
 
 
 def test_an_answer_that_goes_on_keeps_its_grammar_and_its_limit(chat, capsys):
-    chat.handle("9" * 60)
+    chat.conversation = OLD_AND_RECENT
     chat.settings = Settings(grammar='root ::= "1" "2"{125} "3"')
     chat.handle("go")
-    assert said(chat, "assistant")[1] == "1" + "2" * 125 + "3" and chat.conversation.first == 2
+    assert said(chat, "assistant")[-1] == "1" + "2" * 125 + "3" and chat.conversation.first == 2
     chat.settings = replace(chat.settings, max_tokens=120)
     type_in(chat, "/undo\rgo\r")
-    assert said(chat, "assistant")[1] == "1" + "2" * 119 and chat.conversation.first == 2
+    assert said(chat, "assistant")[-1] == "1" + "2" * 119 and chat.conversation.first == 2
     chat.settings = Settings(grammar='root ::= "2"{900}')
     chat.handle("go")
     assert "stopped: the context of 200 tokens is full" in capsys.readouterr().err

@@ -5,11 +5,12 @@ import sys
 import pytest
 
 from minillm import InputError
-from minillm.commands.conversation import Conversation, load, save
+from minillm.commands.conversation import Conversation, Setup, read, save
 
 TALK = (
     Conversation().with_system("be kind").then("user", "héllo 你好\n").then("assistant", "hi", reasoning_content="hm")
 )
+SETUP = Setup("m.gguf")
 # As the first release of this format wrote it.
 VERSION_1 = """{"format": "minillm-conversation", "version": 1, "model": "m.gguf", "messages": [
 {"role": "system", "content": "be kind"},
@@ -24,10 +25,10 @@ def path(tmp_path):
 
 
 def test_the_format(path):
-    save(TALK._replace(first=2), path, "m.gguf")
+    save(TALK._replace(first=2), path, SETUP)
     assert json.loads(path.read_bytes()) == json.loads(VERSION_1) and "你好".encode() in path.read_bytes()
     path.write_bytes(VERSION_1.replace("\n", "\r\n").encode("utf-8-sig"))
-    assert load(path) == TALK
+    assert read(path)[0] == TALK
 
 
 def test_another_programs_messages_load_whole_but_are_not_replaced(path):
@@ -35,9 +36,9 @@ def test_another_programs_messages_load_whole_but_are_not_replaced(path):
     messages = [{"role": "user", "content": [{"type": "text", "text": "a"}], "name": "ada"}, call]
     for stored in (messages, {"model": "other", "messages": messages}):
         path.write_text(json.dumps(stored))
-        assert load(path).turns == ({"role": "user", "content": "a", "name": "ada"}, call)
+        assert read(path)[0].turns == ({"role": "user", "content": "a", "name": "ada"}, call)
         with pytest.raises(InputError, match="not a saved conversation"):
-            save(TALK, path, "m")
+            save(TALK, path, SETUP)
 
 
 @pytest.mark.parametrize(
@@ -57,9 +58,9 @@ def test_another_programs_messages_load_whole_but_are_not_replaced(path):
 def test_a_bad_file_is_neither_loaded_nor_replaced(path, data, cause):
     path.write_bytes(data)
     with pytest.raises(InputError, match=cause):
-        load(path)
+        read(path)
     with pytest.raises(InputError, match=r"talk\.json"):
-        save(TALK, path, "m")
+        save(TALK, path, SETUP)
     assert path.read_bytes() == data
 
 
@@ -68,18 +69,26 @@ def test_a_failed_write_leaves_the_earlier_file(path, monkeypatch):
         raise OSError(28, "No space left on device")
 
     path.touch()
-    save(TALK, path, "m")
+    save(TALK, path, SETUP)
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match=r"talk\.json"):
-        save(TALK.then("user", "more"), path, "m")
-    assert load(path) == TALK and os.listdir(path.parent) == [path.name]
+        save(TALK.then("user", "more"), path, SETUP)
+    assert read(path)[0] == TALK and os.listdir(path.parent) == [path.name]
 
 
 @posix
 def test_it_is_private_and_leaves_links_and_pipes_as_they_are(path, tmp_path):
     (link := tmp_path / "link").symlink_to(path)
-    save(TALK, link, "m")
-    assert link.is_symlink() and load(path) == TALK and path.stat().st_mode & 0o077 == 0
+    save(TALK, link, SETUP)
+    assert link.is_symlink() and read(path)[0] == TALK and path.stat().st_mode & 0o077 == 0
     os.mkfifo(pipe := tmp_path / "pipe")
     with pytest.raises(InputError, match="not a saved conversation"):
-        save(TALK, pipe, "m")
+        save(TALK, pipe, SETUP)
+
+
+def test_the_setup_is_kept_and_checked(path):
+    save(TALK, path, setup := Setup("m.gguf", ["a.gguf:0.5"], 0, "{{ messages }}"))
+    assert read(path) == (TALK, setup)
+    path.write_text(path.read_text("utf-8").replace('"a.gguf:0.5"', "1"), "utf-8")
+    with pytest.raises(InputError, match="wrong type"):
+        read(path)

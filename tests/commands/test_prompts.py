@@ -86,7 +86,7 @@ def test_a_scripts_flags_leave_stdin_alone_and_say_so(run, arguments):
     with piped(b"next line") as stdin:
         out, err = run(*arguments, "--print-prompt")
         assert out == "one" and "add -f -" in err
-        assert run(*arguments, "--print-prompt", "-q") == ("one", "")
+        assert run(*arguments, "--print-prompt", "-q") == (out, err)
         assert stdin.read() == "next line"
 
 
@@ -114,7 +114,7 @@ def test_an_endless_pipe_is_refused_early(run, monkeypatch):
 
 def test_quiet_prints_only_the_answer_and_stops_take_escapes(run, monkeypatch):
     monkeypatch.setattr(Request, "choose", saying("one\ntwo"))
-    assert run("hi", "-q", "-c", 600, "-e", "--stop", r"\n") == ("one\n", "")
+    assert run("hi", "-q", "-e", "--stop", r"\n") == ("one\n", "")
     assert run("hi", "-q", "--stop", r"\n") == ("one\ntwo\n", "")
 
 
@@ -126,7 +126,7 @@ def test_a_pipe_gets_no_carriage_returns_on_windows(model, monkeypatch):
     assert pipe.getvalue() == "é\nb\r\n\x1b\n".encode()
 
 
-def test_continue_follows_a_persons_questions_and_not_a_scripts(run, monkeypatch, data_folder):
+def test_continue_follows_a_persons_questions_and_not_a_scripts(run, monkeypatch):
     monkeypatch.setattr(Request, "choose", saying("yes"))
     run("-p", "script")
     assert "no conversation to continue" in run("--continue", "a", status=1).err
@@ -134,5 +134,3 @@ def test_continue_follows_a_persons_questions_and_not_a_scripts(run, monkeypatch
     run("-f", "a.txt")
     run("--continue", "-p", "two")
     assert run("--continue", "three", "--print-prompt").out == "kind|one|yes|two|yes|three"
-    (data_folder / "last-conversation.json").write_text("{")
-    assert "move that file away" in run("--continue", "a", status=1).err

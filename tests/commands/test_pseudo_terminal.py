@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from minillm.commands.conversation import last, load
+from minillm.commands.conversation import read
+from tests.commands.scripted import stored
 from tests.models import tiny_model
 from tests.talk import MINILLM
 
@@ -35,6 +36,11 @@ class Terminal:
         before, _, self._unread = self._unread.partition(text.encode())
         return before.decode()
 
+    def close(self):
+        """As its window would be. The descriptor stays valid, for the fixture to close."""
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), self._keyboard)
+
     def type(self, keys, until=PROMPT):
         os.write(self._keyboard, keys.encode())
         return until and self.until(until)
@@ -51,6 +57,7 @@ def terminal(tmp_path):
 
         def take_terminal():
             signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job inherits SIG_IGN
+            signal.signal(signal.SIGHUP, signal.SIG_DFL)
             fcntl.ioctl(2, termios.TIOCSCTTY, 0)
 
         with subprocess.Popen(
@@ -88,7 +95,7 @@ def test_a_whole_conversation_and_its_return_after_a_kill(terminal, tmp_path):
         for line in ("", "why", "/retry", "/save talk.json", "/undo", "/set temp 0.2", "/load talk.json", "/undo"):
             shown += screen.type(f"{line}\r")
         assert "Took back: notes.txt: ``` \\x1b]0;title" in shown and not re.search("\x1b]|[\x07\x9b]", shown)
-    assert contents(load(tmp_path / "talk.json")) == [
+    assert contents(read(tmp_path / "talk.json")[0]) == [
         "one\ntwo",
         ANSWER,
         f"notes.txt:\n```\n{HOSTILE}\n```\n\nwhy",
@@ -100,7 +107,7 @@ def test_a_whole_conversation_and_its_return_after_a_kill(terminal, tmp_path):
         screen.type("more\r")
         screen.type("\x04", until="")
         assert screen.process.wait(120) == 0
-    assert contents(last()) == ["one\ntwo", ANSWER, "more", "Yes"]
+    assert stored()[0] == ["one\ntwo", ANSWER, "more", "Yes"]
 
 
 def test_ctrl_c_stops_an_answer_and_the_conversation_goes_on(terminal):
@@ -109,6 +116,30 @@ def test_ctrl_c_stops_an_answer_and_the_conversation_goes_on(terminal):
         screen.type("hi\r", until="777")
         assert "(stopped)" in screen.type("\x03")
         assert "Took back: hi" in screen.type("/undo\r")
+
+
+@pytest.mark.parametrize("ending", ["closed", "killed"])
+@pytest.mark.parametrize("one_off", [False, True])
+def test_the_exchange_under_way_outlives_the_process(terminal, ending, one_off):
+    with terminal(*["hi"] * one_off, "-c", "0", "--grammar", 'root ::= "7"{60000}') as screen:
+        if not one_off:
+            screen.until(PROMPT)
+            screen.type("hi\r", until="")
+        screen.until("777")
+        screen.close() if ending == "closed" else screen.process.terminate()
+        assert screen.process.wait(120) != 0
+    ((question, answer),) = stored()
+    assert question == "hi" and answer.startswith("777")
+
+
+def test_no_save_stores_nothing(terminal, data_folder):
+    with terminal("--no-save", says="Yes") as screen:
+        screen.until(PROMPT)
+        screen.type("secret\r")
+        assert "Yes" in screen.type("\x1b[A\r")  # the line can still be recalled
+        screen.type("\x04", until="")
+        assert screen.process.wait(120) == 0
+    assert not [*data_folder.iterdir()]
 
 
 def test_a_transcript_gets_the_models_own_bytes(terminal):
