@@ -71,7 +71,7 @@ class Completion:
             self.request.cancel()
             screen.write("", final=True)
             self._after()
-        if self._out_of_context():
+        if self.out_of_context():
             note(f"stopped: the context of {self.runtime.context} tokens is full; raise it with -c")
         if not self._quiet:
             note(_speed(first, self.request))
@@ -93,7 +93,7 @@ class Completion:
         for _ in () if self._quiet else track(steps, f"Reading {request.prompt_tokens:,} tokens"):
             scheduler.step([request])
 
-    def _out_of_context(self) -> bool:
+    def out_of_context(self) -> bool:
         request = self.request
         return request.finish_reason == "length" and len(request.history) == self.runtime.context
 
@@ -156,7 +156,7 @@ class Answer(Completion):
 
     def _can_go_on(self) -> bool:
         limited = len(self.request.tokens) == self._settings.max_tokens
-        return self._out_of_context() and not limited and bool(self._later_starts())
+        return self.out_of_context() and not limited and bool(self._later_starts())
 
     def _later_starts(self) -> list[int]:
         """Where the turns that the model sees could start instead."""

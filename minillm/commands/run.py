@@ -156,6 +156,8 @@ def run(
             note(f"warning: --continue will not have this question: {file.failure}")
         if answer.request.finish_reason == "length" and settings.constrained:
             raise InputError("the structured answer is unfinished; allow more tokens (-n, -c)")
+        if resume and answer.out_of_context():
+            raise typer.Exit(1)  # the answer is cut short, and has said so
 
 
 @contextmanager

@@ -157,7 +157,7 @@ def test_a_follow_up_sees_its_document_or_is_refused(run, model, monkeypatch):
     run(model, "9" * 438, "-c", 500)
     assert "larger -c" in run("--continue", "8" * 70, status=1).err
     monkeypatch.setattr(Request, "choose", saying("7" * 100))
-    out, err = run("--continue", "Longer", "-q")
+    out, err = run("--continue", "Longer", "-q", status=1)
     assert "is full" in err and "Dropped" not in err and len(out) < 62
 
 

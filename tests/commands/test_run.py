@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import jsonschema
-import numpy as np
 import pytest
 
 import minillm
@@ -118,9 +117,8 @@ def test_a_closed_stream_loses_only_its_own_output(run, monkeypatch, closed, out
 
 
 def test_a_warning_is_one_line(run, tmp_path):
-    model = tiny_model(tmp_path, tensors={"stray.weight": np.ones(4, np.float32)})
-    warning, _speed = run("-p", "a", "-n", 1, model=model)[2].splitlines()
-    assert warning.startswith("warning: ") and "stray.weight" in warning
+    warning, _speed = run("-p", "a", "-n", 1, "-c", 600, model=tiny_model(tmp_path))[2].splitlines()
+    assert warning.startswith("warning: ") and "trained on a context of 512" in warning
 
 
 def test_escape_codes_reach_a_pipe_but_not_a_terminal(capsys, monkeypatch):
