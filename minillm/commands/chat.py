@@ -134,7 +134,7 @@ class Chat:
                 note("This is a new conversation.")
             case ["/system"]:
                 system = self.conversation.system
-                note(system[0]["content"] if system else "There is no system message.")
+                note(system[0]["content"] if system else self.runtime.modelfile.system or "There is no system message.")
             case ["/system", text]:
                 self._keep(self.conversation.with_system(unquoted(text)))
                 note("The system message is set.")

@@ -63,6 +63,12 @@ def test_commands(chat, capsys):
     assert "/system TEXT" in err and "reused" in err
 
 
+def test_system_shows_the_models_own_message_until_another_is_set(chat, capsys):
+    chat.runtime.modelfile = replace(chat.runtime.modelfile, system="You are Mario.")
+    type_in(chat, "/system\r/system be kind\r/system\r")
+    assert capsys.readouterr().err.endswith("You are Mario.\nThe system message is set.\nbe kind\n")
+
+
 @pytest.mark.parametrize(
     ("line", "advice"),
     [
