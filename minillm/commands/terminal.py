@@ -1,11 +1,37 @@
 """What a command prints. Text from a file or a model never drives the terminal."""
 
+import io
 import os
 import re
 import sys
+from typing import Any
 
 # C0 and C1 controls but tab and newline; the overrides that reorder a line; surrogates, which cannot be written.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class _WholeWrites(io.FileIO):
+    def write(self, data: Any) -> int:
+        """The system may take only a part, as when the disk fills, and gives the reason only if asked for the rest."""
+        rest = memoryview(data).cast("B")
+        size = len(rest)
+        while rest:
+            rest = rest[os.write(self.fileno(), rest) :]
+        return size
+
+
+def write_stdout_whole() -> None:
+    """Make each write to a file or a pipe either complete or raise, there and then.
+
+    Python's unbuffered stdout drops what a short write leaves, and its buffered one may fail only as the program exits.
+    """
+    if (usual := sys.__stdout__) and sys.stdout is usual and not usual.isatty():
+        usual.flush()
+        raw = _WholeWrites(usual.fileno(), "w", closefd=False)
+        sys.stdout = io.TextIOWrapper(raw, usual.encoding, usual.errors, write_through=True)
+
+
+write_stdout_whole()  # every command imports this module before it prints
 
 
 def printable(text: str) -> str:

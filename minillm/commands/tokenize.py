@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import typer
 
 from minillm.commands.options import ModelName
-from minillm.commands.terminal import counted, note
+from minillm.commands.terminal import counted, note, show
 from minillm.text.files import read_text
 
 
@@ -46,8 +46,7 @@ def tokenize(
     elif output == "json":
         print(json.dumps([_describe(token, pieces[token]) for token in ids]))
     else:
-        sys.stdout.writelines(f"{token:>6} -> {_quote(pieces[token])}\n" for token in ids)
-        sys.stdout.flush()
+        show("".join(f"{token:>6} -> {_quote(pieces[token])}\n" for token in ids))
         note(counted(len(ids), "token"))
 
 
