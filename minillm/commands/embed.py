@@ -1,5 +1,6 @@
 """`minillm embed`: a vector for each text."""
 
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -52,6 +53,9 @@ def embed(
 
     if not (texts or files) and (sys.stdin is None or sys.stdin.isatty()):
         raise typer.BadParameter("give the texts as arguments, with -f or through a pipe")
+    for text in texts or []:
+        if text == "-" or os.path.isfile(text):
+            raise InputError(f"{text} names a file; to embed its lines, use -f {text}; to embed the name, pipe it in")
     paths = files or ([] if texts else [Path("-")])
     for path in paths:  # before a long download
         if str(path) != "-":

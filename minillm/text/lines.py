@@ -1,7 +1,6 @@
 """Reads a file or a pipe a line at a time, in bounded memory."""
 
 import codecs
-import io
 import re
 import sys
 from collections.abc import Iterator
@@ -32,11 +31,12 @@ def read_lines(path: str | PathLike[str], longest: int) -> Iterator[tuple[list[L
     """The lines that have come so far, and the bytes read for them. "-" is standard input.
 
     It never waits for more while it holds a whole line, nor for the end of one over `longest` characters.
+    Only LF ends a line, as for `wc` and `paste`, so that results can be matched with lines by number.
     """
     piped = str(path) == "-"
     if piped and sys.stdin is None:
         raise InputError("standard input is closed")
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8-sig")("surrogateescape"), translate=True)
+    decoder = codecs.getincrementaldecoder("utf-8-sig")("surrogateescape")
     count, held, skipping, more = 0, "", False, True
     with nullcontext(sys.stdin.buffer) if piped else open(path, "rb") as file:
         while more:
@@ -44,7 +44,11 @@ def read_lines(path: str | PathLike[str], longest: int) -> Iterator[tuple[list[L
             *texts, held = (held + decoder.decode(data, final=not more)).split("\n")
             if skipping:
                 texts, held, skipping = texts[1:], held if texts else "", not texts
-            if len(held) > longest or (held and not more):
+            if len(held.removesuffix("\r")) > longest or (held and not more):
+                if not (count or texts) and "\r" in held.rstrip("\r"):
+                    name = "standard input" if piped else path
+                    raise InputError(f"the lines of {name} end in CR alone; save it with LF or CRLF line ends")
                 texts, held, skipping = [*texts, held], "", True
+            texts = [text.rstrip("\r") for text in texts]
             yield [Line(at, text[:longest], len(text) > longest) for at, text in enumerate(texts, count + 1)], len(data)
             count += len(texts)

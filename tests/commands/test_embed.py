@@ -62,3 +62,16 @@ def test_a_pipes_line_is_answered_before_the_next_comes(path):
             process.stdin.flush()
             assert len(json.loads(process.stdout.readline())) == 64
     assert process.returncode == 0
+
+
+def test_a_lone_cr_stays_in_its_line(embed, path, tmp_path):
+    (file := tmp_path / "texts.txt").write_bytes(b"one\rmore\ntwo\n")
+    expected = minillm.load(path, backend="cpu").embed(["one\rmore", "two"])
+    np.testing.assert_array_equal(vectors(embed("-f", file).out), expected)
+
+
+def test_a_files_name_is_not_taken_for_a_text(embed, tmp_path):
+    (file := tmp_path / "notes.txt").write_text("a cat")
+    for name in (file, "-"):
+        out, err = embed("a dog", name, status=1)
+        assert not out and f"use -f {name}" in err

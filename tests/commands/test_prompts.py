@@ -76,9 +76,14 @@ def test_piped_text_comes_before_the_question(run, arguments, prompt):
         assert run(*arguments, "--print-prompt") == (prompt, "")
 
 
-def test_an_empty_pipe_adds_nothing(run):
-    with piped(b""):
-        assert run("Why?", "--print-prompt").out == "Why?"
+@pytest.mark.parametrize("data", [b"", b"\xef\xbb\xbf \r\n"])
+def test_an_empty_pipe_or_file_is_refused(run, tmp_path, data):
+    with piped(data):
+        assert "standard input is empty" in run("Review this", status=1).err
+        assert run("-p", "Why?", "--print-prompt").out == "Why?"
+    (tmp_path / "none.txt").write_bytes(data)
+    out, err = run("-f", "a.txt", "-f", "none.txt", "-p", "Compare", status=1)
+    assert not out and "none.txt is empty" in err
 
 
 @pytest.mark.parametrize("arguments", [["-p", "one"], ["-f", "a.txt"]])

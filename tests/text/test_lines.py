@@ -18,12 +18,18 @@ def _read_size(request, monkeypatch):
 
 
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
-@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r\r\n"])
 @pytest.mark.parametrize("closed", [True, False])
 def test_marks_and_line_ends_change_nothing(tmp_path, mark, end, closed):
-    texts = ["é 猫", "", "a\u2028b\x0c", " ", "last"]
+    texts = ["é 猫", "", "a\u2028b\x0c", " ", "a\rb", "last"]
     found = read(tmp_path, (mark + end.join(texts) + end * closed).encode())
     assert [(line.number, line.text(), line.cut) for line in found] == [(n, t, False) for n, t in enumerate(texts, 1)]
+
+
+@pytest.mark.parametrize("data", [b"a\rb\r", b"a\rb", b"line\r" * 9])
+def test_a_file_whose_lines_end_in_cr_is_not_taken_for_one_line(tmp_path, data):
+    with pytest.raises(InputError, match="end in CR alone"):
+        read(tmp_path, data)
 
 
 def test_a_long_line_is_cut_and_the_next_keeps_its_number(tmp_path):
