@@ -41,9 +41,10 @@ LAYERS = {
     "server": [
         "errors bodies",
         "service guards",
-        "catalogue protocol worker",
+        "catalogue protocol worker batch_identity",
         "log anthropic llama_server ollama openai batch_output",
         "app batch __init__",
+        "batch_resume",
     ],
 }
 

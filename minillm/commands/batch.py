@@ -3,6 +3,9 @@
 import os
 from collections.abc import Iterator
 from contextlib import closing
+from copy import copy
+from functools import partial
+from itertools import tee
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -54,12 +57,12 @@ def batch(
     """
     if str(file) != "-":
         file.stat()  # before a long download
-    import xxhash
-
     from minillm.runtime.runtime import Runtime
     from minillm.runtime.settings import Settings
     from minillm.server.batch import Batch, jobs_of
+    from minillm.server.batch_identity import identify
     from minillm.server.batch_output import open_output
+    from minillm.server.batch_resume import Format1, resume
     from minillm.server.service import Service
 
     options, system = sampling.options(), system and sampling.typed(system)
@@ -73,17 +76,20 @@ def batch(
         def jobs() -> Iterator["Job"]:
             return jobs_of(line for lines, _ in read_lines(file, longest) for line in lines)
 
-        path, chosen = runtime.file.gguf.path, {name: value for name, value in options.items() if value is not None}
-        choices = (path.name, path.stat().st_size, sorted(chosen.items()), system, raw, template, reasoning, adapters)
-        run = xxhash.xxh32_hexdigest(ascii(choices).encode())
+        # Resuming reads ahead, to match lines with their answers. A file is opened again, and a pipe's lines are held.
+        (lines,) = tee(jobs(), 1)
+        ahead = jobs if str(file) != "-" and file.is_file() else partial(copy, lines)
         name = Path(model_name).name if os.path.exists(model_name) else model_name
         service = Service(runtime, name, shared.REASONING[reasoning], options)
+        work = Batch(service, system, raw)
+        run = identify(service, [scale for _, scale in adapters], system=[system], raw=raw, cache_type=cache_type)
+        others = system, raw, template, reasoning, adapters
+        format1 = Format1(runtime.file.gguf.path, runtime.purpose == "generation", options, others)
         with (
-            open_output(output, run, lambda: {job.key for job in jobs()} if file.is_file() else None) as records,
+            open_output(output, run, partial(resume, work, ahead, output, run, format1)) as records,
             meter(file, "lines", shown=not quiet and str(output) != "-") as advance,
         ):
-            work = Batch(service, records, system, raw, advance)
-            work.run(jobs(), parallel)
+            work.run(lines, parallel, records, advance)
     if not quiet:
         note(f"{counted(work.answered, 'line')} answered{f', and {work.kept:,} kept from before' * bool(work.kept)}.")
     if work.failed:

@@ -1,9 +1,10 @@
 """OpenAI's Batch format: each line of a file is a call, answered by the same routes as the server's."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -28,6 +29,7 @@ _EMBEDDED_AT_ONCE = 64  # lines, which share steps as the server's callers do
 class Job:
     line: Line
     key: int  # the same for the same line in any run, wherever it has moved
+    format1_key: int  # differs for a line that repeats an earlier one
     custom_id: Any
     answer: Answer | None = None
     unfinished: int = 0  # requests
@@ -35,28 +37,39 @@ class Job:
 
 def jobs_of(lines: Iterable[Line]) -> Iterator[Job]:
     """One for each line that is not empty."""
-    seen: set[int] = set()
-    for line in (line for line in lines if line.cut or line.raw.strip()):
+    seen = Counter[int]()
+    for position, line in enumerate(line for line in lines if line.cut or line.raw.strip()):
         if not seen and "\0" in line.raw:  # nor will the rest be text
             line.text()
         key = xxhash.xxh3_64_intdigest(line.raw.strip().encode(errors="surrogateescape"))
-        key = key if key not in seen else xxhash.xxh3_64_intdigest(f"{key} {len(seen)}".encode())
-        seen.add(key)
-        yield Job(line, key, f"request-{len(seen)}")
+        seen[key] += 1
+        repeats = (xxhash.xxh3_64_intdigest(f"{key} {mark}".encode()) for mark in (f"x{seen[key]}", position))
+        key, format1_key = repeats if seen[key] > 1 else (key, key)
+        yield Job(line, key, format1_key, f"request-{position + 1}")
 
 
 class Batch:
-    def __init__(
-        self, service: Service, output: Output, system: str | None, raw: bool, advance: Callable[[int, int], None]
-    ) -> None:
-        """`advance` is called with the lines and the bytes that have been dealt with."""
-        self._service, self._output, self._system, self._advance = service, output, system, advance
+    def __init__(self, service: Service, system: str | None, raw: bool) -> None:
+        self._service, self._system = service, system
         self._raw, self._unused = raw or service.runtime.chat_template is None, Unused()
-        self._ids: set[int] = set()
+        self._ids, self._done = set[int](), set[int]()
         self.answered = self.kept = self.failed = 0
         self.first_error = ""
 
-    def run(self, jobs: Iterable[Job], parallel: int) -> None:
+    def keep(self, key: int, custom_id: Any) -> None:
+        """Before the run: this line has its answer, whose custom_id no other line may take."""
+        self._claim(custom_id)
+        self._done.add(key)
+
+    def is_structured(self, job: Job) -> bool:
+        """Whether its answer must follow a schema or a grammar. No answer is computed."""
+        with suppress(*EXPECTED):
+            return any(request.settings.constrained for request in self._prepare(self._read(job))().requests)
+        return False
+
+    def run(self, jobs: Iterable[Job], parallel: int, output: Output, advance: Callable[[int, int], None]) -> None:
+        """`advance` is called with the lines and the bytes that have been dealt with."""
+        self._output, self._advance = output, advance
         owners: dict[Request, Job] = {}
 
         def requests() -> Iterator[Request]:
@@ -93,6 +106,14 @@ class Batch:
         assert job.answer
         body = None
         with self._recording_errors(job):
+            for request in job.answer.requests:
+                if request.finish_reason == "length" and request.settings.constrained:
+                    is_full = len(request.history) >= self._service.runtime.context
+                    limit = "the context (-c)" if is_full else "the limit (-n, or the line's own if it has one)"
+                    raise InputError(
+                        f"the structured answer is unfinished after {len(request.tokens):,} tokens; "
+                        f"raise {limit}, and run the batch again"
+                    )
             body = job.answer.whole()
         if body:
             self._output.write(job.key, job.custom_id, body)
@@ -101,19 +122,22 @@ class Batch:
 
     def _call(self, job: Job) -> Callable[[], Answer] | None:
         """None for a line that is bad, or was answered in an earlier run."""
+        if job.key in self._done:
+            self.kept += 1
+            self._advance(1, len(job.line.raw) + 1)
+            return None
         with self._recording_errors(job):
-            url, fields = self._read(job)
-            if job.key in self._output.done:
-                self.kept += 1
-                self._advance(1, len(job.line.raw) + 1)
-                return None
-            route = _ROUTES[url]
-            body = route.body.model_validate_json(json.dumps(fields | {"stream": None}))
-            self._unused.note(body.unused())
-            return lambda: route.start(self._service, body)
+            fields = self._read(job)
+            self._claim(job.custom_id)
+            return self._prepare(fields)
         return None
 
-    def _read(self, job: Job) -> tuple[str, dict[str, Any]]:
+    def _claim(self, custom_id: Any) -> None:
+        if (identity := hash(json.dumps(custom_id))) in self._ids:
+            raise InputError(f"another line has the custom_id {custom_id!r:.100} too")
+        self._ids.add(identity)
+
+    def _read(self, job: Job) -> dict[str, Any]:
         if job.line.cut:
             raise ContextError(f"it is too long for a context of {self._service.runtime.context} tokens (-c)")
         text = job.line.text()
@@ -124,29 +148,53 @@ class Batch:
         if not isinstance(fields, dict):
             raise InputError('it must be an object, such as {"prompt": "Hi"}')
         job.custom_id = fields.pop("custom_id", job.custom_id)
-        if (identity := hash(json.dumps(job.custom_id))) in self._ids:
-            raise InputError(f"an earlier line has the custom_id {job.custom_id!r:.100} too")
-        self._ids.add(identity)
+        return fields
+
+    def _prepare(self, fields: dict[str, Any]) -> Callable[[], Answer]:
+        url, fields = self._routed(fields)
+        route = _ROUTES[url]
+        body = route.body.model_validate_json(json.dumps(self._with_system(url, fields) | {"stream": None}))
+        self._unused.note(body.unused())
+        return lambda: route.start(self._service, body)
+
+    def _routed(self, fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         if "body" in fields or "url" in fields:
-            url, fields = fields.get("url"), fields.get("body")
-            if not (isinstance(url, str) and url in _ROUTES and isinstance(fields, dict)):
+            if fields.get("system") is not None:
+                raise InputError('its "system" belongs inside its "body"')
+            url, body = fields.get("url"), fields.get("body")
+            if not (isinstance(url, str) and url in _ROUTES and isinstance(body, dict)):
                 urls = ", ".join(url for url in _ROUTES if url.startswith("/v1"))
                 raise InputError(f'it needs an object as its "body", and a "url" among {urls}')
+            fields = body
         elif "messages" in fields or (isinstance(fields.get("prompt"), str) and not self._raw):
             url = "/v1/chat/completions"
-            fields = (
-                fields
-                if "messages" in fields
-                else {"messages": [{"role": "user", "content": fields.pop("prompt")}], **fields}
-            )
+            if "messages" not in fields:
+                fields["messages"] = [{"role": "user", "content": fields.pop("prompt")}]
+            if fields.get("system") is not None and isinstance(fields["messages"], list):
+                fields["messages"].insert(0, {"role": "system", "content": fields.pop("system")})
         elif "prompt" in fields or "input" in fields:
             url = "/v1/completions" if "prompt" in fields else "/v1/embeddings"
+            if "prompt" in fields and (self._system or fields.get("system")):
+                raise InputError(
+                    "text to continue has no place for a system message; "
+                    'put it in the "prompt", or use a chat template and no --raw'
+                )
         else:
             raise InputError('it needs a "prompt", "messages", an "input" to embed, or a "url" and a "body"')
-        match fields.get("messages"):
-            case [{"role": role}, *_] as messages if self._system is not None and role not in ("system", "developer"):
-                fields["messages"] = [{"role": "system", "content": self._system}, *messages]
         return url, fields
+
+    def _with_system(self, url: str, fields: dict[str, Any]) -> dict[str, Any]:
+        """--system is for conversations that have no system message of their own."""
+        if self._system is None or fields.get("instructions") is not None:
+            return fields
+        match fields.get("messages") or fields.get("input"):
+            case [{"role": "system" | "developer"}, *_]:
+                pass
+            case _ if url.endswith("/responses"):
+                fields["instructions"] = self._system
+            case [{"role": _}, *_] as messages:
+                fields["messages"] = [{"role": "system", "content": self._system}, *messages]
+        return fields
 
     @contextmanager
     def _recording_errors(self, job: Job) -> Iterator[None]:
