@@ -2,7 +2,10 @@
 
 import hashlib
 import os
+import platform
+import re
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +17,8 @@ import xxhash
 from minillm.errors import ModelError
 
 _CHECKSUM_BYTES = 32
+_PARTIAL = re.compile(r"\.(?:(?P<machine>[0-9a-f]{8})-(?P<pid>[0-9]{1,9})-)?[0-9a-f]{32}\.partial")
+_ABANDONED_SECONDS = 24 * 3600  # without a write, where it cannot be seen whether the writer lives
 _IN_USE = (5, 32, 1224)  # ERROR_ACCESS_DENIED, ERROR_SHARING_VIOLATION, ERROR_USER_MAPPED_FILE
 
 
@@ -51,10 +56,18 @@ def explained_if_in_use() -> Iterator[None]:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a temporary path that replaces `path` only if the block succeeds."""
+    """Yield a temporary path that replaces `path` only if the block succeeds.
+
+    A process that is killed cannot remove it, so its name says whose it is, and a note in the cache says where.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
+    remove_abandoned(path.parent)
+    temporary = path.with_name(f".{_machine()}-{os.getpid()}-{uuid.uuid4().hex}.partial")
+    note = _notes_folder() / temporary.name
     try:
+        with suppress(OSError):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_bytes(os.fsencode(path.parent.absolute()))
         yield temporary
         with explained_if_in_use():
             temporary.replace(path)
@@ -64,10 +77,55 @@ def atomic(path: Path) -> Iterator[Path]:
         raise
     finally:
         temporary.unlink(missing_ok=True)
+        with suppress(OSError):
+            note.unlink()
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Delete the partial files that killed processes left in this folder, and in any other that they noted."""
+    for path in _partial_files(folder):
+        with suppress(OSError):
+            if _is_abandoned(path):
+                path.unlink()
+    for note in _partial_files(_notes_folder()):
+        with suppress(OSError, ValueError):
+            path = Path(os.fsdecode(note.read_bytes()), note.name)
+            if _is_abandoned(path if path.exists() else note):
+                path.unlink(missing_ok=True)
+                note.unlink()
+
+
+def _notes_folder() -> Path:
+    return cache_folder() / "writing"
+
+
+def _partial_files(folder: Path) -> list[Path]:
+    with suppress(OSError):
+        return [folder / name for name in os.listdir(folder) if _PARTIAL.fullmatch(name)]
+    return []
+
+
+def _is_abandoned(path: Path) -> bool:
+    writer = _PARTIAL.fullmatch(path.name)
+    if writer and writer["machine"] == _machine() and int(writer["pid"]) != os.getpid():
+        import psutil
+
+        if not psutil.pid_exists(int(writer["pid"])):
+            return True
+    return time.time() - path.stat().st_mtime > _ABANDONED_SECONDS
+
+
+def _machine() -> str:
+    """Stands for where a process id means one process. Hosts and containers may share a folder."""
+    namespace = ""
+    with suppress(OSError):
+        namespace = os.readlink("/proc/self/ns/pid")
+    return xxhash.xxh32_hexdigest(os.fsencode(platform.node() + namespace))
 
 
 def require_space(folder: Path, needed: int) -> None:
     """Find out that a disk is too full before minutes are spent filling it. `folder` need not exist yet."""
+    remove_abandoned(folder)
     free = shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
     if free < needed:
         sizes = f"{needed / 2**20:,.1f} MiB are needed, and {free / 2**20:,.1f} MiB are free"

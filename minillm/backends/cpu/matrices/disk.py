@@ -20,14 +20,13 @@ import xxhash
 
 from minillm.errors import InputError
 from minillm.quant.weights import Weights
-from minillm.storage import atomic, cache_folder, path_key
+from minillm.storage import atomic, cache_folder, path_key, remove_abandoned
 
 DEFAULT_GIB = 16
 LEAST_BYTES = 32 << 20  # less than this is packed faster than it is worth keeping
 SETTLED_SECONDS = 2.0  # a file this fresh could change again within one tick of its file system's clock
 _SPARE_BYTES = 2 << 30  # of the disk, left for others
 _CHUNK, _CHECKSUM_BYTES = 16 << 20, 16
-_ABANDONED_SECONDS = 600
 
 
 def bound() -> int:
@@ -94,11 +93,11 @@ class Entry:
 
     def _make_room(self) -> None:
         """Remove this model's older entries, what killed writers left, and the least recently used beyond the bound."""
+        remove_abandoned(self.path.parent)
         room = bound() - self._size - _CHECKSUM_BYTES
         found = {Path(item): item.stat() for item in os.scandir(self.path.parent) if item.name != self.path.name}
         for path, status in sorted(found.items(), key=lambda pair: -pair[1].st_mtime):
-            abandoned = path.suffix == ".partial" and time.time() - status.st_mtime > _ABANDONED_SECONDS
-            if abandoned or path.name.startswith(self._model) or (room := room - status.st_size) < 0:
+            if path.name.startswith(self._model) or (room := room - status.st_size) < 0:
                 with suppress(OSError):  # Windows keeps one that is mapped
                     path.unlink()
 
