@@ -26,15 +26,18 @@ def rm(
     minillm rm --download granite-4.0-350m
     """
     from minillm.hub.library import named, total_size
-    from minillm.hub.removal import delete, files_of
+    from minillm.hub.removal import delete, files_of, stays_shared
 
     if not (models := named(model_name)):
         own = "; minillm does not delete your own files" * os.path.exists(model_name)
         raise ModelError(f"no downloaded model has {model_name} in its name{own}; `minillm list` shows them")
     paths = files_of(models, download)
     what = f"the download of {models[0].stem}" if download else ", ".join(model.name for model in models)
-    size = size_text(total_size(path for path in paths if not path.is_symlink()))
+    freed = total_size(path for path in paths if not path.is_symlink())
+    size = size_text(freed) if freed else "nothing"
     note("\n  ".join([f"Removing {what} frees {size}, by deleting:", *map(str, paths)]))
+    if kept := total_size(stays_shared(paths)):
+        note(f"Another {size_text(kept)} stays, since other downloads share it.")
     if not yes and not os.isatty(0):
         raise InputError("nothing was deleted, since there is no terminal to ask on; add --yes")
     if not (yes or typer.confirm("Delete them?", err=True)):

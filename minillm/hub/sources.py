@@ -23,7 +23,8 @@ from minillm.hub.contents import (
 from minillm.hub.conversions import CONVERTED_TYPES, conversions, converted, converted_type
 from minillm.hub.library import find, mark_used, named
 from minillm.hub.ollama import SCHEME, WeightsPath
-from minillm.hub.repository import NotOnHubError, Repository, UnreachableError
+from minillm.hub.removal import remove_unfinished
+from minillm.hub.repository import NotOnHubError, Repository, UnreachableError, hub_cache
 
 _HUB_NAME = re.compile(
     r"(?P<host>(https?://)?(hf|huggingface)\.co/)?(?P<repository>\w[\w.-]*/\w[\w.-]*)/?(:(?P<quant>.+))?", re.ASCII
@@ -159,6 +160,7 @@ def _on_hub(repository: Repository, quant: str | None, kind: Kind, update: bool)
         if update:
             warnings.warn(f"{error}. The copy on this machine stays", stacklevel=2)
         return cached
+    remove_unfinished([hub_cache() / f"models--{repository.name.replace('/', '--')}"])
     models = gguf_models(sizes, quant)
     has_safetensors = "model.safetensors" in sizes or "model.safetensors.index.json" in sizes
     if kind == "adapter":

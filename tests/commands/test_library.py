@@ -1,5 +1,6 @@
 """`pull`, `list`, `rm`, and models by part of their name."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -7,8 +8,10 @@ import socket
 import subprocess
 
 import pytest
+from filelock import FileLock
 
 import minillm
+from minillm.commands.terminal import size_text
 from minillm.hub.sources import resolve
 from tests.files.samples import checkpoint
 from tests.files.test_hub import hub  # noqa: F401
@@ -81,6 +84,56 @@ def test_rm_asks_first_and_deletes_only_what_it_lists(quants, command, listed, t
     command("rm", "small", "-y")
     assert [*listed()] == ["user/repo-large:Q8_0"] and not (tmp_path / "hub" / "models--user--repo-Small").exists()
     assert "your own files" in command("rm", tmp_path / "llama-Q4_0.gguf", "-y", status=1).err
+
+
+@pytest.fixture
+def shared_blobs(quants, tmp_path):
+    """The downloads, as huggingface_hub itself moves them after a transfer by Xet."""
+    store = pytest.importorskip("huggingface_hub.utils._shared_blobs")
+    cache = tmp_path / "hub"
+    for blob in cache.glob("models--*/blobs/*"):
+        data = blob.read_bytes()
+        facts = {"xet_hash": hashlib.sha256(data).hexdigest(), "cache_dir": cache, "expected_size": len(data)}
+        if not store.publish_blob_to_shared_store(blob_path=str(blob), **facts):
+            pytest.skip("this system has no symbolic links")
+    return lambda: sorted(path.stat().st_size for path in store.shared_store_blob_paths(cache))
+
+
+@pytest.mark.parametrize("lists", ["kept", "lost"])
+def test_rm_frees_a_shared_blob_once_no_repository_uses_it(shared_blobs, hub, command, tmp_path, lists):  # noqa: F811
+    q4, q8 = (len(hub.files[f"m-{quant}.gguf"]) for quant in ("Q4_0", "Q8_0"))
+    for path in (tmp_path / "hub").glob("blobs/*/*.refs") if lists == "lost" else ():
+        path.unlink()
+    assert shared_blobs() == [q4, q8]
+    said = command("rm", "small", "-y").err
+    assert f"frees {size_text(q4)}" in said and f"Another {size_text(q8)} stays" in said and shared_blobs() == [q8]
+    assert resolve("large").read_bytes() == hub.files["m-Q8_0.gguf"]
+    assert f"frees {size_text(q8)}" in command("rm", "large", "-y").err
+    assert not shared_blobs() and not [*(tmp_path / "hub").glob("models--*")]
+
+
+def test_rm_keeps_a_blob_that_was_linked_to_while_it_asked(shared_blobs, command, tmp_path, monkeypatch):
+    link = tmp_path / "hub" / "datasets--user--other" / "blobs" / "etag"
+    link.parent.mkdir(parents=True)
+    blob = resolve("small:q4_0").resolve()
+    monkeypatch.setattr(os, "isatty", lambda _: True)
+    monkeypatch.setattr("typer.confirm", lambda *_, **__: link.symlink_to(blob) or True)
+    command("rm", "small:q4_0")
+    assert link.read_bytes().startswith(b"GGUF")
+
+
+def test_pull_removes_what_a_killed_download_left(quants, command, tmp_path):
+    cache, own, other = tmp_path / "hub", "models--user--repo-large", "models--user--repo-Small"
+    killed, running, resumable = (
+        cache / own / "blobs" / f"{name}.incomplete" for name in ("a.0123abcd", "b.0123abcd", "c")
+    )
+    recent, old = (cache / other / "blobs" / f"{name}.0123abcd.incomplete" for name in "de")
+    for path in (killed, running, resumable, recent, old):
+        path.write_text("half")
+    os.utime(old, (0, 0))
+    with FileLock(cache / ".locks" / own / "b.lock"):
+        command("pull", "user/repo-large:Q8_0")
+    assert {*cache.rglob("*.incomplete")} == {running, resumable, recent}
 
 
 def test_a_converted_model_runs_offline_without_its_download(hub, command, listed, tmp_path):  # noqa: F811
