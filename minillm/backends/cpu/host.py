@@ -26,21 +26,31 @@ def _has(capability: tuple[int, int], apple_name: str, windows_number: int) -> b
     if sys.platform == "win32":
         return bool(ctypes.windll.kernel32.IsProcessorFeaturePresent(windows_number))
     if sys.platform == "darwin":
-        return bool(_sysctl(apple_name))
+        return bool(_sysctl_number(apple_name))
     getauxval = getattr(ctypes.CDLL(None), "getauxval", None)
     return bool(getauxval and getauxval(ctypes.c_ulong(capability[0])) >> capability[1] & 1)
 
 
-def _sysctl(name: str) -> int:
-    """0 where the name is unknown."""
-    value, size = ctypes.c_int32(0), ctypes.c_size_t(4)
-    ctypes.CDLL(None).sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
-    return value.value
+def _sysctl(name: str) -> bytes:
+    """Padded with zeros, and all zeros where the name is unknown."""
+    value = ctypes.create_string_buffer(64)
+    size = ctypes.c_size_t(len(value))
+    ctypes.CDLL(None).sysctlbyname(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
+    return value.raw
+
+
+def _sysctl_number(name: str) -> int:
+    return int.from_bytes(_sysctl(name), "little")
 
 
 def performance_cores() -> int | None:
     """Only macOS tells. Each stage would wait for the task that an efficiency core holds."""
-    return _sysctl("hw.perflevel0.physicalcpu") or None if sys.platform == "darwin" else None
+    if sys.platform != "darwin":
+        return None
+    # The fastest level comes first. Where macOS gives levels no names, the second is the efficiency cores.
+    names = [_sysctl(f"hw.perflevel{level}.name").rstrip(b"\0") for level in range(_sysctl_number("hw.nperflevels"))]
+    fast = (level for level, name in enumerate(names) if level == 0 or name not in (b"Efficiency", b""))
+    return sum(_sysctl_number(f"hw.perflevel{level}.physicalcpu") for level in fast) or None
 
 
 def yield_address() -> int:

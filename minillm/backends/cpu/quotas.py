@@ -11,6 +11,7 @@ from minillm.backends.cpu.host import performance_cores
 from minillm.errors import BackendError
 
 _ROOT, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_WINDOWS_GROUP = 64
 
 
 def default_threads() -> int:
@@ -18,6 +19,9 @@ def default_threads() -> int:
     limits = [performance_cores() or psutil.cpu_count(logical=False) or os.cpu_count() or 1, *cpu_quotas()]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
+    # Windows' mask covers one group of processors. It is empty or full where a process may use several groups.
+    elif sys.platform == "win32" and 0 < (allowed := len(psutil.Process().cpu_affinity())) < _WINDOWS_GROUP:
+        limits.append(allowed)
     return max(1, min(limits))
 
 

@@ -26,22 +26,50 @@ def pretend(monkeypatch, platform, library):
     monkeypatch.setattr(ctypes, "windll", SimpleNamespace(kernel32=library), raising=False)
 
 
+def pretend_cores(monkeypatch, platform, count):
+    monkeypatch.setattr(quotas, "sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr(quotas.psutil, "cpu_count", lambda logical: count)
+    monkeypatch.setattr(quotas, "cpu_quotas", list)
+    monkeypatch.delattr(quotas.os, "sched_getaffinity", raising=False)
+
+
 @pytest.mark.parametrize(("numbers", "best"), [({43, 66}, "i8mm"), ({43}, "neon"), (set(), "portable")])
 def test_arm_windows_picks_the_arm_kernels(monkeypatch, numbers, best):
     pretend(monkeypatch, "win32", SimpleNamespace(IsProcessorFeaturePresent=numbers.__contains__))
     assert sets.supported.__wrapped__()[0] == best
 
 
-def test_an_m1_uses_its_performance_cores_and_has_no_i8mm(monkeypatch):
+@pytest.mark.parametrize(
+    ("levels", "threads"),
+    [
+        ([("Performance", 4), ("Efficiency", 4)], 4),  # M1
+        ([("", 4), ("", 4)], 4),
+        ([("Super", 4), ("Efficiency", 6)], 4),  # M5
+        ([("Super", 5), ("Performance", 10)], 15),  # M5 Pro
+        ([], 16),
+    ],
+)
+def test_a_mac_uses_all_but_its_efficiency_cores_and_only_the_features_it_has(monkeypatch, levels, threads):
+    known = {"hw.optional.arm.FEAT_DotProd": 1, "hw.nperflevels": len(levels)}
+    for number, (name, cores) in enumerate(levels):
+        known |= {f"hw.perflevel{number}.name": name, f"hw.perflevel{number}.physicalcpu": cores}
+
     def sysctlbyname(name, value, *_):
-        known = {b"hw.perflevel0.physicalcpu": 4, b"hw.optional.arm.FEAT_DotProd": 1}
-        ctypes.cast(value, ctypes.POINTER(ctypes.c_int32))[0] = known.get(name, 0)
+        answer = known.get(name.decode(), "")
+        answer = answer.encode() if isinstance(answer, str) else answer.to_bytes(4, "little")
+        ctypes.memmove(value, answer, len(answer))
 
     pretend(monkeypatch, "darwin", SimpleNamespace(sysctlbyname=sysctlbyname))
-    monkeypatch.setattr(quotas.psutil, "cpu_count", lambda logical: 8)
-    monkeypatch.setattr(quotas, "cpu_quotas", list)
-    monkeypatch.delattr(quotas.os, "sched_getaffinity", raising=False)
-    assert (quotas.default_threads(), sets.supported.__wrapped__()[0]) == (4, "neon")
+    pretend_cores(monkeypatch, "darwin", 16)
+    assert (quotas.default_threads(), sets.supported.__wrapped__()[0]) == (threads, "neon")
+
+
+@pytest.mark.parametrize(("cores", "mask", "threads"), [(8, 3, 3), (8, 16, 8), (96, 64, 96), (96, 0, 96)])
+def test_windows_keeps_to_its_affinity_mask(monkeypatch, cores, mask, threads):
+    pretend(monkeypatch, "win32", None)
+    pretend_cores(monkeypatch, "win32", cores)
+    monkeypatch.setattr(quotas.psutil, "Process", lambda: SimpleNamespace(cpu_affinity=lambda: [*range(mask)]))
+    assert quotas.default_threads() == threads
 
 
 def undefined_in_mach_o(code):
