@@ -4,19 +4,11 @@ hardware -> device -> dispatch wrap the API; layout and variants describe weight
 a program into dispatches; engine replays them; trust checks the driver.
 """
 
-from minillm.errors import BackendError
+from minillm.backends.vulkan.loader import import_vulkan
 
-try:
-    import vulkan  # noqa: F401
-except ImportError:
-    raise BackendError("the Vulkan backend needs the vulkan package; run: pip install vulkan") from None
-except OSError:
-    raise BackendError(
-        "the Vulkan loader was not found; install your GPU's driver (on Debian and Ubuntu also libvulkan1, "
-        "and on macOS the Vulkan SDK)"
-    ) from None
+import_vulkan()
 
-from minillm.backends.vulkan.backend import VulkanBackend
-from minillm.backends.vulkan.hardware import DeviceInfo, find_devices
+from minillm.backends.vulkan.backend import VulkanBackend  # noqa: E402
+from minillm.backends.vulkan.hardware import DeviceInfo, find_devices  # noqa: E402
 
 __all__ = ["DeviceInfo", "VulkanBackend", "find_devices"]

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -95,6 +96,37 @@ def test_missing_parts_are_named(vulkan, tmp_path, sabotage, message):
     result = python(code, VK_DRIVER_FILES=nothing, VK_ICD_FILENAMES=nothing)
     assert result.stdout == "[]\n"
     assert result.stderr.splitlines()[-1].startswith("minillm.errors.BackendError") and message in result.stderr
+
+
+NO_SEARCH = """
+import importlib.util, os, sys, types
+folder = importlib.util.find_spec("vulkan").submodule_search_locations[0]
+declarations = {}
+exec(open(os.path.join(folder, "_vulkancache.py")).read(), declarations)
+ffi = declarations["ffi"]
+
+class OnlyByPath:
+    def __getattr__(self, name):
+        return getattr(ffi, name)
+
+    def dlopen(self, name):
+        return ffi.dlopen(name if os.path.isabs(name) else "/absent")
+
+sys.modules["vulkan._vulkancache"] = types.SimpleNamespace(ffi=OnlyByPath())
+from minillm.backends import open_backend
+print(open_backend("vulkan").identity)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it finds the real loader in /proc")
+def test_a_loader_that_the_system_does_not_search_for_is_found(vulkan, tmp_path):
+    real = next(word for word in Path("/proc/self/maps").read_text().split() if "/libvulkan.so" in word)
+    for prefix in ("sdk", "brew"):
+        (tmp_path / prefix / "lib").mkdir(parents=True)
+    (tmp_path / "sdk" / "lib" / "libvulkan.so.1").write_text("for another processor")
+    (tmp_path / "brew" / "lib" / "libvulkan.so.1").symlink_to(real)
+    result = python(NO_SEARCH, VULKAN_SDK=str(tmp_path / "sdk"), HOMEBREW_PREFIX=str(tmp_path / "brew"))
+    assert result.stdout == f"{vulkan.identity}\n", result.stderr
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from minillm import program as ops
-from minillm.backends.vulkan.layout import layout_of
 from minillm.quant.formats import FAST_TYPES
 from minillm.quant.random import random_weights
 from minillm.quant.weights import Weights
@@ -86,8 +85,8 @@ def test_zeros_stay_zero_and_faults_stay_visible(vulkan, rng, name):
 
 
 @pytest.mark.parametrize("type_name", [name for name in FAST_TYPES if name.startswith(("IQ", "TQ")) or "FP4" in name])
-def test_small_types_take_at_most_four_and_a_half_bits_a_weight(type_name):
-    assert 8 * layout_of(type_name).bytes(64, 4096) / (64 * 4096) <= 4.5
+def test_small_types_take_at_most_four_and_a_half_bits_a_weight(package, type_name):
+    assert 8 * package.layout.layout_of(type_name).bytes(64, 4096) / (64 * 4096) <= 4.5
 
 
 def test_split_k_partials_are_the_slices_sums(vulkan, rng):
