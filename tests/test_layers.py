@@ -26,7 +26,7 @@ LAYERS = {
         "__init__ commands",
         "__main__",
     ],
-    "backends": ["base", "reference split fallback race", "harness", "cpu vulkan", "placement", "__init__"],
+    "backends": ["base sources", "reference split fallback race", "harness", "cpu vulkan", "placement", "__init__"],
     "backends.cpu": [
         "__init__ memory host",
         "quotas codegen",

@@ -15,6 +15,7 @@ import numpy as np
 from minillm import storage
 from minillm.backends.base import Engine
 from minillm.backends.harness import beside_reference
+from minillm.backends.sources import source_key
 from minillm.backends.vulkan.device import CompileError, Device
 from minillm.backends.vulkan.engine import VulkanTrial
 from minillm.backends.vulkan.probes import Probe, has_probes, probes_of, product_probe, table_probe
@@ -31,7 +32,7 @@ _TOLERANCE = 0.01
 class Verdicts:
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._path = storage.cache_folder() / "vulkan" / f"{device.identity}.json"
+        self._path = storage.cache_folder() / "vulkan" / f"{device.identity}-{source_key('vulkan')}.json"
         self._known = self._read()
         self._uncompiled: set[str] = set()  # not stored, since the driver may only have been short of memory
 

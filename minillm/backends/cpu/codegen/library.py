@@ -7,7 +7,6 @@ import hashlib
 import threading
 from collections.abc import Iterable
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 
 import llvmlite
@@ -15,10 +14,8 @@ import llvmlite.binding as llvm
 
 from minillm.backends.cpu.codegen.compiler import Kernel, target_machine
 from minillm.backends.cpu.codegen.isa.portable import Isa
+from minillm.backends.sources import installed_file, source_key
 from minillm.storage import cache_folder, load_code, save_code
-
-_DESCRIPTIONS = ("fields", "formats", "grids", "packed", "types")
-_SOURCES = ("backends/cpu/**/*.py", "rounding.py", *(f"quant/{name}.py" for name in _DESCRIPTIONS))
 
 
 class Library:
@@ -71,10 +68,6 @@ def open_library(isa: Isa) -> Library:
 
 def _fingerprint(isa: Isa) -> str:
     """Changes with anything that shapes the code: its sources, the compilers and the target."""
-    numba = find_spec("numba")
-    assert numba and numba.origin
-    digest = hashlib.sha256(f"{llvmlite.__version__} {target_machine(isa).triple} {isa.cpu}".encode())
-    digest.update(Path(numba.origin).with_name("_version.py").read_bytes())
-    for source in sorted(path for pattern in _SOURCES for path in Path(__file__).parents[3].glob(pattern)):
-        digest.update(source.read_bytes())
+    sources = source_key("cpu", installed_file("numba", "_version.py"))
+    digest = hashlib.sha256(f"{sources} {llvmlite.__version__} {target_machine(isa).triple} {isa.cpu}".encode())
     return f"{isa.name}-{digest.hexdigest()[:16]}"
