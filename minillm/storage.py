@@ -28,7 +28,7 @@ def cache_folder() -> Path:
 
 
 def data_folder() -> Path:
-    """Holds what the user made: tuning profiles, chat history."""
+    """Holds what the user made: tuning profiles, chat history, conversations."""
     return Path(os.environ.get("MINILLM_DATA") or platformdirs.user_data_dir("minillm"))
 
 

@@ -15,8 +15,8 @@ from minillm.hub.ollama import Manifest, WeightsPath, read_text
 
 _TEMPLATE_KEY = "tokenizer.chat_template"
 # The parameters that are minillm's options too. The rest say how to load the model, or Ollama ignores them as well.
-_OPTIONS = ("seed", "temperature", "top_k", "top_p", "min_p")
-_OPTIONS += ("repeat_last_n", "repeat_penalty", "presence_penalty", "frequency_penalty")
+_OPTIONS = ["seed", "temperature", "top_k", "top_p", "min_p"]
+_OPTIONS += ["repeat_last_n", "repeat_penalty", "presence_penalty", "frequency_penalty"]
 
 # The chat formats in which every turn has one shape: what stands before its role, after that, and after its text.
 _TURNS = (
