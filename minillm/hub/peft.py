@@ -32,7 +32,13 @@ _NOT_PLAIN_LORA = {
     "arrow_config": "routes between adapters",
     "fan_in_fan_out": "is for transposed weights",
 }
-_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")  # values of init_lora_weights
+# Settings that the conversion follows, that the tensors show, or that bear on training alone. Others are refused.
+_PLAIN_SETTINGS = """peft_type peft_version task_type auto_mapping base_model_name_or_path revision inference_mode
+    r rank_pattern lora_alpha alpha_pattern use_rslora bias init_lora_weights ensure_weight_tying
+    target_modules exclude_modules layers_to_transform layers_pattern lora_dropout merge_weights runtime_config
+    megatron_core qalora_group_size eva_config loftq_config corda_config astra_config lora_ga_config"""
+# Values of init_lora_weights. Others, such as PiSSA, move a part of the base's weights into the adapter.
+_KEEPS_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 _PATTERN_SECONDS = 1
 
 
@@ -45,8 +51,12 @@ def check_adapter_config(config: dict[str, Any], source: str) -> None:
         problems.insert(0, f"is a {config['peft_type']!r:.40} adapter")
     if config.get("bias") not in ("none", None):
         problems.append("trains the model's biases (bias)")
-    if str(config.get("init_lora_weights")).startswith(_CHANGES_THE_BASE):
-        problems.append(f"was trained on a base that {config['init_lora_weights']!r:.40} changed (init_lora_weights)")
+    if str(start := config.get("init_lora_weights")).lower() not in _KEEPS_THE_BASE:
+        problems.append(f"was trained on a base that {start!r:.40} may have changed (init_lora_weights)")
+    known = _PLAIN_SETTINGS.split()
+    problems += [
+        f"sets {key!r:.40}, which may change how it acts" for key, value in config.items() if value and key not in known
+    ]
     if problems:
         raise ModelError(f"{source} {problems[0]}; minillm applies plain LoRA, so merge this one into its model")
 

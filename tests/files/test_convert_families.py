@@ -162,7 +162,11 @@ UP = "base_model.model.model.layers.#.mlp.up_proj"
         ({"modules_to_save": ["lm_head"]}, {}, "modules_to_save"),
         ({"peft_type": "IA3"}, {}, "is a 'IA3' adapter"),
         ({"bias": "all"}, {}, "biases"),
-        ({"init_lora_weights": "pissa_niter_4"}, {}, "'pissa_niter_4' changed"),
+        ({"init_lora_weights": "pissa_niter_4"}, {}, "'pissa_niter_4' may have changed"),
+        ({"init_lora_weights": "astra"}, {}, "'astra' may have changed"),
+        ({"init_lora_weights": "OLoRA"}, {}, "'OLoRA' may have changed"),
+        ({"init_lora_weights": "yet_to_be_invented"}, {}, "init_lora_weights"),
+        ({"kasa_config": {"beta": 1e-4}}, {}, "sets 'kasa_config'.*merge"),
         ({"alpha_pattern": {"(": 1}}, {}, "alpha_pattern cannot be matched"),
         ({"lora_alpha": "6"}, {}, "'lora_alpha' should be a finite number"),
         ({}, {f"{UP}.lora_A.weight 4 64": "7"}, "needs an A and a B"),
@@ -181,3 +185,11 @@ def test_an_adapter_that_is_not_plain_lora_is_refused(tmp_path, settings, tensor
     with pytest.raises(ModelError, match=message):
         peft.convert_adapter(write_adapter(tmp_path / "a", record), tmp_path / "a.gguf", base, "a")
     assert not (tmp_path / "a.gguf").exists()
+
+
+@pytest.mark.parametrize("start", [True, False, "gaussian", "eva", "orthogonal", "mica", "nora"])
+def test_a_start_that_leaves_the_base_alone_is_plain_lora(tmp_path, start):
+    record, model = deepcopy(CASES["llama"]["adapter"]), converted(tmp_path, "llama")
+    record["config"] |= {"init_lora_weights": start, "a_later_option": None}
+    peft.convert_adapter(write_adapter(tmp_path / "a", record), tmp_path / "a.gguf", read_gguf(model).metadata, "a")
+    assert error_against(record, logits_of(model, tmp_path / "a.gguf")) < 0.01
