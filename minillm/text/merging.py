@@ -2,7 +2,6 @@
 
 import heapq
 import re
-import warnings
 from abc import abstractmethod
 from functools import cached_property
 
@@ -90,13 +89,7 @@ class ByteLevel(RankedMerges):
         from minillm.text.pretokenizers import find_pretokenizer  # Only this kind pays to import `regex`.
 
         super().__init__(vocabulary, metadata)
-        name = metadata.text("tokenizer.ggml.pre", default="")
-        if not name:
-            warnings.warn(
-                "the file names no pre-tokenizer (tokenizer.ggml.pre), so answers may be worse; get a newer file",
-                stacklevel=2,
-            )
-        self._pretokenizer = find_pretokenizer(name or "default")
+        self._pretokenizer = find_pretokenizer(metadata.text("tokenizer.ggml.pre", default=""), self._merges)
         self.add_bos = self._pretokenizer.add_bos
 
     def words(self, text: str) -> list[str]:

@@ -1,5 +1,7 @@
 """How each byte-level vocabulary cuts text into words before merging: the table for tokenizer.ggml.pre."""
 
+import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -95,8 +97,33 @@ _TABLE = {
 }
 PRETOKENIZERS = {name: pretokenizer for names, pretokenizer in _TABLE.items() for name in names.split()}
 
+# Files from before May 2024 name no pre-tokenizer. The vocabularies of that time are known by the CRC-32 of their first
+# merges, which a finetune that adds tokens leaves alone.
+_FIRST_MERGES = 20_000
+_BY_MERGES = {
+    0x03D01398: "llama-bpe",
+    0x2E0C3BE6: "qwen2",
+    0x5E9DBBBE: "deepseek-coder",
+    0x44DC8C29: "deepseek-llm",
+    0xDBDB0532: "gpt-2",
+    0x038E115D: "mpt",
+    0x2AB1F69D: "starcoder",
+    0xB4CA6CB9: "refact",
+    0xF59F411E: "smollm",
+    0x48B7795D: "command-r",
+    0x6EBA965D: "falcon",
+}
 
-def find_pretokenizer(name: str) -> Pretokenizer:
+
+def find_pretokenizer(name: str, merges: Sequence[str]) -> Pretokenizer:
+    if name in ("", "default"):  # the second is what a converter writes when it does not know
+        name = _BY_MERGES.get(zlib.crc32("\n".join(merges[:_FIRST_MERGES]).encode(errors="replace")), name)
+    if not name:
+        raise ModelError(
+            "the file does not say how to cut text into words (tokenizer.ggml.pre), and a guess would spoil its "
+            "answers; get a newer GGUF, run the original repository by its Hugging Face name, or add the name with "
+            "`gguf-new-metadata --pre-tokenizer NAME`"
+        )
     if name not in PRETOKENIZERS:
         raise ModelError(
             f"the pre-tokenizer {name[:80]!r} (tokenizer.ggml.pre) is not supported, and another would cut text "

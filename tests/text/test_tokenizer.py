@@ -93,9 +93,9 @@ def test_a_byte_without_a_token_is_unknown():
     assert tokenizer.encode("aba") == [3, 0, 3]
 
 
-def test_a_missing_pretokenizer_is_llama_cpps_default_with_a_warning():
-    with pytest.warns(UserWarning, match="no pre-tokenizer"):
-        assert observe(make_tokenizer("default", pre=None)) == RECORDED["default"]
+def test_a_missing_pretokenizer_is_not_guessed():
+    with pytest.raises(ModelError, match=r"tokenizer\.ggml\.pre.*newer GGUF"):
+        make_tokenizer("default", pre=None)
 
 
 @pytest.mark.parametrize(
