@@ -102,12 +102,14 @@ def test_the_context_bounds_prompt_and_answer(path):
             model.generate([300] * 17)
 
 
-def test_the_default_context_is_bounded_and_a_longer_one_warns(tmp_path):
+def test_the_default_context_is_bounded_and_none_passes_the_trained_one(tmp_path):
     path = tiny_model(tmp_path, context=262_144)
     assert minillm.load(path, backend="reference").context == 16_384
     assert minillm.load(path, backend="reference", context=0).context == 262_144
-    with pytest.warns(UserWarning, match="262144"):
-        minillm.load(path, backend="reference", context=300_000)
+    with minillm.load(tiny_model(tmp_path, context=32), backend="reference", context=64) as model:
+        assert model.context == 32
+        with pytest.raises(minillm.ContextError, match=r"40 tokens.* 32"):
+            model.generate([300] * 40)
 
 
 def test_padding_rows_of_the_output_are_never_sampled(tmp_path):

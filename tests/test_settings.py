@@ -8,7 +8,7 @@ from minillm.runtime.settings import Settings, file_settings
 
 
 def test_every_option_is_a_setting():
-    assert {*Options.__annotations__, "prompt_logprobs"} == {field.name for field in dataclasses.fields(Settings)}
+    assert {*Options.__annotations__, "prompt_logprobs", "required"} == {f.name for f in dataclasses.fields(Settings)}
 
 
 def test_flags_replace_the_file_which_replaces_the_defaults():
@@ -17,10 +17,21 @@ def test_flags_replace_the_file_which_replaces_the_defaults():
     assert (settings.temperature, settings.top_k, settings.top_p) == (0.25, 3, 0.95)
 
 
-@pytest.mark.parametrize(("key", "value"), [("temp", "hot"), ("top_p", 7.0), ("mirostat", 2)])
-def test_a_files_unusable_setting_is_reported(key, value):
-    with pytest.warns(UserWarning, match=f"general.sampling.{key}"):
-        assert file_settings({f"general.sampling.{key}": value}) == Settings()
+@pytest.mark.parametrize(
+    ("key", "value", "option"),
+    [("temp", "hot", "temperature"), ("top_p", 7.0, "top_p"), ("mirostat", 2, "temperature")],
+)
+def test_a_files_unusable_setting_is_refused_until_the_caller_chooses(key, value, option):
+    metadata = {f"general.sampling.{key}": value}
+    with pytest.raises(InputError, match=f"general.sampling.{key}.*give .*{option}"):
+        file_settings(metadata).updated({"seed": 1, option: None})
+    chosen = Settings().updated({option: 0.5})
+    assert file_settings(metadata).updated({option: 0.5}) == chosen
+    assert file_settings(metadata).with_defaults({option: 0.5}).updated({}) == chosen
+
+
+def test_a_sampler_that_the_file_turns_off_is_no_obstacle():
+    assert file_settings({"general.sampling.mirostat": 0, "general.sampling.typical_p": 1.0}).updated({}) == Settings()
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from minillm.quant.types import TYPES
 
 _TYPES = {name: TYPES[name] for name in FLOAT_TYPES} | {"U8": TYPES["I8"]}  # bytes hold MXFP4's blocks
 _MODULE_FILES = {"Pooling": ["config.json"], "Dense": ["config.json", "model.safetensors"]}
+TEMPLATES = "additional_chat_templates"  # the folder of those beside the default one, each as NAME.jinja
 
 
 def read_json(path: Path) -> dict[str, Any]:

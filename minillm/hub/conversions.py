@@ -13,11 +13,13 @@ from typing import NamedTuple
 
 from minillm.errors import ModelError
 from minillm.files.metadata import Metadata
-from minillm.hub.checkpoint import module_files
+from minillm.hub.checkpoint import TEMPLATES, module_files
+from minillm.hub.contents import TEMPLATE_FILES
+from minillm.hub.repository import Repository
 from minillm.storage import cache_folder, lock_path
 
 CONVERTED_TYPES = ("Q8_0", "Q4_0", "Q4_1", "F16", "Q4_K_M", "Q5_K_M", "Q6_K")  # the first is the default
-_REVISION = 1  # raised when a change to conversion makes old results wrong
+_REVISION = 2  # raised when a change to conversion makes old results wrong, so that they are made again
 _SOURCE_SUFFIXES = (".json", ".safetensors", ".model", ".jinja")
 _NAME_KEY = re.compile(rb"general\.name\x08\0{3}(.)\0{7}", re.DOTALL)  # a string, and its length
 _NAME_WITHIN_BYTES = 1 << 16  # of a file's start, since conversion writes general.name before the tokenizer
@@ -27,7 +29,7 @@ _FILE_NAME = re.compile(rf".*-[0-9a-f]{{8}}-({'|'.join(CONVERTED_TYPES)})\.gguf"
 class Conversion(NamedTuple):
     path: Path
     type_name: str
-    repository: str | None  # None for a folder of the user's, and for a file that is damaged or out of date
+    repository: str | None  # None for a folder of the user's, and for a file that is damaged
 
 
 def conversions() -> list[Conversion]:
@@ -39,10 +41,13 @@ def conversions() -> list[Conversion]:
 
 
 def _repository(path: Path) -> str | None:
-    """A conversion outlives its source, so its own header names it. Parsing all of every header would slow a start."""
+    """A conversion outlives its source, so its own header names it. Parsing all of every header would slow a start.
+
+    One of any revision counts, since it may be the only copy of the model.
+    """
     with suppress(OSError), path.open("rb") as stream:
         stamp = path.with_suffix(".stamp").read_text("latin-1")
-        is_sound = stamp.startswith(f"[{_REVISION},") and f"({path.name!a}, {path.stat().st_size}," in stamp
+        is_sound = f"({path.name!a}, {path.stat().st_size}," in stamp
         if is_sound and (key := _NAME_KEY.search(stream.read(_NAME_WITHIN_BYTES))):
             name = key.string[key.end() :][: key[1][0]].decode("latin-1")
             return name if re.fullmatch(r"[\w.-]+/[\w.-]+", name, re.ASCII) else None
@@ -78,10 +83,14 @@ def converted_adapter(folder: Path, base: Metadata, name: str) -> Path:
 def _cached(folder: Path, name: str, variant: str, write: Callable[[Path], None]) -> Path:
     place = zlib.crc32(os.fsencode(folder.resolve()))
     path = cache_folder() / "models" / f"{name.rpartition('/')[2]}-{place:08x}-{variant}.gguf"
+    stamp_path = path.with_suffix(".stamp")
+    with suppress(OSError):
+        if stamp_path.read_bytes().startswith(b"[1,") and (folder / "chat_template.jinja").exists():
+            Repository(name).complete(folder, TEMPLATE_FILES)  # a download for revision 1 left them out
     sources = sorted(source for source in folder.iterdir() if source.suffix in _SOURCE_SUFFIXES)
     if (folder / "modules.json").exists() or not (folder / "tokenizer.json").exists():
         sources += [folder / name for name in ("vocab.txt", *module_files(folder)) if (folder / name).exists()]
-    source_stamp, stamp_path = _stamp(sources), path.with_suffix(".stamp")
+    source_stamp = _stamp([*sources, *sorted(folder.glob(f"{TEMPLATES}/*.jinja"))])
 
     def is_current() -> bool:
         with suppress(OSError):
@@ -102,7 +111,7 @@ def _cached(folder: Path, name: str, variant: str, write: Callable[[Path], None]
             held.enter_context(FileLock(lock_path(path)))
             if is_current():
                 return path
-            stamp_path.write_bytes(b"")
+            stamp_path.open("ab").close()  # it stays true of the old file, should the new one fail
         except OSError as error:
             warnings.warn(
                 f"cannot keep the converted model in {path.parent} ({error.strerror}); set MINILLM_CACHE", stacklevel=2

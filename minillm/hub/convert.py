@@ -21,6 +21,7 @@ from minillm.files.writer import write_gguf
 from minillm.hub.checkpoint import modules, read_json, read_tensors
 from minillm.hub.model_keys import Description, describe
 from minillm.hub.pooling_keys import dense_tensors, pooling_keys, text_length
+from minillm.hub.sampling_keys import sampling_keys
 from minillm.hub.tensor_sources import Matrix, TensorSources
 from minillm.hub.tokenizer_keys import tokenizer_keys
 from minillm.quant.formats import BLOCK_FORMATS
@@ -43,6 +44,7 @@ def convert(folder: Path, output: Path, type_name: str, name: str, threads: int 
             "general.name": name,
             "general.file_type": gguf.LlamaFileType[f"MOSTLY_{type_name}"].value,
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
+            **(sampling_keys(folder, spec.context) if spec.causal else {}),
             **tokenizer_keys(folder, spec.vocabulary, model.config, model.recipe.tokenizer, bool(spec.pooling)),
         }
         if spec.pooling and (longest := text_length(folder, spec.context)) < spec.context:

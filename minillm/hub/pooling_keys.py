@@ -1,6 +1,5 @@
 """How a model turns a text into a vector, from the files that sentence-transformers keeps beside the weights."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +15,18 @@ _DENSE_NAMES = ("dense_2", "dense_3")
 
 
 def pooling_keys(folder: Path, name: str) -> dict[str, Any]:
-    """GGUF's keys, without their prefix. A model with no pooling step has none."""
+    """GGUF's keys, without their prefix. A model with no pooling step, such as a reranker, has at most a prompt."""
     steps = modules(folder)
     kinds = [kind for kind, _ in steps]
-    if kinds in ([], ["Transformer"]):
+    if not kinds:
         return {}
+    if "message" in (read_json(folder / "sentence_bert_config.json").get("modality_config") or ()):
+        raise ModelError(f"{name} reads each text through a chat template (modality_config), which minillm cannot do")
+    stated = Metadata(read_json(folder / "config_sentence_transformers.json"))
+    prompt = Metadata(stated.get("prompts") or {}).text(stated.text("default_prompt_name", ""), "")
+    keys: dict[str, Any] = {"default_prompt": prompt or None}
+    if kinds == ["Transformer"]:
+        return keys
     dense = _dense_folders(folder)
     usual = ["Transformer", "Pooling", *["Dense"] * len(dense)]
     if kinds not in (usual, [*usual, "Normalize"]):
@@ -28,7 +34,11 @@ def pooling_keys(folder: Path, name: str) -> dict[str, Any]:
             f"{name} has the steps {', '.join(kinds):.200}; minillm runs Transformer, Pooling, two Dense at most, "
             "and Normalize"
         )
-    keys: dict[str, Any] = {"pooling_type": _pooling_type(_settings(folder / steps[1][1]), name).value}
+    pooling = _settings(folder / steps[1][1])
+    keys["pooling_type"] = _pooling_type(pooling, name).value
+    keys["default_dimensions"] = stated.integer("truncate_dim", 0) or None
+    if prompt and not pooling.flag("include_prompt", True) and keys["pooling_type"] != PoolingType.LAST:
+        keys["pooling_skips_prompt"] = True
     for role, place in dense.items():
         settings = _settings(place)
         activation = settings.text("activation_function", "Tanh").rpartition(".")[2]
@@ -36,9 +46,6 @@ def pooling_keys(folder: Path, name: str) -> dict[str, Any]:
             raise ModelError(f"{name} has a Dense step with {activation:.40} or a residual, which minillm cannot run")
         keys |= {f"{role}_feat_{side}": settings.integer(f"{side}_features") for side in ("in", "out")}
         keys[f"{role}_tanh"] = activation == "Tanh"
-    stated = read_json(folder / "config_sentence_transformers.json")
-    if prompt := (stated.get("prompts") or {}).get(stated.get("default_prompt_name")):
-        warnings.warn(f"sentence-transformers puts {prompt!r:.200} before each text; do so yourself", stacklevel=2)
     return keys
 
 

@@ -3,7 +3,7 @@
 import difflib
 import errno
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -99,6 +99,17 @@ class Repository:
             for name in names:
                 path = hf_hub_download(self.name, name, endpoint=self._endpoint, cache_dir=self._folder.parent)
         return Path(path).parents[name.count("/")]
+
+    def complete(self, snapshot: Path, names: Iterable[str]) -> None:
+        """Add to a cached revision those of the files that it has on the hub, if the hub answers."""
+        from huggingface_hub import hf_hub_download
+
+        with suppress(ModelError):
+            for name in names if snapshot in self.snapshots() else ():
+                with suppress(NotOnHubError), self._explained():
+                    hf_hub_download(
+                        self.name, name, revision=snapshot.name, endpoint=self._endpoint, cache_dir=self._folder.parent
+                    )
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ from gguf import TokenType
 
 from minillm.errors import ModelError
 from minillm.files.gguf import identify
-from minillm.hub.checkpoint import read_json
+from minillm.hub.checkpoint import TEMPLATES, read_json
 from minillm.hub.encoder_tokens import encoder_vocabulary, frame_keys
 from minillm.hub.tokens import Token, steps_of
 from minillm.text.files import read_text
@@ -206,6 +206,9 @@ def _chat_template(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
     stated = settings.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
     template = read_text(path) if path.exists() else stated
     named = template if isinstance(template, list) else [{"name": "default", "template": template}]
+    named = named + [
+        {"name": each.stem, "template": read_text(each)} for each in sorted(folder.glob(f"{TEMPLATES}/[!.]*.jinja"))
+    ]
     return {
         f"tokenizer.chat_template.{entry['name']}".removesuffix(".default"): entry["template"]
         for entry in named

@@ -12,6 +12,7 @@ from minillm.backends.placement import warn_of_cpu
 from minillm.errors import BackendError, MinillmError, ModelError
 from minillm.files.gguf import GgufFile, Tensor
 from minillm.runtime.model_file import ModelFile
+from minillm.runtime.settings import file_settings
 from minillm.text.template import ChatTemplate
 
 Facts = dict[str, Any]  # plain JSON
@@ -67,6 +68,7 @@ def _assess(gguf: GgufFile, context: int, cache_type: ops.CacheType) -> Facts:
             measured = {}
             warn_of_cpu(error)
     notes, problems = [str(warning.message) for warning in caught], list(map(str, file.problems))
+    notes += file_settings(gguf.metadata).required.values()
     purpose = file.purpose if hasattr(file, "spec") else None
     try:
         if hasattr(file, "chat_template") and purpose in (None, "generation"):

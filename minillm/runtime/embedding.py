@@ -45,7 +45,8 @@ class Job:
 class Embedder:
     def __init__(self, runner: Runner, framer: Framer, labels: Sequence[str]) -> None:
         self.runner, self.framer, self.labels = runner, framer, labels
-        self.width, self.limit = runner.engine.program.output.width, runner.engine.context
+        self._full_width, self.limit = runner.engine.program.output.width, runner.engine.context
+        self.width = min(framer.dimensions or self._full_width, self._full_width)  # unless `dimensions` is given
         self._jobs: deque[Job] = deque()
         self._changed, self._stepping = threading.Condition(), False
         self._states: list[State] = []
@@ -72,9 +73,9 @@ class Embedder:
 
     def embed(self, texts: Sequence[Framed], normalize: bool = True, dimensions: int | None = None) -> Floats:
         """A text with no tokens at all has a vector of zeros."""
-        if dimensions is not None and not (type(dimensions) is int and 1 <= dimensions <= self.width):
-            raise InputError(f"dimensions must be from 1 to the model's {self.width}, not {dimensions!r}")
-        vectors = self._rows(texts)[:, :dimensions].astype(np.float64)
+        if dimensions is not None and not (type(dimensions) is int and 1 <= dimensions <= self._full_width):
+            raise InputError(f"dimensions must be from 1 to the model's {self._full_width}, not {dimensions!r}")
+        vectors = self._rows(texts)[:, : dimensions or self.width].astype(np.float64)
         if normalize:  # a running sum has one order on every CPU
             vectors /= np.maximum(np.sqrt(np.cumsum(vectors**2, axis=1)[:, -1:]), 1e-12)
         return vectors.astype(np.float32)
@@ -100,7 +101,7 @@ class Embedder:
 
     def _rows(self, texts: Sequence[Framed]) -> Floats:
         """One caller at a time runs a step for all of them. The others wait for their turn, or their rows."""
-        job = Job(texts, self.width)
+        job = Job(texts, self._full_width)
         self._jobs.append(job)
         try:
             while self._my_turn(job):

@@ -1,7 +1,6 @@
 """All that a GGUF file says about a model, read without binding its weights. `run` and `inspect` both judge by it."""
 
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -33,12 +32,17 @@ class ModelFile:
         chat_template: str | None,
         cache_type: CacheType,
         adapters: Sequence[Adapter] = (),
+        *,
+        measuring: bool = False,
     ) -> None:
+        """Answers decay past the trained context, so only one who is `measuring` may have a longer one."""
         self.gguf, self.problems = gguf, list[ModelError]()
         with self._noting_problems():
             self.spec = spec = read_spec(gguf)
             usual = min(spec.context, (spec.pooling and spec.pooling.longest) or DEFAULT_CONTEXT)
             self.context = usual if context is None else context or spec.context
+            if not measuring:
+                self.context = min(self.context, spec.context)
             self.build = partial(
                 build_program, file=gguf, context=self.context, cache_type=cache_type, adapters=adapters
             )
@@ -75,10 +79,14 @@ class ModelFile:
         if len(labels) > 1 and labels != ("yes", "no"):
             raise ModelError(f"the model is a classifier with {len(labels)} labels; minillm runs only heads that rank")
         if labels and spec.layer_norms and "cls.weight" not in self.gguf.tensors:
-            warnings.warn(
-                "the file has no pooler (cls.weight), which llama.cpp's converter drops from BERT rerankers, so its "
-                "scores are not the published model's; run that by its Hugging Face name",
-                stacklevel=2,
+            raise ModelError(
+                "the reranker has no pooler (cls.weight), which llama.cpp's converter drops, so its scores would be "
+                "wrong; run the original repository by its Hugging Face name, which minillm converts whole"
+            )
+        if self.gguf.metadata.flag(f"{spec.architecture}.pooling_skips_prompt", False):
+            raise ModelError(
+                "the model leaves its prompt out of the pooling (include_prompt), which minillm cannot do; "
+                "run it with sentence-transformers"
             )
 
     @contextmanager

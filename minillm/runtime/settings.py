@@ -1,7 +1,6 @@
 """The options of one generation: their names, defaults and limits."""
 
 import math
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
@@ -43,6 +42,8 @@ def _within(default: float | None, kind: type, low: float = -math.inf, high: flo
 _FILE_PREFIX = "general.sampling."
 _FILE_KEYS = {"temp": "temperature", "penalty_repeat": "repeat_penalty", "penalty_last_n": "repeat_last_n"}
 _FILE_KEYS |= {name: name for name in ("top_k", "top_p", "min_p")}
+# Ways of sampling that a file may ask for and minillm lacks, with the value that turns each off.
+_LACKING = {"mirostat": 0, "xtc_probability": 0, "num_beams": 1, "no_repeat_ngram_size": 0, "typical_p": 1}
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Settings:
     grammar: str | None = None
     speculate: bool = True
     prompt_logprobs: bool = False  # not an option: score the prompt's tokens too, so that none comes from the cache
+    required: Mapping[str, str] = field(default_factory=dict)  # options that the file leaves no default for, and why
 
     def __post_init__(self) -> None:
         for entry in (entry for entry in fields(self) if entry.metadata):
@@ -97,29 +99,43 @@ class Settings:
         return False if self.constrained else reasoning
 
     def updated(self, options: Mapping[str, Any]) -> "Settings":
+        """For one generation."""
+        settings = self.with_defaults(options)
+        if settings.required:
+            raise InputError(next(iter(settings.required.values())))
+        return settings
+
+    def with_defaults(self, options: Mapping[str, Any]) -> "Settings":
         if unknown := options.keys() - Options.__optional_keys__:
             raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(Options.__annotations__)}")
         given = {name: value for name, value in options.items() if value is not None}
         if isinstance(given.get("stop"), str):
             given["stop"] = [given["stop"]]
-        settings = replace(self, **given)
+        required = {name: why for name, why in self.required.items() if name not in given}
+        settings = replace(self, **given, required=required)
         if settings.constrained and settings.stop:
             raise InputError("a stop string could cut structured output short; leave one of the two out")
         return settings
 
 
 def file_settings(metadata: Mapping[str, Any]) -> Settings:
-    """The defaults, as a model's publisher changed them."""
-    settings = Settings()
+    """The defaults, as a model's publisher changed them.
+
+    Where the publisher's wish cannot be met, no other default takes its place: each generation must make the choice.
+    """
+    settings, required = Settings(), {}
     for key, name in _FILE_KEYS.items():
         try:
             settings = settings.updated({name: metadata.get(_FILE_PREFIX + key)})
         except InputError as error:
-            warnings.warn(f"ignoring the file's {_FILE_PREFIX}{key}: {error}", stacklevel=2)
-    for key in ("mirostat", "xtc_probability"):
-        if isinstance(value := metadata.get(_FILE_PREFIX + key), Real) and value:
-            warnings.warn(f"ignoring the file's {_FILE_PREFIX}{key}: minillm has no such sampler", stacklevel=2)
-    return settings
+            required[name] = f"the model's {_FILE_PREFIX}{key} cannot be used ({error!s:.200}); give {name} yourself"
+    for key, off in _LACKING.items():
+        if isinstance(value := metadata.get(_FILE_PREFIX + key), Real) and value != off:
+            required["temperature"] = (
+                f"the model asks for a way of sampling that minillm lacks ({_FILE_PREFIX}{key}); "
+                "give a temperature (--temp) to sample without it"
+            )
+    return replace(settings, required=required)
 
 
 def suppressed_tokens(metadata: Metadata, vocabulary: int) -> dict[int, float]:

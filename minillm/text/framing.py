@@ -1,4 +1,4 @@
-"""The special tokens that go around a text, or a pair of texts, for a model that embeds or ranks."""
+"""The special tokens and the prompt that go around a text, or a pair of texts, for a model that embeds or ranks."""
 
 import re
 from functools import cached_property
@@ -17,6 +17,7 @@ _UNSETTLED = 128  # The last tokens of a cut text, which what follows could chan
 class Framed(NamedTuple):
     tokens: list[int]
     second: int  # where the second text starts
+    unpooled: int = 0  # the leading tokens that the pooling leaves out
 
 
 class Framer:
@@ -34,17 +35,34 @@ class Framer:
         self._start = _wanted(tokenizer.bos_id, bert or tokenizer.add_bos)
         self._end = _wanted(tokenizer.eos_id, ends)
         self._between = self._end * (1 + doubled)
+        controls, self._prompt = self._split_prompt(metadata.text(f"{architecture}.default_prompt", ""))
+        self._start += controls
+        self.unpooled = 0
+        if metadata.flag(f"{architecture}.pooling_skips_prompt", False):
+            # As in sentence-transformers: the length of the prompt framed alone, less a last special token.
+            alone = self.text("").tokens
+            self.unpooled = len(alone) - bool(self._end or tokenizer.control_ids.intersection(alone[-1:]))
+        #: How many of a vector's numbers the publisher keeps, if not all.
+        self.dimensions = max(0, metadata.integer(f"{architecture}.default_dimensions", 0))
+
+    def _split_prompt(self, prompt: str) -> tuple[list[int], str]:
+        """Its ids up to its last control token, and the rest, whose end may merge with the text that follows."""
+        tokenizer = self._tokenizer
+        ids = tokenizer.encode(prompt[: self._most_characters], special=True)
+        while ids and ids[-1] not in tokenizer.control_ids:
+            ids.pop()
+        return ids, prompt.rpartition(tokenizer.piece(ids[-1], special=True).decode())[2] if ids else prompt
 
     def text(self, text: str, limit: int | None = None) -> Framed:
         room = _less(limit, len(self._start) + len(self._end))
-        tokens = self._start + self._encode(text, room)[:room] + self._end
-        return Framed(tokens, len(tokens))
+        tokens = self._start + self._encode(self._prompt + self._readable(text, room), room)[:room] + self._end
+        return Framed(tokens, len(tokens), self.unpooled)
 
     def pair(self, query: str, document: str, limit: int | None = None) -> Framed:
         if self._template:
             return self._filled({"query": query, "document": document}, limit)
         room = _less(limit, len(self._start) + len(self._between) + len(self._end))
-        first, second = self._encode(query, room), self._encode(document, room)
+        first, second = self._encode(self._prompt + self._readable(query, room), room), self._encode(document, room)
         if room is not None:  # Hugging Face's rule: the longer text loses tokens until both fit.
             shorter, longer = sorted((first, second), key=len)
             del shorter[room // 2 :], longer[room - len(shorter) :]

@@ -53,7 +53,7 @@ SHORT, ORIGINAL = np.ones((500, 64)), "rope.scaling.original_context_length"
     ("changes", "runs"),
     [
         ({}, True),
-        ({"tensors": {"extra": np.ones(4)}}, True),
+        ({"tensors": {"extra": np.ones(4)}}, False),
         ({"tensors": {"token_embd.weight": SHORT, "output.weight": SHORT}}, False),
         ({"tensors": {"blk.1.ffn_up.weight": None}}, False),
         ({"tokenizer.ggml.suppress_tokens": "all"}, False),
@@ -72,9 +72,9 @@ def test_a_file_is_runnable_exactly_when_run_accepts_it(tmp_path, command, chang
 
 
 def test_what_does_not_stop_a_run_is_a_note(tmp_path, command):
-    path = tiny_model(tmp_path, tensors={"extra": np.ones(4)}, **{"tokenizer.chat_template": "{% if"})
+    path = tiny_model(tmp_path, **{"general.sampling.mirostat": 2, "tokenizer.chat_template": "{% if"})
     facts = inspect_json(command, path)
-    assert facts["runnable"] and "'extra'" in facts["notes"][0] and "template" in facts["notes"][1]
+    assert facts["runnable"] and "mirostat" in facts["notes"][0] and "template" in facts["notes"][1]
 
 
 def test_any_gguf_is_described_and_its_text_stays_text(tmp_path, command):
