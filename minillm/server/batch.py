@@ -159,12 +159,13 @@ class Batch:
 
     def _routed(self, fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         if "body" in fields or "url" in fields:
-            if fields.get("system") is not None:
-                raise InputError('its "system" belongs inside its "body"')
             url, body = fields.get("url"), fields.get("body")
             if not (isinstance(url, str) and url in _ROUTES and isinstance(body, dict)):
                 urls = ", ".join(url for url in _ROUTES if url.startswith("/v1"))
                 raise InputError(f'it needs an object as its "body", and a "url" among {urls}')
+            for name in ("system", *_ROUTES[url].body.model_fields):
+                if name != "model" and fields.get(name) not in (None, body.get(name)):
+                    raise InputError(f'its "{name}" has no effect beside the "body"; move it into the request there')
             fields = body
         elif "messages" in fields or (isinstance(fields.get("prompt"), str) and not self._raw):
             url = "/v1/chat/completions"

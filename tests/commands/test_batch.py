@@ -302,3 +302,9 @@ def test_a_system_message_is_never_dropped(batch):
     chat = {"url": "/v1/chat/completions", "body": {"messages": user("a")}}
     records = afresh(batch, [asking("a", system=own), chat | {"system": own}], "--raw", status=1)
     assert all("system" in each["error"]["message"] for each in records.values())
+
+
+def test_a_field_beside_the_body_is_not_dropped(batch):
+    line = {"url": "/v1/completions", "body": asking("a"), "row": 7}
+    assert batch([line, line | {"max_tokens": 1}], status=1)["request-1"]["response"]
+    assert 'line 2: its "max_tokens" has no effect' in batch.errors
