@@ -39,7 +39,8 @@ LAYERS = {
         "backend",
     ],
     "server": [
-        "errors bodies",
+        "fields",
+        "errors bodies loading",
         "service guards",
         "catalogue protocol worker batch_identity",
         "log anthropic llama_server ollama openai batch_output",

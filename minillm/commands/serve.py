@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _KEY_VARIABLE = "MINILLM_API_KEY"
 _MODELS_HELP = "The models to serve. Default: all that are downloaded."
-_MEMORY_HELP = "GiB for loaded models; the least recently used make room. Default: 80% of what is free."
+_MEMORY_HELP = "GiB for models and their sequences; the least recently used make room. Default: 80% of what is free."
 
 
 def serve(
@@ -63,13 +63,14 @@ def serve(
     import ipaddress
 
     from minillm.backends.cpu.quotas import memory_room
-    from minillm.files.gguf import read_gguf
+    from minillm.hub.modelfile import read_model
     from minillm.hub.sources import resolve
     from minillm.runtime.model_file import ModelFile
     from minillm.runtime.runtime import Runtime
     from minillm.server import PROTOCOLS
     from minillm.server.catalogue import Catalogue
     from minillm.server.guards import Policy
+    from minillm.server.loading import Footprint, capped_context, footprint
     from minillm.server.service import Service
 
     try:
@@ -88,15 +89,19 @@ def serve(
         raise InputError(f"two models would be called {twice[0]}; rename one's file")
     template, adapters = read_text(template_file) if template_file else None, shared.adapters(lora)
 
+    def context_of(path: Path) -> int | None:
+        if context and len(sources) != 1:
+            return capped_context(read_model(path)[0], context)
+        return context
+
     def load(name: str, path: Path) -> Service:
-        runtime = Runtime(path, backend, threads, context, device, template, cache_type, adapters, gpu_layers)
+        runtime = Runtime(path, backend, threads, context_of(path), device, template, cache_type, adapters, gpu_layers)
         return Service(runtime, name, wish, {"speculate": speculate})
 
-    def measure(path: Path) -> int:
-        file = ModelFile(read_gguf(path), context, template, cache_type)
-        if file.problems:
-            raise file.problems[0]
-        return file.memory()["total"]
+    def measure(path: Path) -> Footprint:
+        gguf, modelfile = read_model(path)
+        length = modelfile.context if context is None else context_of(path)
+        return footprint(ModelFile(gguf, length, template, cache_type), parallel)
 
     with _listen(host, port) as listener:  # before a download or a load, which may be long
         memory = 0.8 * memory_room() if max_memory is None else max_memory * 2**30
@@ -106,6 +111,9 @@ def serve(
                 catalogue.release(only := catalogue.acquire(names[0]))
                 if wish is not None:
                     only.service.runtime.template.require(reasoning=wish)
+            else:
+                for path in paths.values():  # one that cannot run is refused now, and not at every request
+                    measure(path)
             address, port = listener.getsockname()[:2]
             is_local = ipaddress.ip_address(address).is_loopback
             if not keys and not is_local:

@@ -8,8 +8,20 @@ from pydantic import BeforeValidator, Field
 
 from minillm.errors import InputError
 from minillm.runtime.chat import Turn
-from minillm.server.bodies import MAX_TOOLS, Body, Function, Open, Part, Sampling, Text, past_call
+from minillm.server.bodies import (
+    MAX_TOOLS,
+    Body,
+    Format,
+    Function,
+    Message,
+    Sampling,
+    Text,
+    effort_variables,
+    past_call,
+    with_schema,
+)
 from minillm.server.errors import ApiError
+from minillm.server.fields import Part
 from minillm.server.protocol import Answer, Block, Blocks, Json, Protocol, Ready, Route, new_id
 from minillm.server.service import Service
 from minillm.text.tools import ToolChoice
@@ -22,42 +34,59 @@ def error_body(error: ApiError) -> Json:
     return {"type": "error", "error": {"type": kind, "message": str(error)}}
 
 
-class Content(Part):
-    """Any kind of block."""
+class TextBlock(Part):
+    TEXT = ("text",)
 
-    type: str
-    text: str = ""
+    type: Literal["text"]
+    text: str
+
+
+class ThinkingBlock(Part):
+    type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
+
+
+class CallBlock(Part):
+    type: Literal["tool_use"]
     id: str = ""
-    name: str = ""
+    name: str
     input: dict[str, Any] = Field({})
+
+
+class ResultBlock(Part):
+    TEXT = ("content",)
+
+    type: Literal["tool_result"]
     tool_use_id: str = ""
     content: Text = ""
+    is_error: bool = False
+
+    def for_template(self) -> Json:
+        """Templates have no other place to say that a tool failed."""
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": "Error: " * self.is_error + self.content}
 
 
-class Message(Part):
+class BlockMessage(Message):
     role: Literal["user", "assistant", "system"]
     content: Annotated[
-        list[Content], BeforeValidator(lambda text: [{"type": "text", "text": text}] if isinstance(text, str) else text)
+        list[Annotated[TextBlock | ThinkingBlock | CallBlock | ResultBlock, Field(discriminator="type")]],
+        BeforeValidator(lambda text: [{"type": "text", "text": text}] * bool(text) if isinstance(text, str) else text),
     ]
 
     def for_template(self) -> list[Json]:
         """Each result of a tool is a message of its own."""
-        kinds: dict[str, list[Content]] = {kind: [] for kind in ("text", "thinking", "tool_use", "tool_result")}
-        for block in (block for block in self.content if block.type != "redacted_thinking"):
-            if block.type not in kinds:
-                raise InputError(f"only text and tools are supported, and not a block of type {block.type[:60]!r}")
-            kinds[block.type].append(block)
-        results = [
-            {"role": "tool", "tool_call_id": each.tool_use_id, "content": each.content} for each in kinds["tool_result"]
-        ]
+        blocks = self.content
+        results = [block.for_template() for block in blocks if block.type == "tool_result"]
+        calls = [past_call(block.id, block.name, block.input) for block in blocks if block.type == "tool_use"]
+        if calls and self.role != "assistant":
+            raise InputError("only the assistant's messages can have tool_use blocks")
         own = {
             "role": self.role,
-            "content": "\n".join(block.text for block in kinds["text"]),
-            "reasoning_content": "\n".join(block.thinking for block in kinds["thinking"]) or None,
-            "tool_calls": [past_call(block.id, block.name, block.input) for block in kinds["tool_use"]] or None,
+            "content": "\n".join(block.text for block in blocks if block.type == "text"),
+            "reasoning_content": "\n".join(block.thinking for block in blocks if block.type == "thinking") or None,
+            "tool_calls": calls or None,
         }
-        return [*results, own] if kinds["text"] or not results else [*results]
+        return results if results and len(results) == len(blocks) else [*results, own]
 
 
 class Tool(Function):
@@ -71,46 +100,46 @@ class Choice(Part):
     disable_parallel_tool_use: bool = False
 
 
-class Thinking(Open):
+class Thinking(Part):
     type: Literal["enabled", "adaptive", "disabled"] | None = None
 
 
-class Format(Part):
-    value: dict[str, Any] | None = Field(default=None, alias="schema")
-
-
-class OutputConfig(Open):
+class OutputConfig(Part):
     format: Format = Format()
+    effort: str | None = None
 
 
 class MessagesBody(Body, Sampling):
-    NEUTRAL = {**Sampling.NEUTRAL, "mcp_servers": ([],), "container": ()}  # noqa: RUF012
+    INSTEAD = {  # noqa: RUF012
+        **dict.fromkeys(("response_format", "format", "text", "schema"), "output_config.format"),
+        **dict.fromkeys(("instructions", "system_prompt"), "system"),
+        **dict.fromkeys(("think", "reasoning", "reasoning_effort", "enable_thinking"), "thinking"),
+    }
 
-    messages: list[Message] = Field(min_length=1)
+    messages: list[BlockMessage] = Field(min_length=1)
     system: Text = ""
-    max_tokens: int | None = None
-    stop_sequences: list[str] | None = None
+    stop_sequences: list[str] = Field([])
     stream: bool = False
     tools: list[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Choice = Choice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
     output_format: Format = Format()
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, Any] = Field({})
 
     def turn(self, service: Service) -> Turn:
         messages = [{"role": "system", "content": self.system}] * bool(self.system)
         messages += [each for message in self.messages for each in message.for_template()]
-        choice, options = self.tool_choice, self.options()
-        own = {"stop": self.stop_sequences, "json_schema": self.output_config.format.value or self.output_format.value}
+        choice, stop = self.tool_choice, [*self.stop_sequences, *(self.stop or ())]
+        options = with_schema(self.options(), self.output_config.format.wanted(), self.output_format.wanted())
         return service.turn(
             messages,
-            options | {"max_tokens": self.max_tokens} | {name: value for name, value in own.items() if value},
+            options | {"stop": stop or None},
             self.tools if choice.type != "none" else (),
             ToolChoice((), choice.type in ("any", "tool"), choice.name, not choice.disable_parallel_tool_use),
             reasoning={"enabled": True, "disabled": False}.get(self.thinking.type or ""),
             usually=self.thinking.type == "adaptive",
-            variables=self.chat_template_kwargs,
+            variables=effort_variables(self.output_config.effort) | self.chat_template_kwargs,
         )
 
 

@@ -110,6 +110,8 @@ class App:
             for request in answer.requests:
                 request.owner = call.state.owner
             if answer.requests:
+                if loaded.size < loaded.footprint.generating:
+                    await run_in_threadpool(self._catalogue.count_sequences, loaded)
                 async with aclosing(self._progress(answer, service.runtime.scheduler, call.receive)) as progress:
                     if answer.stream_type:
                         entry.status = await _stream(answer, progress, send)

@@ -1,72 +1,47 @@
 """What the bodies of every protocol share."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+import re
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from minillm.errors import InputError
 from minillm.runtime.settings import Options
+from minillm.server.fields import Neutral, Part
 
 MAX_TOOLS = 128
 MAX_TEXTS = 2048  # to embed or rank in one request
-Neutral = Mapping[str, tuple[Any, ...]]
+EMBEDDING_OPTIONS: Neutral = {  # of other servers, for texts to embed or rank
+    **dict.fromkeys(("input_type", "task", "prompt_name", "output_dimension", "rank_fields", "max_tokens_per_doc"), ()),
+    **dict.fromkeys(("normalize", "normalized", "add_special_tokens"), (True,)),
+    "embd_normalize": (2,),
+    "truncate_prompt_tokens": (),
+}
+_LIMITS = ("max_completion_tokens", "max_output_tokens", "num_predict", "max_tokens", "n_predict", "max_new_tokens")
+# Escaped backslashes and whole pairs are matched too, so that no part of one is taken for a lone half.
+_SURROGATES = re.compile(rb"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f][\da-f]{2}", re.IGNORECASE)
+_Body = TypeVar("_Body", bound="Body")
 
 
-class Part(BaseModel):
-    """A null field is an absent one."""
-
-    model_config = ConfigDict(strict=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+def without_lone_surrogates(json: str | bytes | bytearray) -> bytes:
+    """JavaScript cuts text between the halves of an emoji. As in its own encoder, a lone half becomes U+FFFD."""
+    data = json.encode(errors="surrogatepass") if isinstance(json, str) else bytes(json)
+    return _SURROGATES.sub(lambda found: found[1] or rb"\ufffd", data)
 
 
-class Open(Part):
-    """Takes fields that it does not know, except those that would change the answer."""
-
-    model_config = ConfigDict(extra="allow")
-    #: Fields that cannot be honoured, each with the values at which it changes nothing.
-    NEUTRAL: ClassVar[Neutral] = {}
-
-    def unused(self) -> list[str]:
-        for name, value in (self.model_extra or {}).items():
-            if name in self.NEUTRAL and value not in self.NEUTRAL[name]:
-                raise InputError(f"{name}: this server does not support it, and it would change the answer")
-        nested = (f"{name}.{field}" for name, part in self if isinstance(part, Open) for field in part.unused())
-        return [*(self.model_extra or ()), *nested]
-
-
-class Body(Open):
-    model: str = ""
-
-    def idle_seconds(self) -> float | None:
-        """How long the model stays loaded afterwards. None leaves that as it is."""
-        return None
-
-
-class Sampling(Open):
+class Sampling(Part):
     """The options that protocols name alike. `Settings` checks the ranges."""
 
-    NEUTRAL = {
-        **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "min_tokens"), (0,)),
-        **dict.fromkeys(("typical_p", "tfs_z", "length_penalty", "best_of", "n_cmpl"), (1,)),
-        **dict.fromkeys(("ignore_eos", "use_beam_search", "n_probs"), (False,)),
-        **dict.fromkeys(("lora", "stop_token_ids", "bad_words", "allowed_token_ids"), ([],)),
-        **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
-        "top_n_sigma": (-1, 0),
-    }
+    OUTERMOST = True
 
+    max_tokens: int | None = Field(None, validation_alias=AliasChoices(*_LIMITS))
     stop: Annotated[list[str] | None, BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)] = None
     seed: int | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
-    repeat_penalty: float | None = None
-    repetition_penalty: float | None = None  # vLLM's name for it
+    repeat_penalty: float | None = Field(None, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty"))
     repeat_last_n: int | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
@@ -75,10 +50,67 @@ class Sampling(Open):
     grammar: str | None = None
 
     def options(self) -> dict[str, Any]:
+        """Those that were given."""
         options = {name: getattr(self, name) for name in Options.__annotations__ if name in Sampling.model_fields}
-        return options | {
-            "repeat_penalty": self.repetition_penalty if self.repeat_penalty is None else self.repeat_penalty
-        }
+        return {name: value for name, value in options.items() if value is not None}
+
+
+class Body(Part):
+    OUTERMOST = True
+    # A route that does not read the options of sampling generates nothing. Text that is too long is refused.
+    HARMLESS = Part.HARMLESS | {"stream_options", "keep_alive", "truncate", *Sampling.model_fields}
+
+    model: str = ""
+
+    @classmethod
+    def model_validate_json(cls: type[_Body], json_data: str | bytes | bytearray, **options: Any) -> _Body:
+        return super().model_validate_json(without_lone_surrogates(json_data), **options)
+
+    def idle_seconds(self) -> float | None:
+        """How long the model stays loaded afterwards. None leaves that as it is."""
+        return None
+
+
+class NamedSchema(Part):
+    HARMLESS = Part.HARMLESS | {"description", "strict"}  # every schema is strict
+
+    value: dict[str, Any] = Field(alias="schema")
+
+
+class Format(Part):
+    """The form of an answer. Protocols differ in where they put the schema, and either place is read."""
+
+    HARMLESS = NamedSchema.HARMLESS
+
+    type: Literal["text", "json_object", "json_schema"] | None = None
+    json_schema: NamedSchema | None = None
+    value: dict[str, Any] | None = Field(default=None, alias="schema")
+
+    @model_validator(mode="after")
+    def _check(self) -> "Format":
+        count = (self.json_schema is not None) + (self.value is not None)
+        wanted = self.type == "json_schema" or (self.type is None and bool(self.model_extra))
+        if not wanted <= count <= (self.type != "text"):
+            raise ValueError('give one schema, as "schema" or "json_schema.schema", with the type "json_schema"')
+        return self
+
+    def wanted(self) -> dict[str, Any] | None:
+        schema = (self.json_schema or self).value
+        return {"type": "object"} if schema is None and self.type == "json_object" else schema
+
+
+def with_schema(options: dict[str, Any], *schemas: dict[str, Any] | None) -> dict[str, Any]:
+    """A protocol may have several places for a schema, and none may hide another."""
+    given = [schema for schema in (options.get("json_schema"), *schemas) if schema is not None]
+    if any(schema != given[0] for schema in given):
+        raise InputError("the request has two formats for its answer; give one schema")
+    return options | {"json_schema": given[0]} if given else options
+
+
+def effort_variables(effort: str | None) -> dict[str, Any]:
+    """For the chat template. Only gpt-oss has levels, and it has three."""
+    levels = {"minimal": "low", "xhigh": "high", "max": "high"}
+    return {"reasoning_effort": levels.get(effort, effort)} if effort else {}
 
 
 def join_parts(content: Any) -> Any:
@@ -87,7 +119,7 @@ def join_parts(content: Any) -> Any:
     for part in content:
         if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
             kind = part.get("type") if isinstance(part, dict) else part
-            raise ValueError(f"only text content is supported, and not {kind!r:.60}")
+            raise ValueError(f'only text content is supported, and this part ({kind!r:.60}) has no "text"')
     return "\n".join(part["text"] for part in content)
 
 
@@ -95,7 +127,30 @@ Text = Annotated[str, BeforeValidator(join_parts)]
 ToolName = Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
 
 
+class Message(Part):
+    """Each protocol adds its own form of `content` and of tool calls."""
+
+    TEXT: ClassVar[tuple[str, ...]] = ("content",)
+
+    role: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check(cls, data: Any) -> Any:
+        # Only the user's must have content, since Ollama's client leaves out any that is empty.
+        if isinstance(data, dict) and data.get("role") == "user" and data.get("content") in (None, []):
+            raise ValueError('the message is the user\'s, but has no "content"')
+        if isinstance(data, dict) and data.get("role") != "assistant" and data.get("tool_calls"):
+            raise ValueError('only the assistant\'s messages can have "tool_calls"')
+        return data
+
+
+Reasoning = Annotated[str | None, Field(validation_alias=AliasChoices("reasoning_content", "thinking", "reasoning"))]
+
+
 class Function(Part):
+    NEUTRAL = {"input_examples": ()}  # noqa: RUF012
+
     name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from minillm.errors import ModelError
 from minillm.hub import library
 from minillm.server.errors import ApiError
+from minillm.server.loading import Footprint
 from minillm.server.service import Service
 
 
@@ -33,11 +34,16 @@ class Offer(NamedTuple):
 class Loaded:
     offer: Offer
     service: Service
-    size: int  # bytes
+    footprint: Footprint
+    generates: bool = False
     users: int = 0
     idle_seconds: float = math.inf  # after which it is unloaded
     expires: float = math.inf  # as time.time() counts
     timer: threading.Timer | None = None
+
+    @property
+    def size(self) -> int:
+        return self.footprint.generating if self.generates else self.footprint.loaded
 
 
 class Catalogue:
@@ -45,7 +51,7 @@ class Catalogue:
         self,
         given: Mapping[str, Path],
         load: Callable[[str, Path], Service],
-        measure: Callable[[Path], int],
+        measure: Callable[[Path], Footprint],
         memory: float,
     ) -> None:
         """With none `given`, it offers what is downloaded. `measure` gives the bytes of `memory` that one takes."""
@@ -87,12 +93,18 @@ class Catalogue:
         with self._loading:
             if held := self._hold(offer.name):
                 return held
-            size = self._measure(path := offer.path())
-            self._make_room(size)
-            loaded = Loaded(offer, self._load(offer.name, path), size, users=1)
+            footprint = self._measure(path := offer.path())
+            self._make_room(footprint.loaded)
+            loaded = Loaded(offer, self._load(offer.name, path), footprint, users=1)
             with self._changed:
                 self._loaded[offer.name] = loaded
             return loaded
+
+    def count_sequences(self, loaded: Loaded) -> None:
+        """It is about to generate. If that takes more memory, idle models make room now, and others as they end."""
+        with self._changed:
+            loaded.generates = True
+            self._trim()
 
     def release(self, loaded: Loaded, idle_seconds: float | None = None) -> None:
         with self._changed:
@@ -105,6 +117,7 @@ class Catalogue:
                 loaded.timer = threading.Timer(loaded.idle_seconds, self._expire, [loaded])
                 loaded.timer.daemon = True
                 loaded.timer.start()
+            self._trim()
             self._changed.notify_all()
 
     def close(self) -> None:
@@ -130,6 +143,11 @@ class Catalogue:
                     self._changed.wait()
             self._crowded = False
             self._changed.notify_all()
+
+    def _trim(self) -> None:
+        for idle in [each for each in self.loaded() if not each.users]:
+            if len(self._loaded) > 1 and sum(each.size for each in self.loaded()) > self._memory:
+                self._unload(idle)
 
     def _expire(self, loaded: Loaded) -> None:
         with self._changed:

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from minillm.server.bodies import Body, Part, Sampling
+from minillm.server.bodies import EMBEDDING_OPTIONS, Body, Sampling
 from minillm.server.errors import ApiError
+from minillm.server.fields import Part
 from minillm.server.protocol import EVENTS, Answer, Json, Protocol, Ready, Route, events
 from minillm.server.service import Reader, Service
 
@@ -19,6 +20,8 @@ def error_body(error: ApiError) -> Json:
 
 
 class TokenizeBody(Body):
+    TEXT = ("content",)
+
     content: str = ""
     add_special: bool = False
     parse_special: bool = True
@@ -28,7 +31,7 @@ class TokenizeBody(Body):
 def tokenize(service: Service, body: TokenizeBody) -> Answer:
     runtime = service.runtime
     ids = runtime.tokenizer.encode(body.content, bos=body.add_special, special=body.parse_special)
-    if body.add_special and not runtime.file.spec.causal:  # an encoder's text is closed too
+    if body.add_special and (runtime.purpose == "embedding" or not runtime.file.spec.causal):  # closed too
         ids = [*runtime.embedder(runtime.purpose).framer.text(body.content, None).tokens]
     if not body.with_pieces:
         return Ready({"tokens": ids})
@@ -43,6 +46,8 @@ def _piece(data: bytes) -> str | list[int]:
 
 
 class DetokenizeBody(Body):
+    TEXT = ("tokens",)
+
     tokens: list[int] = Field([])
 
 
@@ -57,11 +62,12 @@ class Snippet(Part):
 
 
 class InfillBody(Body, Sampling):
+    HARMLESS = Body.HARMLESS | {"samplers", "n_indent", "t_max_predict_ms"}  # llama.vim always sends these hints
+
     input_prefix: str
     input_suffix: str
     input_extra: list[Snippet] = Field([])
     prompt: str = ""
-    n_predict: int | None = Field(None, validation_alias=AliasChoices("n_predict", "max_tokens"))
     stream: bool = False
 
 
@@ -69,7 +75,7 @@ class Infill(Answer):
     def __init__(self, service: Service, body: InfillBody) -> None:
         snippets = [(each.filename, each.text) for each in body.input_extra]
         prompt = service.infill(body.input_prefix, body.input_suffix, body.prompt, snippets)
-        self.requests = service.complete(prompt, service.settings(body.options() | {"max_tokens": body.n_predict}))
+        self.requests = service.complete(prompt, service.settings(body.options()))
         self.stream_type, self._name, self._reader = (
             EVENTS if body.stream else None,
             service.name,
@@ -115,16 +121,21 @@ def _text_of(document: Any) -> Any:
 
 
 class RerankBody(Body):
+    NEUTRAL = EMBEDDING_OPTIONS
+
     query: str
     documents: list[Annotated[str, BeforeValidator(_text_of)]]
-    top_n: int | None = Field(None, ge=0)
+    top_n: int | None = Field(None, ge=0, validation_alias=AliasChoices("top_n", "top_k"))
+    return_documents: bool = False
     truncate: bool = False
 
 
 def rerank(service: Service, body: RerankBody) -> Answer:
     scores, tokens = service.rerank(body.query, body.documents, body.truncate)
     best = np.argsort(-scores, kind="stable")[: body.top_n].tolist()
-    results = [{"index": index, "relevance_score": scores.item(index)} for index in best]
+    results: list[Json] = [{"index": index, "relevance_score": scores.item(index)} for index in best]
+    if body.return_documents:
+        results = [result | {"document": {"text": body.documents[result["index"]]}} for result in results]
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     return Ready({"model": service.name, "object": "list", "usage": usage, "results": results}, tokens)
 

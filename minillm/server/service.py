@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 from minillm.errors import BackendError, InputError
@@ -14,7 +15,6 @@ from minillm.server.bodies import MAX_TEXTS, Function
 from minillm.text.infill import Snippets, infill_prompt
 from minillm.text.replies import Delta, Reply
 from minillm.text.template import Objects
-from minillm.text.tokenizer import require_unicode
 from minillm.text.tools import ToolChoice
 
 
@@ -72,6 +72,11 @@ class Service:
         variables: Mapping[str, Any] | None = None,
     ) -> Turn:
         """`usually` is whether the protocol's clients expect reasoning, where neither they nor the server say."""
+        source = (self.runtime.tool_template if functions else self.runtime.template).source
+        for name, value in (variables or {}).items():
+            # Clients send each family's switches for reasoning to every model, and `prepare_chat` judges the wish.
+            if value and name not in source and "think" not in name and "reason" not in name:
+                raise InputError(f"chat_template_kwargs.{name[:80]}: the chat template does not use it; leave it out")
         return prepare_chat(
             self.runtime,
             messages,
@@ -92,12 +97,31 @@ class Service:
             self.runtime.embedder("embedding"),
             isinstance(texts, str) or (texts and type(texts[0]) is int),
         )
-        framed = [embedder.frame(text, f"input[{at}]", truncate) for at, text in _counted([texts] if is_one else texts)]
+        framed = []
+        for at, text in _counted([texts] if is_one else texts):
+            if not (isinstance(text, str) or self._are_own_ids(text)):
+                raise InputError(
+                    f"input[{at}]: these token ids are not recognisably this model's, with the special tokens that it "
+                    "puts around a text. Send the text; in LangChain, set check_embedding_ctx_length=False"
+                )
+            framed.append(embedder.frame(text, f"input[{at}]", truncate))
         return embedder.embed(framed, True, dimensions), sum(len(each.tokens) for each in framed)
+
+    def _are_own_ids(self, ids: list[int]) -> bool:
+        """Whether they have the model's frame, and are what its tokenizer makes of the text that they spell.
+
+        Neither is enough alone. Another vocabulary's "#" may be this one's BOS, and any one word is spelled one way.
+        """
+        tokenizer, sample = self.runtime.tokenizer, self.runtime.embedder("embedding").framer.text("a").tokens
+        start, end = sample[:1] * (sample[0] == tokenizer.bos_id), sample[-1:] * (sample[-1] == tokenizer.eos_id)
+        inner = ids[len(start) : len(ids) - len(end)]
+        if not (start or end) or ids != start + inner + end or not 0 <= min(ids) <= max(ids) < len(tokenizer):
+            return False
+        runs = (list(run) for control, run in groupby(inner, tokenizer.control_ids.__contains__) if not control)
+        return all(tokenizer.encode(tokenizer.decode(run)) == run for run in runs)
 
     def rerank(self, query: str, documents: list[str], truncate: bool) -> tuple[Floats, int]:
         embedder = self.runtime.embedder("reranking")
-        require_unicode(query)
         framed = [embedder.frame(text, f"documents[{at}]", truncate, query) for at, text in _counted(documents)]
         return embedder.score(framed), sum(len(each.tokens) for each in framed)
 

@@ -31,9 +31,7 @@ def status_of(server, *arguments, **keywords):
     return response.status
 
 
-@pytest.mark.parametrize(
-    "body", [b"", b"{", b"[]", b"\xff", b"[" * 9000, b'{"messages": [{"role": "user", "content": "\\ud800"}]}']
-)
+@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff", b"[" * 9000])
 def test_a_malformed_body_gets_a_400(server, body):
     assert status_of(server, body) == 400
 

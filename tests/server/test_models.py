@@ -12,10 +12,13 @@ import pytest
 from starlette.testclient import TestClient
 
 import minillm
+from minillm.files.gguf import read_gguf
+from minillm.runtime.model_file import ModelFile
 from minillm.server import PROTOCOLS
 from minillm.server.app import App
 from minillm.server.catalogue import Catalogue
 from minillm.server.guards import Policy
+from minillm.server.loading import Footprint
 from tests.models import ENCODERS, tiny_model
 from tests.server.serving import serving
 
@@ -40,9 +43,13 @@ def server(paths):
         yield server
 
 
+def ids_of(server, text):
+    return json.loads(server.ask({"model": "embed", "content": text, "add_special": True}, "/tokenize")[1])["tokens"]
+
+
 def test_embeddings_are_pythons_in_every_form(server, paths):
     with minillm.load(paths[1], backend="cpu") as model:
-        expected, short, of_ids = model.embed(TEXTS), model.embed(TEXTS, dimensions=8), model.embed([[5, 6, 7]])
+        expected, short = model.embed(TEXTS), model.embed(TEXTS, dimensions=8)
 
     def vectors(texts, **options):
         return np.float32(
@@ -50,8 +57,10 @@ def test_embeddings_are_pythons_in_every_form(server, paths):
         )
 
     assert (vectors(TEXTS) == expected).all() and (vectors(TEXTS, encoding_format="float") == expected).all()
-    assert (vectors(TEXTS, dimensions=8) == short).all() and (vectors([5, 6, 7]) == of_ids).all()
-    assert server.client.embeddings.create(model="embed", input=[[5, 6], [7]]).usage.prompt_tokens == 3
+    assert (vectors(TEXTS, dimensions=8) == short).all()
+    ids = [ids_of(server, text) for text in TEXTS]
+    assert (vectors(ids) == expected).all() and (vectors(ids[0]) == expected[:1]).all()
+    assert server.client.embeddings.create(model="embed", input=ids).usage.prompt_tokens == sum(map(len, ids))
     assert (np.float32(ollama.Client(server.url).embed("embed", TEXTS).embeddings) == expected).all()
     with ThreadPoolExecutor(6) as pool:
         assert (np.vstack([*pool.map(vectors, TEXTS * 4)]) == np.vstack([expected] * 4)).all()
@@ -65,11 +74,79 @@ def test_embeddings_are_pythons_in_every_form(server, paths):
     assert vectors("1" * 5000, extra_body={"truncate": True}).any()
 
 
+def test_ids_that_may_be_another_tokenizers_are_refused(server):
+    start, *inner, end = ids_of(server, "a much longer text")
+    misspelled = [start, *ids_of(server, "qzqz")[2:-1], end]  # it opens with the middle of a word
+    for ids in (inner, [start, *inner], [*inner, end], [start], [], misspelled):
+        with pytest.raises(openai.BadRequestError, match=r"input\[1\].*check_embedding_ctx_length=False"):
+            server.client.embeddings.create(model="embed", input=[[start, *inner, end], ids])
+
+
+def test_a_decoder_embeds_its_own_ids_too(tmp_path):
+    with serving(tiny_model(tmp_path, "qwen3", pooling_type=3, **{"tokenizer.ggml.add_eos_token": True})) as server:
+        create, ids = server.client.embeddings.create, ids_of(server, "a cat")
+        assert create(model="any", input=ids).data == create(model="any", input="a cat").data
+        with pytest.raises(openai.BadRequestError, match="not recognisably"):
+            create(model="any", input=ids[:-1])
+
+
+def test_no_text_is_embedded_in_place_of_one_under_another_name(server):
+    for route, name in (("/api/embeddings", "input"), ("/api/embed", "prompt"), ("/api/embed", "texts")):
+        response, body = server.ask({"model": "embed", name: "a cat"}, route)
+        assert response.status == 400 and json.loads(body)["error"].startswith(f"{name}: ")
+    client = ollama.Client(server.url)
+    assert client.embeddings("embed").embedding == []
+    vectors = client.embed("embed", "a cat", options={"temperature": 0, "num_ctx": 8}).embeddings
+    assert [client.embeddings("embed", "a cat").embedding] == vectors
+    with pytest.raises(openai.BadRequestError, match="input_type"):
+        server.client.embeddings.create(model="embed", input="a cat", extra_body={"input_type": "query"})
+
+
+def test_half_an_emoji_fails_no_batch_of_texts(server):
+    for route, field in (("/v1/embeddings", "input"), ("/v1/rerank", "documents")):
+        more = {"model": "embed"} if field == "input" else {"model": "rank", "query": "cat"}
+        cut, whole = (server.ask(more | {field: ["a", f"cat {half}"]}, route) for half in "\ud83c\ufffd")
+        assert cut[0].status == 200 and cut[1] == whole[1]
+
+
+def test_with_several_models_the_context_is_a_cap(paths, tmp_path):
+    with serving(tiny_model(tmp_path, context=8192), paths[1], "-c", 4096) as server:
+        client = ollama.Client(server.url)
+        assert server.text(model="llama") and client.embed("embed", "a cat").embeddings
+        assert [each.context_length for each in client.ps().models] == [4096, 512]
+
+
+def test_a_model_that_cannot_run_is_refused_at_the_start(paths, tmp_path):
+    broken = tiny_model(tmp_path, tensors={"output_norm.weight": None})
+    with pytest.raises(AssertionError, match="output_norm"), serving(paths[0], broken):
+        pass
+
+
+@pytest.mark.parametrize("embeds", [False, True])
+def test_the_memory_limit_counts_every_sequence_that_is_kept(paths, tmp_path, embeds):
+    path = tiny_model(tmp_path, "qwen3", context=16384, **{"pooling_type": 3} if embeds else {})
+    cache = ModelFile(read_gguf(tiny_model(paths[0].parent, "qwen3", context=16384)), None, None, "f16").memory()
+    limit = (cache["total"] + 3 * cache["kv_cache"]) / 2**30
+    for parallel, kept in ((1, "eq"), (5, "q")):
+        with serving(path, paths[1], "--max-memory", limit, "--parallel", parallel) as server:
+            client = ollama.Client(server.url)
+            client.embed("embed", "a")
+            if embeds:
+                assert client.embed("qwen3", "a") and len(client.ps().models) == 2
+            assert server.text(model="qwen3")
+            loaded = client.ps().models
+            assert "".join(each.model[0] for each in loaded) == kept
+            assert loaded[-1].size >= parallel * cache["kv_cache"]
+
+
 def test_reranking_is_pythons(server, paths):
     with minillm.load(paths[2], backend="cpu") as model:
         scores = model.rerank("cat", TEXTS)
     body = json.loads(server.ask({"model": "rank", "query": "cat", "documents": TEXTS, "top_n": 2}, "/v1/rerank")[1])
     assert body["results"] == [{"index": at, "relevance_score": scores[at]} for at in np.argsort(-scores)[:2]]
+    ask = {"model": "rank", "query": "cat", "documents": TEXTS, "top_k": 1, "return_documents": True}
+    (best,) = json.loads(server.ask(ask, "/v1/rerank")[1])["results"]
+    assert best["document"] == {"text": TEXTS[np.argmax(scores)]}
 
 
 def test_a_name_picks_a_model_and_is_never_a_path_or_a_download(server, paths):
@@ -85,7 +162,9 @@ def test_a_name_picks_a_model_and_is_never_a_path_or_a_download(server, paths):
 
 def test_the_least_recently_used_model_makes_room(paths):
     sizes = [path.stat().st_size for path in paths]
-    with serving(paths[0], *paths[1:], "-c", 64, "--max-memory", (sum(sizes) - min(sizes) / 2) / 2**30) as server:
+    with serving(
+        paths[0], *paths[1:], "-c", 64, "-np", 1, "--max-memory", (sum(sizes) - min(sizes) / 2) / 2**30
+    ) as server:
         client = ollama.Client(server.url)
         for name, expected in (("talk", "t"), ("embed", "te"), ("talk", "et"), ("rank", "tr")):
             assert client.generate(name).done_reason == "load"
@@ -119,7 +198,7 @@ def test_origins_hosts_and_sizes_are_checked_on_every_route(server, route):
 
 def in_process(policy, failure=None):
     service = SimpleNamespace(runtime=SimpleNamespace(failure=failure))
-    catalogue = Catalogue({"m": minillm.storage.cache_folder()}, lambda *_: service, lambda _: 0, 1)
+    catalogue = Catalogue({"m": minillm.storage.cache_folder()}, lambda *_: service, lambda _: Footprint(0, 0), 1)
     catalogue.acquire("m")
     return TestClient(App(catalogue, PROTOCOLS, policy).router, "http://localhost")
 

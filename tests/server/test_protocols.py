@@ -209,7 +209,8 @@ def test_template_arguments_reach_the_template(server):
 def test_a_stream_that_queues_is_kept_alive(server, route, expected):
     with closing(server.send(ENDLESS)):
         server.wait_for(running=1)
-        with closing(server.send({"messages": user("hi"), "input": "hi", "stream": True}, route)) as waiting:
+        body = {"input" if route == "/v1/responses" else "messages": user("hi"), "stream": True}
+        with closing(server.send(body, route)) as waiting:
             assert waiting.getresponse().readline().startswith(expected)
     server.wait_for(running=0)
 

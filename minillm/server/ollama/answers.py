@@ -9,8 +9,21 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from minillm.server.bodies import MAX_TOOLS, Body, Function, Part, Sampling, past_call
+from minillm.errors import InputError
+from minillm.server.bodies import (
+    EMBEDDING_OPTIONS,
+    MAX_TOOLS,
+    Body,
+    Function,
+    Message,
+    Reasoning,
+    Sampling,
+    effort_variables,
+    past_call,
+    with_schema,
+)
 from minillm.server.errors import ApiError
+from minillm.server.fields import Part
 from minillm.server.ollama.models import timestamp
 from minillm.server.protocol import Answer, Json, Ready, new_id
 from minillm.server.service import Reader, Service
@@ -44,34 +57,36 @@ def _no_images(images: Any) -> Any:
 NoImages = Annotated[None, BeforeValidator(_no_images)]
 
 
-class Options(Sampling):
-    num_predict: int | None = None
-
-    def options(self) -> dict[str, Any]:
-        return super().options() | {"max_tokens": self.num_predict and max(self.num_predict, -1)}
-
-
 class Kept(Body):
     keep_alive: Annotated[float | None, BeforeValidator(_seconds)] = None
-    options: Options = Options()
+    sampling: Sampling = Field(Sampling.model_construct(), alias="options")
 
     def idle_seconds(self) -> float | None:
         return self.keep_alive if self.keep_alive is None or self.keep_alive >= 0 else math.inf
 
 
-class Generating(Kept):
-    NEUTRAL = {"logprobs": (False,), "top_logprobs": (0,), "template": ("",), "context": ([],)}  # noqa: RUF012
+class Generating(Kept, Sampling):
+    """Options are read beside `options` too, where other protocols have them."""
+
+    INSTEAD = {  # noqa: RUF012
+        **dict.fromkeys(("response_format", "output_config", "schema"), "format"),
+        **dict.fromkeys(("thinking", "reasoning", "reasoning_effort", "enable_thinking"), "think"),
+        "system": 'a first message with the role "system"',
+        "context": "/api/chat, with the whole conversation",
+    }
 
     stream: bool = True
     format: Literal["", "json"] | dict[str, Any] = ""
     think: bool | Literal["low", "medium", "high"] | None = None
 
     def chosen(self) -> dict[str, Any]:
-        schema = {"type": "object"} if self.format == "json" else self.format
-        return self.options.options() | ({"json_schema": schema} if schema else {})
+        options = self.options() | self.sampling.options()
+        if options.get("max_tokens", 0) < 0:  # -2 is to fill the context
+            options["max_tokens"] = -1
+        return with_schema(options, {"type": "object"} if self.format == "json" else self.format or None)
 
     def reader(self, service: Service, messages: list[Json], functions: list[Function]) -> Reader:
-        level = {"reasoning_effort": self.think} if isinstance(self.think, str) else None
+        level = effort_variables(self.think if isinstance(self.think, str) else None)
         wish = None if self.think is None else bool(self.think)
         return service.readers(service.turn(messages, self.chosen(), functions, reasoning=wish, variables=level))[0]
 
@@ -86,10 +101,12 @@ class PastCall(Part):
     function: Called
 
 
-class Message(Part):
+class ChatMessage(Message):
+    TEXT = ("content", "tool_calls", "thinking")
+
     role: Literal["system", "user", "assistant", "tool"]
     content: str = ""
-    thinking: str | None = None
+    thinking: Reasoning = None
     images: NoImages = None
     tool_calls: list[PastCall] = Field([])
     tool_name: str | None = None
@@ -106,11 +123,15 @@ class Tool(Part):
 
 
 class ChatBody(Generating):
-    messages: list[Message] = Field([])
+    TEXT = ("messages",)
+
+    messages: list[ChatMessage] = Field([])
     tools: list[Tool] = Field([], max_length=MAX_TOOLS)
 
 
 class GenerateBody(Generating):
+    TEXT = ("prompt", "suffix")
+
     prompt: str = ""
     suffix: str = ""
     system: str = ""
@@ -119,13 +140,17 @@ class GenerateBody(Generating):
 
 
 class EmbedBody(Kept):
+    TEXT, NEUTRAL = ("input",), EMBEDDING_OPTIONS
+
     input: str | list[str] = ""
     truncate: bool = False
     dimensions: int | None = None
 
 
 class OldEmbedBody(Kept):
-    prompt: str = ""
+    TEXT, NEUTRAL = ("prompt",), EMBEDDING_OPTIONS
+
+    prompt: str | None = None
 
 
 class Lines(Answer):
@@ -192,9 +217,14 @@ def chat(service: Service, body: ChatBody) -> Answer:
 
 
 def generate(service: Service, body: GenerateBody) -> Answer:
-    if not body.prompt:
+    if not (body.prompt or body.suffix):
         return _only_loaded(service, body, _as_text(_NOTHING))
     if body.raw or body.suffix or service.runtime.chat_template is None:
+        if body.system or body.think:
+            raise InputError(
+                f"{'system' if body.system else 'think'}: it needs the chat template, which is not used with raw, "
+                "with a suffix, or by a model that has none; leave it out"
+            )
         prompt = service.infill(body.prompt, body.suffix) if body.suffix else service.runtime.encode(body.prompt)
         reader = Reader(service.complete(prompt, service.settings(body.chosen()))[0])
     else:
@@ -213,5 +243,7 @@ def embed(service: Service, body: EmbedBody) -> Answer:
 
 
 def old_embed(service: Service, body: OldEmbedBody) -> Answer:
+    if body.prompt is None:
+        return Ready({"embedding": []})
     vectors, tokens = service.embed(body.prompt, False, None)
     return Ready({"embedding": vectors[0].tolist()}, tokens)

@@ -11,6 +11,7 @@ from pydantic import AliasChoices, Field
 from minillm.errors import ModelError
 from minillm.files.gguf import GgufFile, read_gguf
 from minillm.hub.contents import quant_in
+from minillm.hub.modelfile import read_model
 from minillm.runtime.model_file import ModelFile
 from minillm.server.bodies import Body
 from minillm.server.catalogue import Catalogue, Offer
@@ -73,7 +74,7 @@ def _parameters(file: GgufFile) -> int:
 
 
 def show(offer: Offer, _: ShowBody) -> Answer:
-    gguf = read_gguf(path := offer.path())
+    gguf = read_model(path := offer.path())[0]
     file, offer = ModelFile(gguf, None, None, "f16"), offer._replace(file=path)
     if file.problems:
         raise file.problems[0]

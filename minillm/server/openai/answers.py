@@ -162,7 +162,7 @@ def completion(service: Service, body: CompletionBody) -> Answer:
 
 def chat(service: Service, body: ChatBody) -> Answer:
     turn = service.turn(
-        [message.model_dump(exclude_none=True) for message in body.messages],
+        [message.for_template() for message in body.messages],
         body.options(),
         [tool.function for tool in body.tools if body.tool_choice != "none"],
         body.choice(),

@@ -5,7 +5,22 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, Json
 
 from minillm.errors import InputError
-from minillm.server.bodies import MAX_TOOLS, Body, Function, Part, Sampling, Text
+from minillm.server.bodies import (
+    EMBEDDING_OPTIONS,
+    MAX_TOOLS,
+    Body,
+    Format,
+    Function,
+    Message,
+    Reasoning,
+    Sampling,
+    Text,
+    effort_variables,
+    past_call,
+    with_schema,
+    without_lone_surrogates,
+)
+from minillm.server.fields import Part
 from minillm.text.tools import ToolChoice
 
 MAX_CHOICES = 32
@@ -15,15 +30,17 @@ Role = Annotated[
     Literal["system", "user", "assistant", "tool"],
     BeforeValidator(lambda role: "system" if role == "developer" else role),
 ]
-Arguments = Annotated[Json[dict[str, Any]], BeforeValidator(lambda text: text or "{}")]  # templates take an object
+Arguments = Annotated[  # templates take an object
+    Json[dict[str, Any]],
+    BeforeValidator(lambda text: without_lone_surrogates(text or "{}") if isinstance(text, str) else text or "{}"),
+]
 
 
 def reasoning_of(effort: Effort, variables: dict[str, Any]) -> dict[str, Any]:
-    """For `Service.turn`. Only gpt-oss has levels."""
+    """For `Service.turn`."""
     if effort in (None, "none"):
         return {"reasoning": effort and False, "variables": variables}
-    level = {"minimal": "low", "xhigh": "high"}.get(effort or "", effort)
-    return {"reasoning": True, "variables": {"reasoning_effort": level} | variables}
+    return {"reasoning": True, "variables": effort_variables(effort) | variables}
 
 
 class CalledFunction(Part):
@@ -37,28 +54,25 @@ class PastCall(Part):
     function: CalledFunction
 
 
-class Message(Part):
+class ChatMessage(Message):
+    TEXT = ("content", "tool_calls", "reasoning_content")
+
     role: Role
     content: Text | None = None
     name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: Annotated[list[PastCall] | None, BeforeValidator(lambda calls: calls or None)] = None
+    reasoning_content: Reasoning = None
+    tool_calls: list[PastCall] = Field([])
     tool_call_id: str | None = None
+
+    def for_template(self) -> dict[str, Any]:
+        calls = [past_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
+        fields = {name: getattr(self, name) for name in type(self).model_fields} | {"tool_calls": calls or None}
+        return {name: value for name, value in fields.items() if value is not None}
 
 
 class Tool(Part):
     type: Literal["function"]
     function: Function
-
-
-class NamedSchema(Part):
-    value: dict[str, Any] = Field(alias="schema")
-
-
-class ResponseFormat(Part):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: NamedSchema | None = None
-    value: dict[str, Any] = Field(default={"type": "object"}, alias="schema")  # llama.cpp's place for it
 
 
 class StreamOptions(Part):
@@ -71,22 +85,15 @@ class Sampled(Body, Sampling):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
-    n_predict: int | None = None  # llama-server's name
-    response_format: ResponseFormat = ResponseFormat()
+    response_format: Format = Format()
 
     def options(self) -> dict[str, Any]:
-        limits = (self.max_completion_tokens, self.max_tokens, self.n_predict)
-        options = super().options() | {"max_tokens": next((limit for limit in limits if limit is not None), None)}
-        if (wanted := self.response_format).type != "text":
-            if self.json_schema is not None or (wanted.type == "json_schema" and not wanted.json_schema):
-                raise InputError("give one schema, as response_format.json_schema.schema")
-            options["json_schema"] = (wanted.json_schema or wanted).value
-        return options
+        return with_schema(super().options(), self.response_format.wanted())
 
 
 class CompletionBody(Sampled):
+    INSTEAD = dict.fromkeys(("system", "messages", "tools"), "/v1/chat/completions")
+
     prompt: str | list[int] | list[str] | list[list[int]]
     suffix: str = ""
     logprobs: int | None = None
@@ -103,16 +110,15 @@ class CompletionBody(Sampled):
 
 
 class ChatBody(Sampled):
-    NEUTRAL = {  # noqa: RUF012
-        **Sampled.NEUTRAL,
-        **dict.fromkeys(("audio", "web_search_options", "chat_template"), ()),
-        "modalities": (["text"],),
-        "functions": ([],),
-        "function_call": ("none", "auto"),
-        "echo": (False,),
+    INSTEAD = {  # noqa: RUF012
+        **dict.fromkeys(("system", "system_prompt", "instructions"), 'a first message with the role "system"'),
+        **dict.fromkeys(("format", "text", "output_config", "schema"), "response_format"),
+        **dict.fromkeys(("think", "thinking", "reasoning", "enable_thinking"), "reasoning_effort"),
+        "functions": "tools",
+        "stop_sequences": "stop",
     }
 
-    messages: list[Message] = Field(min_length=1)
+    messages: list[ChatMessage] = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: int = 0
     tools: list[Tool] = Field([], max_length=MAX_TOOLS)
@@ -132,6 +138,8 @@ class ChatBody(Sampled):
 
 
 class EmbeddingsBody(Body):
+    NEUTRAL = EMBEDDING_OPTIONS
+
     input: str | list[int] | list[str] | list[list[int]]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from minillm.server.bodies import MAX_TOOLS, Body, Function, Open, Part, Sampling, Text, past_call
+from minillm.server.bodies import MAX_TOOLS, Body, Format, Function, Message, Sampling, Text, past_call, with_schema
 from minillm.server.errors import ApiError
-from minillm.server.openai.bodies import Arguments, Effort, ResponseFormat, Role, reasoning_of
+from minillm.server.fields import Part
+from minillm.server.openai.bodies import Arguments, Effort, Role, reasoning_of
 from minillm.server.protocol import Block, Blocks, Json, new_id
 from minillm.server.service import Service
 from minillm.text.tools import ToolChoice
@@ -17,44 +18,77 @@ from minillm.text.tools import ToolChoice
 _TEXT_KINDS = {"content": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
 
 
-class Item(Part):
-    """Any kind of input."""
+class MessageItem(Message):
+    HARMLESS = Message.HARMLESS | {"phase"}
 
-    type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
-    role: Role = "assistant"
+    type: Literal["message"]
+    role: Role
+    content: Text = ""
+
+
+class ReasoningItem(Part):
+    type: Literal["reasoning"]
     content: Text = ""
     summary: Text = ""
+
+
+class CallItem(Part):
+    type: Literal["function_call"]
     call_id: str = ""
-    name: str = ""
+    name: str
     arguments: Arguments = Field({})
+
+
+class ResultItem(Part):
+    TEXT = ("output",)
+
+    type: Literal["function_call_output"]
+    call_id: str = ""
     output: Text = ""
+
+
+def _typed(item: Any) -> Any:
+    return item | {"type": item.get("type") or "message"} if isinstance(item, dict) else item
+
+
+Item = Annotated[
+    MessageItem | ReasoningItem | CallItem | ResultItem, Field(discriminator="type"), BeforeValidator(_typed)
+]
 
 
 class Tool(Function):
     type: Literal["function"]
 
 
-class TextOptions(Open):
-    format: ResponseFormat = ResponseFormat()
+class TextOptions(Part):
+    format: Format = Format()
 
 
-class Reasoning(Open):
+class Reasoning(Part):
+    HARMLESS = Part.HARMLESS | {"summary", "context"}  # all the reasoning is returned, and none is stored
+
     effort: Effort = None
 
 
+def _no_logprobs(included: str) -> str:
+    if included.endswith("logprobs"):
+        raise ValueError("this route gives no log-probabilities; use /v1/chat/completions")
+    return included
+
+
 class ResponsesBody(Body, Sampling):
-    NEUTRAL = {  # noqa: RUF012
-        **Sampling.NEUTRAL,
-        **dict.fromkeys(("previous_response_id", "conversation", "prompt"), ()),
-        "background": (False,),
-        "top_logprobs": (0,),
+    INSTEAD = {  # noqa: RUF012
+        **dict.fromkeys(("response_format", "format", "output_config", "schema"), "text.format"),
+        **dict.fromkeys(("system", "system_prompt"), "instructions"),
+        **dict.fromkeys(("messages", "previous_response_id", "conversation"), "input, with the whole conversation"),
+        "reasoning_effort": "reasoning.effort",
     }
 
     input: Annotated[
         list[Item], BeforeValidator(lambda text: [{"role": "user", "content": text}] if isinstance(text, str) else text)
     ]
     instructions: str | None = None
-    max_output_tokens: int | None = None
+    include: list[Annotated[str, AfterValidator(_no_logprobs)]] = Field([])
     stream: bool = False
     tools: list[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
@@ -70,22 +104,23 @@ class ResponsesBody(Body, Sampling):
             if item.type == "function_call_output":
                 messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
                 continue
-            last = messages[-1] if messages else {}
+            last, role = messages[-1] if messages else {}, item.role if item.type == "message" else "assistant"
             joins = item.type == "function_call" or not (last.get("content") or last.get("tool_calls"))
-            if not (joins and item.role == last.get("role") == "assistant"):
-                messages.append(last := {"role": item.role, "content": ""})
+            if not (joins and role == last.get("role") == "assistant"):
+                messages.append(last := {"role": role, "content": ""})
             if item.type == "function_call":
                 last.setdefault("tool_calls", []).append(past_call(item.call_id, item.name, item.arguments))
+            elif item.type == "reasoning":
+                thoughts = (last.get("reasoning_content"), item.content or item.summary)
+                last["reasoning_content"] = "\n".join(filter(None, thoughts))
             else:
-                last["reasoning_content" if item.type == "reasoning" else "content"] = item.content or item.summary
+                last["content"] = item.content
         return messages
 
 
 class Response(Blocks):
     def __init__(self, service: Service, body: ResponsesBody) -> None:
-        options, choice = body.options() | {"max_tokens": body.max_output_tokens}, body.tool_choice
-        if body.text.format.type != "text":
-            options["json_schema"] = body.text.format.value
+        options, choice = with_schema(body.options(), body.text.format.wanted()), body.tool_choice
         only = choice.name if isinstance(choice, Tool) else None
         turn = service.turn(
             body.messages(),
@@ -95,7 +130,8 @@ class Response(Blocks):
             **reasoning_of(body.reasoning.effort, body.chat_template_kwargs),
         )
         super().__init__(service.readers(turn)[0], body.stream)
-        echoed = body.model_dump(include={"instructions", "max_output_tokens", "tools", "parallel_tool_calls"})
+        echoed = body.model_dump(include={"instructions", "tools", "parallel_tool_calls"})
+        echoed["max_output_tokens"] = body.max_tokens
         self._head = {
             "id": new_id("resp_"),
             "object": "response",
