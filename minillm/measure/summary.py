@@ -61,7 +61,7 @@ def _assess(gguf: GgufFile, context: int, cache_type: ops.CacheType) -> Facts:
     """Go through the steps of loading, and collect what they object to."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        file = ModelFile(gguf, context, None, cache_type)
+        file = ModelFile(gguf, context, None, cache_type, measuring=True)
         try:
             measured = {} if file.problems else speeds(file.program)
         except BackendError as error:
