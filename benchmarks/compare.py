@@ -81,7 +81,8 @@ def llama_bench(command: str, path: Path, threads: int, test: Test) -> float:
 
 
 def compare(path: Path, test: Test, options: argparse.Namespace) -> dict:
-    with closing(Runtime(path, "cpu", options.threads, sum(test), None, None, options.cache_type)) as runtime:
+    runtime = Runtime(path, "cpu", options.threads, sum(test), None, None, options.cache_type, measuring=True)
+    with closing(runtime):
         trial = Trial(runtime.runner.engine, test)
         contenders: dict[tuple[str, str], Contender] = {}
         # The peer may have either cache, whichever is faster. Its q8_0 needs flash attention.

@@ -78,7 +78,9 @@ def bench(
     measure = _kernel_rows if kernels else _profile_rows if profile else _speed_rows
     rows: list[Row] = []
     for count in thread_counts:
-        runtime = Runtime(source, backend, count, context or needed, device, None, cache_type, (), gpu_layers)
+        runtime = Runtime(
+            source, backend, count, context or needed, device, None, cache_type, (), gpu_layers, measuring=True
+        )
         with closing(runtime):
             rows += measure(runtime, _possible(runtime, tests), repetitions)
     if output == "md":

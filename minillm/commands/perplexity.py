@@ -41,8 +41,9 @@ def perplexity(
     from minillm.runtime.runtime import Runtime
 
     text = read_text(file).removesuffix("\n")
-    model = Runtime(model_name, backend, threads, context, device, cache_type=cache_type, lora=shared.adapters(lora))
-    base = None if base_name is None else Runtime(base_name, backend, threads, context, device)
+    adapters = shared.adapters(lora)
+    model = Runtime(model_name, backend, threads, context, device, None, cache_type, adapters, measuring=True)
+    base = None if base_name is None else Runtime(base_name, backend, threads, context, device, measuring=True)
     for each in (model, base or model):
         each.require("generation")
     pieces = split_chunks(model, text, context, chunks)

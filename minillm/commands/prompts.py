@@ -37,7 +37,7 @@ def read_document(path: str, runtime: "Runtime | None", earlier: Sequence[Docume
         except ContextError:
             raise ContextError(
                 f"{name} does not fit in a context of {runtime.context} tokens; "
-                "give only a part of it, or raise the context (-c)"
+                f"give only a part of it{runtime.more_room}"
             ) from None
     if not text.strip():  # the model would answer about a text that it never saw
         remedy = (

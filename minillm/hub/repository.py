@@ -2,7 +2,6 @@
 
 import difflib
 import errno
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -62,10 +61,13 @@ class Repository:
             return (self._folder / "refs" / "main").read_text("utf-8").strip()
         return None
 
-    def warn_if_stale(self, snapshot: Path) -> None:
+    def refuse_if_stale(self, snapshot: Path, model: Path) -> None:
+        """Another revision may be another branch, and so another model."""
         if snapshot not in self.current_snapshots():
-            revision = f"revision {snapshot.name[:7]} of {self.name}"
-            warnings.warn(f"the hub cannot be reached, so this is {revision}, which is not main", stacklevel=2)
+            raise ModelError(
+                f"the hub cannot be reached, and this machine has only revision {snapshot.name[:7]} of {self.name}, "
+                f"which is not main; to run that one, give its path: {model}"
+            )
 
     @property
     def default_file(self) -> str | None:

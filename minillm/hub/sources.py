@@ -199,7 +199,7 @@ def _stand_in(repository: Repository, quant: str | None, kind: Kind) -> Path | N
             with suppress(ModelError):
                 cached = snapshot / choose(whole_models(snapshot, None), None, repository.name)
         if cached:
-            repository.warn_if_stale(snapshot)
+            repository.refuse_if_stale(snapshot, cached)
             return cached
     return _conversion(repository, None) if kind == "model" and not quant else None
 

@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -39,7 +38,6 @@ _USES = {
     "reranking": "ranking documents by a query (model.rerank, /v1/rerank)",
 }
 _VERBS = {"generation": "generate text", "embedding": "embed", "reranking": "rerank, having no ranking head"}
-_REMEDY = "shorten it, or raise the context (-c)"
 _FEW_CHARACTERS = 2**17  # are tokenized sooner than a TokenFloor is built, and then an error can give their count
 _DROPPED_CHARACTERS = 2**20  # an allowance for those that make no token, as some control characters do
 
@@ -56,6 +54,8 @@ class Runtime:
         cache_type: CacheType = "f16",
         lora: Sequence[tuple[Source, float]] = (),
         gpu_layers: Count = None,
+        *,
+        measuring: bool = False,
     ) -> None:
         gpu_layers = 2**31 - 1 if gpu_layers == -1 else gpu_layers
         counts = (
@@ -77,14 +77,14 @@ class Runtime:
         located = [*((path, str(path), 1.0) for path in modelfile.adapters), *located]
         context = modelfile.context if context is None else context
         adapters = [_read_adapter(gguf, *each) for each in located]
-        self.file = file = ModelFile(gguf, context, template, cache_type, adapters)
+        self.file = file = ModelFile(gguf, context, template, cache_type, adapters, measuring=measuring)
         if file.problems:
             raise file.problems[0]
-        if file.context > (trained := file.spec.context):
-            warnings.warn(f"the model was trained on a context of {trained}; answers decay past it", stacklevel=4)
+        # What else to do about a text that is too long.
+        self.more_room = ", or raise the context (-c)" * (file.context < file.spec.context)
         self.context, self.tokenizer, self.chat_template = file.context, file.tokenizer, file.chat_template
         try:
-            self.defaults = file_settings(file.gguf.metadata).updated(modelfile.options)
+            self.defaults = file_settings(file.gguf.metadata).with_defaults(modelfile.options)
             replace(self.defaults, stop=modelfile.stop)  # only to check them
         except InputError as error:
             raise ModelError(f"the model's own parameters cannot be used: {error}") from None
@@ -188,7 +188,9 @@ class Runtime:
         if (length := sum(map(len, texts))) > max(self.context, _FEW_CHARACTERS) and (
             length > self.most_characters or self._token_floor.exceeds("".join(texts), self.context)
         ):
-            raise ContextError(f"the text has more tokens than fit in a context of {self.context}; {_REMEDY}")
+            raise ContextError(
+                f"the text has more tokens than fit in a context of {self.context}; shorten it{self.more_room}"
+            )
 
     def reasoning(self, wish: bool | None, settings: Settings) -> bool | None:
         """What to tell the template, for a wish that both it and the settings can honour."""
@@ -223,7 +225,7 @@ class Runtime:
         if room < (0 if settings.prompt_logprobs and settings.max_tokens == 0 else 1):
             raise ContextError(
                 f"the prompt has {len(prompt)} tokens, which leaves no room for an answer in a context of "
-                f"{self.context}; {_REMEDY}"
+                f"{self.context}; shorten it{self.more_room}"
             )
         return room
 

@@ -123,3 +123,8 @@ def test_tune_saves_a_profile_that_the_picker_reads(command, path):
         assert 1 <= report[name]["geomean_regret"] <= report[name]["worst_regret"] >= report[name]["total_regret"]
     backend = CpuBackend()
     assert load_cost_model(backend.family, backend.hardware).costs.keys() == {c.key for c in backend.candidates("Q4_0")}
+
+
+def test_speed_is_measured_past_the_trained_context(tmp_path, command):
+    path = tiny_model(tmp_path, context=32)
+    assert "40" in command("bench", path, "-p", 0, "-n", 2, "-d", 40, "-r", 1, "--backend", "cpu").out

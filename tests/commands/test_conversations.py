@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from minillm.commands import conversation_store
 from minillm.commands.conversation import Conversation, Setup, read
 from minillm.commands.conversation_store import ConversationFile, find, stored_paths
+from minillm.runtime.model_file import ModelFile
 from minillm.runtime.request import Request
 from tests.commands.scripted import saying, stored
 from tests.models import tiny_model
@@ -161,8 +163,9 @@ def test_a_follow_up_sees_its_document_or_is_refused(run, model, monkeypatch):
     assert "is full" in err and "Dropped" not in err and len(out) < 62
 
 
-def test_quiet_hides_nothing_that_bears_on_the_answer(run, model):
-    assert "trained on a context of 512" in run(model, "9" * 400, "-q", "-c", 600).err
+def test_quiet_hides_nothing_that_bears_on_the_answer(run, model, monkeypatch):
+    monkeypatch.setattr(ModelFile, "_check_head", lambda *_: warnings.warn("slow", stacklevel=1))
+    assert "warning: slow" in run(model, "9" * 400, "-q").err
     run("--continue", "b")
     assert "Dropped 1 old exchange" in run("--continue", "8" * 300, "-q").err
     assert len(read(find(None))[0].questions) == 3

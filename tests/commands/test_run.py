@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import warnings
 
 import jsonschema
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import minillm
 from minillm.commands import main
 from minillm.commands.terminal import show
+from minillm.runtime.model_file import ModelFile
 from tests.models import tiny_model
 from tests.talk import MINILLM, PERSON, user
 
@@ -116,9 +118,10 @@ def test_a_closed_stream_loses_only_its_own_output(run, monkeypatch, closed, out
         assert run("-p", "a", "--grammar", 'root ::= "yes"')[:2] == (0, out)
 
 
-def test_a_warning_is_one_line(run, tmp_path):
-    warning, _speed = run("-p", "a", "-n", 1, "-c", 600, model=tiny_model(tmp_path))[2].splitlines()
-    assert warning.startswith("warning: ") and "trained on a context of 512" in warning
+def test_a_warning_is_one_line(run, monkeypatch):
+    monkeypatch.setattr(ModelFile, "_check_head", lambda *_: warnings.warn("slow", stacklevel=1))
+    warning, _speed = run("-p", "a", "-n", 1)[2].splitlines()
+    assert warning == "warning: slow"
 
 
 def test_escape_codes_reach_a_pipe_but_not_a_terminal(capsys, monkeypatch):

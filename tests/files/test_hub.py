@@ -204,13 +204,14 @@ def test_the_revision_that_main_names_is_loaded(hub, tmp_path, main):
     assert not hub.requests
 
 
-def test_another_revision_stands_in_only_when_the_hub_is_away_and_says_so(hub, tmp_path):
+def test_another_revision_runs_only_by_its_path(hub, tmp_path):
     hub.offer(*QUANTS)
     old = cache_file(tmp_path, "b" * 40, "m-Q4_0.gguf")
     cache_file(tmp_path, COMMIT, "README.md", main=True)
     hub.refusal = (503, "")
-    with pytest.warns(UserWarning, match="revision bbbbbbb of user/repo, which is not main"):
-        assert resolve("user/repo:Q4_0") == old
+    with pytest.raises(ModelError, match="revision bbbbbbb of user/repo, which is not main") as error:
+        resolve("user/repo:Q4_0")
+    assert resolve(str(error.value).partition("give its path: ")[2]) == old
     hub.refusal = None
     assert resolve("user/repo:Q4_0").parent.name == COMMIT
 

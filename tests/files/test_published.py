@@ -227,3 +227,9 @@ def test_a_file_that_is_refused_is_still_described(tmp_path, write, cause):
     facts = summarise(read_gguf(path))
     assert (facts["runnable"], bool(facts["tensors"])) == (False, True)
     assert cause in facts["problems"][0]
+
+
+def test_a_temperature_of_the_callers_replaces_a_way_of_sampling_that_minillm_lacks(tmp_path):
+    with minillm.load(sampled(tmp_path / "m", {"num_beams": 4}), backend="reference") as model:
+        list(generation := model.generate("he", max_tokens=1, temperature=0))
+        assert generation.finish_reason
