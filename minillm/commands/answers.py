@@ -72,7 +72,7 @@ class Completion:
             screen.write("", final=True)
             self._after()
         if self.out_of_context():
-            note(f"stopped: the context of {self.runtime.context} tokens is full; raise it with -c")
+            note(f"stopped: the context of {self.runtime.context} tokens is full; ask for less{self.runtime.more_room}")
         if not self._quiet:
             note(_speed(first, self.request))
 
@@ -204,8 +204,8 @@ class Answer(Completion):
             if len(asked.questions) == 1:
                 return self._turn_from(first)  # which is refused, with its length
             raise ContextError(
-                f"this message and the exchange before it do not fit in a context of {context} tokens; continue with a "
-                "larger -c, or start a new conversation (/clear, or leave out --continue)"
+                f"this message and the exchange before it do not fit in a context of {context} tokens; start a new "
+                f"conversation (with /clear, or without --continue){self.runtime.more_room}"
             )
         self._asked = asked._replace(first=first)
         return turn

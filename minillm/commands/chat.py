@@ -198,13 +198,11 @@ class Chat:
     def _read(self, path: Path) -> None:
         runtime, name = self.runtime, "./-" if str(path) == STDIN else str(path)
         documents = [*self._documents, read_document(name, runtime, self._documents)]
-        if not documents[-1].text.strip():
-            raise InputError(f"{path} is empty")
         count = len(runtime.tokenizer.encode(compose(documents, "")))
         if count >= runtime.context:
             raise ContextError(
                 f"{path} makes a message of {count:,} tokens, and the context is {runtime.context}; "
-                "give only a part of it, or start again with a larger -c and --continue"
+                f"give only a part of it{runtime.more_room}"
             )
         self._documents = documents
         note(f"Read {path}. Now ask about it; the message has {counted(count, 'token')} so far.")

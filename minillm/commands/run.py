@@ -89,8 +89,8 @@ def run(
     if raw and shapes_chat:
         raise typer.BadParameter("--system, --chat-template-file, --reasoning and --continue do not apply with --raw")
     if words and os.path.isfile(words[0]):
-        note(f"note: the prompt is the name {words[0]}; to send that file's text, use -f {words[0]}")
-    elif STDIN not in sources and str(template_file) != STDIN and _stdin_is_fed():
+        raise InputError(f"{words[0]} names a file; to send its text, use -f {words[0]}; to send the name, use -p")
+    if STDIN not in sources and str(template_file) != STDIN and _stdin_is_fed():
         note(f"note: {'-f' if prompt is None else '-p'} leaves standard input unread; add -f - to read it")
 
     from minillm.commands.answers import Answer, Completion
@@ -99,6 +99,8 @@ def run(
     from minillm.runtime.settings import Settings
 
     options, wish = sampling.options() | {"speculate": speculate}, shared.REASONING[reasoning]
+    if (source := invocation.get_parameter_source("max_tokens")) and source.name == "DEFAULT":
+        del options["max_tokens"]  # the model may have a limit of its own
     Settings().updated(options).allow_reasoning(wish)  # refuses before the load
     file = ConversationFile(one_off=not interactive)
     conversation, earlier = file.open(find(conversation_id)) if resume else (Conversation(), Setup(""))
@@ -133,8 +135,8 @@ def run(
             return
 
         documents: list[Document] = []
-        for source in sources:
-            documents.append(read_document(source, None if print_prompt else runtime, documents))
+        for path in sources:
+            documents.append(read_document(path, None if print_prompt else runtime, documents))
         text = compose(documents, question and sampling.typed(question))
         if not (text or raw):
             raise InputError("the prompt is empty; give one after the model's name, or with -p, -f or stdin")

@@ -14,6 +14,7 @@ from minillm.commands.conversation import Conversation, Setup, read
 from minillm.commands.conversation_store import ConversationFile, find, stored_paths
 from minillm.runtime.model_file import ModelFile
 from minillm.runtime.request import Request
+from minillm.runtime.settings import Settings
 from tests.commands.scripted import saying, stored
 from tests.models import tiny_model
 
@@ -157,10 +158,15 @@ def test_a_follow_up_sees_its_document_or_is_refused(run, model, monkeypatch):
     assert "Dropped" not in run("--continue", "Shorter").err and prompts[-1] > 438
 
     run(model, "9" * 438, "-c", 500)
-    assert "larger -c" in run("--continue", "8" * 70, status=1).err
+    assert "raise the context (-c)" in run("--continue", "8" * 70, status=1).err
     monkeypatch.setattr(Request, "choose", saying("7" * 100))
     out, err = run("--continue", "Longer", "-q", status=1)
     assert "is full" in err and "Dropped" not in err and len(out) < 62
+
+
+def test_a_models_own_limit_holds_unless_the_flag_is_given(run, model, monkeypatch):
+    monkeypatch.setattr("minillm.runtime.runtime.file_settings", lambda _: Settings(max_tokens=2))
+    assert (run(model, "one").out, run(model, "one", "-n", -1).out) == ("ye\n", "yes\n")
 
 
 def test_quiet_hides_nothing_that_bears_on_the_answer(run, model, monkeypatch):

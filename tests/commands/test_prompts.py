@@ -95,8 +95,9 @@ def test_a_scripts_flags_leave_stdin_alone_and_say_so(run, arguments):
         assert stdin.read() == "next line"
 
 
-def test_a_files_name_as_the_prompt_gets_a_note(run):
-    assert "use -f a.txt" in run("a.txt", "--print-prompt").err
+def test_a_files_name_is_a_prompt_only_with_the_flag(run):
+    assert "use -f a.txt" in run("a.txt", "--print-prompt", "-q", status=1).err
+    assert run("-p", "a.txt", "--print-prompt").out == "a.txt"
 
 
 class Endless(io.RawIOBase):
