@@ -2,12 +2,14 @@
 
 import os
 import pickle
+import re
 import subprocess
 import sys
 import threading
 import time
 import weakref
 from collections import deque
+from collections.abc import Sequence
 from concurrent import futures
 from contextlib import suppress
 from functools import lru_cache, partial, reduce
@@ -24,13 +26,14 @@ from minillm.runtime import matching
 from minillm.runtime.settings import Settings
 from minillm.text.gbnf import Node, read_gbnf
 from minillm.text.lexemes import as_lark, nodes_under
-from minillm.text.schemas import json_rule
+from minillm.text.schemas import ESCAPED_LETTERS, PLAIN_LETTERS, schema_rule
 from minillm.text.stream import is_tag
 from minillm.text.tokenizer import Tokenizer, require_unicode
 
 MAX_CHARACTERS = 100_000
 _PATIENCE = 0.1  # seconds that one grammar may hold a process, before the others move to a new one
 _MOST_RANGES = matching.STAND_INS // 2 - 1  # each can make two more classes
+_BEGUN_ESCAPE = re.compile(r"(?<!\\)\\u0{0,2}[017]?\|[0-9a-fA-F]\Z")  # with a bar before the digit that would follow
 _keys = count()
 
 
@@ -109,6 +112,34 @@ class Guide:
         self._process, self._starting = self._start(), threading.Lock()
         self.from_gbnf = lru_cache(8)(partial(_from_gbnf, tokenizer))
         self.threads = futures.ThreadPoolExecutor(64, "minillm-grammar")  # they only wait
+        self._owner, self.tokenizer = os.getpid(), tokenizer
+        self._escape = pieces.index(rb"\u") if rb"\u" in pieces else None
+        # The tokens that start a character beyond ASCII, but for those that models learn from wrongly decoded text.
+        garbled = ("\ufffd".encode()[:2], "Ã".encode())
+        self._letters = np.flatnonzero([piece >= b"\xc2" and not piece.startswith(garbled) for piece in pieces])
+
+    def needs_escapes(self, prompt: Sequence[int]) -> bool:
+        r"""Whether JSON must let the model spell é as \u00e9.
+
+        Small models misspell the escapes that they make up, so they do better without. But they copy a prompt's well.
+        And where the backslash is a token of its own, it is written before anything shows what it is to escape.
+        """
+        return self._escape is None or bool(re.search(r"\\u[0-9a-fA-F]{4}", self.tokenizer.decode(prompt)))
+
+    def favour_letters(self, masked: Floats, logits: Floats) -> None:
+        r"""A model that is refused \u wanted a character beyond ASCII, so the best of those takes its place."""
+        if masked[self._escape] > -np.inf:
+            return
+        if -np.inf < (best := masked[self._letters].max(initial=-np.inf)) < logits[self._escape]:
+            masked[self._letters] += logits[self._escape] - best
+
+    def require_own_process(self) -> None:
+        """A fork copies none of the threads, and shares the pipes with the process that it was made from."""
+        if os.getpid() != self._owner:
+            raise InputError(
+                "a model inherited by fork cannot give structured output; load it in the worker, or start workers "
+                "with spawn"
+            )
 
     def acquire(self, process: _Process | None) -> _Process:
         """Lock this process, or the newest if a slow grammar holds this one or has ended it."""
@@ -125,29 +156,52 @@ class Guide:
 class Constraint:
     """One answer's place in its grammar."""
 
-    def __init__(self, guide: Guide, settings: Settings) -> None:
+    def __init__(self, guide: Guide, settings: Settings, prompt: Sequence[int] = ()) -> None:
+        guide.require_own_process()
         self._guide, self._key, self._grammar = guide, next(_keys), _grammar_of(settings, guide)
+        self._plain_letters = PLAIN_LETTERS in self._grammar.lark
+        self._escaped_letters = self._plain_letters and guide.needs_escapes(prompt)
+        if self._escaped_letters:
+            self._grammar = self._grammar._replace(lark=self._grammar.lark.replace(PLAIN_LETTERS, ESCAPED_LETTERS))
         self._process: _Process | None = None
         self._tokens: list[int] = []
         self._mask: futures.Future[bytes | None] = guide.threads.submit(self._follow)
         self._mask.result()
 
     def mask(self, logits: Floats) -> Floats:
-        bits = np.frombuffer(self._mask.result() or b"", np.uint8)
-        return np.where(np.unpackbits(bits, count=len(logits), bitorder="little").view(bool), logits, -np.inf)
+        bits = np.frombuffer(self._await_mask() or b"", np.uint8)
+        masked = np.where(np.unpackbits(bits, count=len(logits), bitorder="little").view(bool), logits, -np.inf)
+        if self._escaped_letters:
+            self._refuse_bent_escape(masked, int(logits.argmax()))
+        elif self._plain_letters:
+            self._guide.favour_letters(masked, logits)
+        return masked
+
+    def _refuse_bent_escape(self, masked: Floats, wanted: int) -> None:
+        """Under a pattern, llguidance lets only control characters be escaped, whatever it is told."""
+        decode = self._guide.tokenizer.decode
+        if masked[wanted] == -np.inf and _BEGUN_ESCAPE.search(decode(self._tokens[-8:]) + "|" + decode([wanted])[:1]):
+            raise InputError(
+                r"the model began a \u escape that a pattern of the JSON schema cannot follow; leave the pattern out, "
+                "or write the prompt's accents as they are (in Python, json.dumps with ensure_ascii=False)"
+            )
 
     def take(self, token: int) -> None:
         """Start on the mask that follows a token."""
-        self._mask.result()
+        self._await_mask()
         self._tokens.append(token)
         self._mask = self._guide.threads.submit(self._follow)
 
     def ended(self, seconds: float) -> bool | None:
         """Whether nothing can follow the last token; None if that is not known after so long."""
         try:
-            return self._mask.result(seconds) is None
+            return self._await_mask(seconds) is None
         except futures.TimeoutError:
             return None
+
+    def _await_mask(self, seconds: float | None = None) -> bytes | None:
+        self._guide.require_own_process()
+        return self._mask.result(seconds)
 
     def _follow(self) -> bytes | None:
         process = self._guide.acquire(self._process)
@@ -164,7 +218,7 @@ class Constraint:
 def _grammar_of(settings: Settings, guide: Guide) -> Grammar:
     source = (settings.grammar or "").removeprefix("\ufeff")
     if settings.json_schema is not None:
-        source = f"start: {json_rule(settings.json_schema)}"
+        source = f"start: {schema_rule(settings.json_schema)}"
     if len(source) > MAX_CHARACTERS:
         raise InputError(f"the schema or grammar is over the limit of {MAX_CHARACTERS:,} characters")
     require_unicode(source)

@@ -1,113 +1,126 @@
-"""JSON Schema, as llguidance takes it."""
+"""Reads a JSON Schema as users give it, and writes it as llguidance takes it."""
 
 import json
-from collections.abc import Mapping
-from functools import reduce
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
-from urllib.parse import unquote
+
+import regex
 
 from minillm.errors import InputError
-
-Schema = dict[str, Any]
+from minillm.text.schema_options import KEYWORDS, UNENFORCED, Schema, SchemaOptions
 
 # Left free to, a small model can write white space for ever. One space after a separator is what it knows best.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
-# These say how a value is used or stored, and rule none out.
-_IDLE_FORMATS = ("path", "file-path", "directory-path", "password", "binary", "int32", "int64", "float", "double")
-_UUIDS = {f"uuid{n}": f"^HHHHHHHH-HHHH-{n}HHH-[89ab]HHH-H{{12}}$".replace("H", "[0-9a-f]") for n in range(1, 9)}
-_NOTES = {"title", "description", "default", "examples", "$comment", "deprecated", "type"}
-_MOST_OPTIONS = 1000
+_JSON_STYLE = '"x-guidance":{"whitespace_flexible":false,"item_separator":", ?","key_separator":": ?",'
+# A rule ends in one of these. llguidance's default allows \u for control characters alone, which bends \u00e9 into one.
+PLAIN_LETTERS = _JSON_STYLE + r'"json_allowed_escapes":"nrbtf\"\\"}}'
+ESCAPED_LETTERS = _JSON_STYLE + '"json_allow_general_unicode_escapes":true}}'
+_CONTROLS = "".join(chr(code) for code in (*range(32), 127) if chr(code) not in "\n\r\b\t\f")
+_OTHER_ASCII = "".join(chr(code) for code in range(128) if chr(code) not in _CONTROLS)
+_PATTERN_ATOM = re.compile(r"\[(?:\\.|[^\]\\]){0,200}\]|\\(?:x\w\w|u\w{4}|U\w{8}|.)|[\0-\x1f\x7f]", re.DOTALL)
+_BRACED_CODE = re.compile(r"\\[xu]\{(\w{1,6})\}")
+
+_SHAPING = {"type", "properties", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"}
+_NOTES = {"title", "description", "default", "examples", "$comment", "$schema", "$id", "$defs", "definitions"}
+_INLINE_CHARACTERS = 60  # a longer schema is written once, and referred to
 
 
-def parsed_schema(schema: Mapping[str, Any] | str) -> Schema:
-    """With what Pydantic and OpenAPI write said again in keywords that can be enforced."""
+@contextmanager
+def reading_schema() -> Iterator[None]:
+    """A schema is checked as it is used, and any value in it may have the wrong type."""
     try:
-        parsed = json.loads(schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False, default=dict))
-        if not isinstance(parsed, dict):
-            raise TypeError("it is not an object")
-        return _plain(parsed, parsed)
+        yield
     except InputError:
         raise
     except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
         raise InputError(f"the JSON schema is not valid JSON Schema: {error}") from None
 
 
-def json_rule(schema: Mapping[str, Any] | str) -> str:
-    """The Lark for a schema, with our style in place of any llguidance options that would loosen it."""
-    return "%json " + json.dumps(parsed_schema(schema) | {"x-guidance": _JSON_STYLE})
+def parsed_schema(schema: Mapping[str, Any] | str) -> Schema:
+    """Without OpenAI's wrappers. JSON Schema ignores unknown keys, so to it an example would allow any answer."""
+    parsed = json.loads(schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False, default=dict))
+    if not isinstance(parsed, dict):
+        raise TypeError("it is not an object")
+    for key in ("response_format", "format", "json_schema", "schema"):
+        if isinstance(parsed.get(key), dict) and (parsed.get("type") == "json_schema" or not parsed.keys() & _SHAPING):
+            parsed = parsed[key] if parsed.keys() <= {key, "type", "name", "description", "strict"} else parsed
+    keys = parsed.keys() - _NOTES
+    only_limits = keys and keys <= KEYWORDS and not isinstance(parsed.get("items"), list)
+    if parsed.keys() - {"$schema"} and not keys & _SHAPING and not only_limits:
+        raise InputError(
+            'the JSON schema has no "type" or "properties", so it looks like an example of an answer; describe the '
+            'answer, as in {"type": "object", "properties": {"name": {"type": "string"}}}, or give {} for any JSON'
+        )
+    return parsed
 
 
-def _plain(schema: Any, root: Schema) -> Any:
-    if isinstance(schema, list):
-        return [_plain(each, root) for each in schema]
-    if not isinstance(schema, dict):
-        return schema
-    schema = schema | {key: _plain(schema[key], root) for key in _SCHEMAS if key in schema}
-    for key in schema.keys() & _MAPS_OF_SCHEMAS:
-        schema[key] = {name: _plain(each, root) for name, each in schema[key].items()}
-    if (form := schema.get("format")) in _IDLE_FORMATS:
-        del schema["format"]
-    elif form in _UUIDS and "pattern" not in schema:
-        schema["pattern"] = _UUIDS[schema.pop("format")]
-    if (tag := schema.pop("discriminator", None)) and "oneOf" in schema and "anyOf" not in schema:
-        # The tag tells the options apart, so at most one fits. A tag with a default must still be written.
-        schema["anyOf"] = [{"allOf": [option, {"required": [tag["propertyName"]]}]} for option in schema.pop("oneOf")]
-    if "propertyNames" in schema and not schema.keys() & {"properties", "patternProperties"}:
-        return _with_listed_keys(schema, root)
-    return schema
+def schema_rule(schema: Mapping[str, Any] | str) -> str:
+    """The Lark for an answer in JSON."""
+    with reading_schema():
+        options = SchemaOptions(parsed_schema(schema))
+        return json_rule(options, options.of((options.root,)))
 
 
-def _with_listed_keys(schema: Schema, root: Schema) -> Schema:
-    names, values = options(schema["propertyNames"], root), schema.get("additionalProperties", True)
-    rest = {key: value for key, value in schema.items() if key != "propertyNames"} | {"additionalProperties": False}
-    if all(option.keys() - _NOTES == {"const"} for option in names):
-        return rest | {"properties": {str(option["const"]): values for option in names}}
-    if len(names) == 1 and names[0].keys() - _NOTES == {"pattern"}:
-        return rest | {"patternProperties": {names[0]["pattern"]: values}}
-    return schema
+def json_rule(options: SchemaOptions, choices: list[Schema]) -> str:
+    """The Lark for JSON that fits one of the choices."""
+    if not choices:
+        raise InputError("the JSON schema allows no value, since its keywords contradict each other")
+    writer = _Writer(options)
+    schema = writer.write(choices)
+    while writer.unwritten:
+        name, choices = writer.unwritten.pop()
+        writer.definitions[name] = writer.write(choices)
+    text = json.dumps(schema | {"$defs": writer.definitions}, separators=(",", ":"))
+    return f"%json {text[:-1]},{ESCAPED_LETTERS if writer.needs_controls else PLAIN_LETTERS}"
 
 
-def options(schema: Any, root: Schema, depth: int = 0) -> list[Schema]:
-    """A schema as alternatives, each with one type or one value, and no reference at its top."""
-    if not isinstance(schema, dict):
-        return [{}] * bool(schema)
-    if depth > 32:
-        raise InputError("the JSON schema refers to itself without end")
-    rest = dict(schema)
-    if reference := rest.pop("$ref", None):
-        parts = [_referred(reference, root)]
-    elif choices := rest.pop("anyOf", None) or rest.pop("oneOf", None):
-        parts = choices
-    elif every := rest.pop("allOf", None):
-        parts = [reduce(_merged, every)]
-    elif isinstance(rest.get("enum"), list):
-        parts = [{"const": value} for value in rest.pop("enum")]
-    elif isinstance(rest.get("type"), list):
-        parts = [{"type": kind} for kind in rest.pop("type")]
-    else:
-        return [rest]
-    found: list[Schema] = []
-    for part in parts:
-        found += options(_merged(part, rest), root, depth + 1) if part is not False else []
-        if len(found) > _MOST_OPTIONS:
-            raise InputError(f"a value of the JSON schema has over {_MOST_OPTIONS:,} alternatives")
-    return found
+def refuse_unenforced(option: Schema, also: Collection[str] = ()) -> None:
+    if "oneOf" in option:
+        raise InputError("the JSON schema's oneOf cannot be enforced, since a value may fit two choices; use anyOf")
+    if keyword := next((key for key in option if key in UNENFORCED or key in also), None):
+        where = " in the way that this model writes tool calls" * (keyword in also)
+        raise InputError(f"the JSON schema's {keyword} cannot be enforced{where}")
 
 
-def _merged(first: Any, second: Any) -> Schema:
-    first, second = (each if isinstance(each, dict) else {} for each in (first, second))
-    both = {"required": [*first.get("required", ()), *second.get("required", ())]}
-    both |= {"properties": first.get("properties", {}) | second.get("properties", {})}
-    if clash := [key for key in first.keys() & second.keys() - both.keys() - _NOTES if first[key] != second[key]]:
-        raise InputError(f"the JSON schema gives one value two of {clash[0]}, which cannot be enforced here")
-    return second | first | {key: value for key, value in both.items() if value}
+class _Writer:
+    def __init__(self, options: SchemaOptions) -> None:
+        self._options, self._names = options, dict[tuple[int, ...], str]()
+        self.definitions: Schema = {}
+        self.unwritten: list[tuple[str, list[Schema]]] = []
+        self.needs_controls = False
+
+    def write(self, choices: list[Schema]) -> Schema:
+        for option in choices:
+            refuse_unenforced(option)
+            self.needs_controls = self.needs_controls or _needs_controls(option)
+        return self._nested(choices[0] if len(choices) == 1 else {"anyOf": choices})
+
+    def _nested(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._nested(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self._nested(each) for each in value]
+        if not isinstance(value, tuple):
+            return value
+        if (choices := self._options.of(value)) in ([], [{}]):
+            return bool(choices)
+        if (key := tuple(map(id, choices))) not in self._names:
+            if len(repr(choices)) <= _INLINE_CHARACTERS and not any("items" in option for option in choices):
+                return self.write(choices)
+            self._names[key] = str(len(self._names))
+            self.unwritten.append((self._names[key], choices))
+        return {"$ref": f"#/$defs/{self._names[key]}"}
 
 
-def _referred(reference: str, root: Schema) -> Any:
-    steps = (unquote(step).replace("~1", "/").replace("~0", "~") for step in reference.split("/")[1:])
-    try:
-        return reduce(lambda at, step: at[int(step) if isinstance(at, list) else step], steps, root)
-    except (LookupError, TypeError, ValueError):
-        raise InputError(f"the JSON schema's $ref {reference[:200]!r} names nothing in it") from None
+def _needs_controls(option: Schema) -> bool:
+    """Whether one of its values, or a place in one of its patterns, can be written only with a \\u escape."""
+    if any(isinstance(value, str) and not set(value).isdisjoint(_CONTROLS) for value in option.get("enum", ())):
+        return True
+    for part in (option, *option.get("allOf", ())):
+        for pattern in (part.get("pattern", ""), *part.get("patternProperties", ())):
+            for atom in set(_PATTERN_ATOM.findall(_BRACED_CODE.sub(lambda code: f"\\U{code[1]:0>8}", pattern))):
+                with suppress(regex.error):  # llguidance is the judge of a pattern
+                    if regex.search(atom, _CONTROLS) and not regex.search(atom, _OTHER_ASCII):
+                        return True
+    return False

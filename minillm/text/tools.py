@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from minillm.errors import InputError
 from minillm.text.argument_rules import ANY_TEXT, ArgumentRules, literal
-from minillm.text.arguments import read_arguments, read_json, write_arguments
+from minillm.text.arguments import JSON, MALFORMED, read_arguments, write_arguments
 from minillm.text.dialects import QWEN_XML, CallStyle, tags_in
-from minillm.text.schemas import Schema, json_rule, parsed_schema
+from minillm.text.schema_options import Schema
+from minillm.text.schemas import parsed_schema, reading_schema, schema_rule
 
-# A model can write anything, and what is not a call is content.
-_MALFORMED = (ValueError, SyntaxError, LookupError, TypeError, AttributeError, RecursionError, MemoryError)
 _OPEN_ENDED = {"patternProperties", "propertyNames", "$ref", "anyOf", "oneOf", "allOf"}
+_NO_PARAMETERS: Schema = {"type": "object", "properties": {}}
 
 
 class ToolCall(NamedTuple):
@@ -35,7 +35,7 @@ class Toolbox:
         self.style, (strict, self._required, only, several) = style, choice
         functions = (tool.get("function", tool) for tool in tools if isinstance(tool, Mapping))
         self._schemas = {
-            function["name"]: _closed(function.get("parameters"))
+            function["name"]: dict(parameters) if isinstance(parameters := function.get("parameters"), Mapping) else {}
             for function in functions
             if isinstance(function, Mapping) and isinstance(function.get("name"), str)
             if only in (None, function["name"])
@@ -50,14 +50,16 @@ class Toolbox:
     def grammar(self, schema: Mapping[str, Any] | str | None, content_opening: str = "") -> str:
         """Lark for calls whose arguments fit or, unless one is required, for an answer that fits `schema`."""
         style, rules = self.style, list[str]()
-        try:
+        with reading_schema():
             calls = [
                 f"{literal(style.head.replace('NAME', name))} "
-                + ArgumentRules(style.notation, parsed_schema(parameters), rules).arguments()
+                + ArgumentRules(
+                    style.notation,
+                    _closed(parsed_schema(parameters) if parameters.keys() - {"title", "description"} else {}),
+                    rules,
+                ).arguments()
                 for name, parameters in self._schemas.items()
             ]
-        except (TypeError, AttributeError, RecursionError) as error:
-            raise InputError(f"a tool's parameters are not valid JSON Schema: {error}") from None
         more = f"({literal(style.separator or '')} call)*" * self._several
         rules += [f"call: ({' | '.join(calls)}) {literal(style.tail)}"]
         rules += [f"calls: {literal(style.opening)} call {more} {literal(style.closing)}"]
@@ -65,7 +67,7 @@ class Toolbox:
         if self._required:
             pass
         elif schema is not None:
-            start += f" | {literal(content_opening)} answer\nanswer: {json_rule(schema)}"
+            start += f" | {literal(content_opening)} answer\nanswer: {schema_rule(schema)}"
         elif style.trigger:
             start = f"TEXT | lead calls\nTEXT: {ANY_TEXT}\nlead[lazy]: TEXT {literal(style.trigger)}"
         else:
@@ -74,35 +76,58 @@ class Toolbox:
 
     def parse(self, text: str) -> tuple[list[ToolCall], str]:
         """The calls that a text begins with, and the text from where they end."""
-        calls, done = [], 0
-        while found := self._next_call(text, self._skip(text, done)):
-            call, done = found
-            calls.append(call)
-        return calls if self._several else calls[:1], text[self._skip(text, done) :] if calls else text
+        calls, ends = [], [0]
+        while found := self._next_call(text, self._skip(text, ends[-1])):
+            calls.append(found[0])
+            ends.append(found[1])
+        if calls and self._continues_a_call(text[ends[-1] :]):
+            del calls[-1], ends[-1]
+        return calls if self._several else calls[:1], text[self._skip(text, ends[-1]) :] if calls else text
+
+    def _continues_a_call(self, rest: str) -> bool:
+        """A stray bracket, quote or tag ends a call early, and leaves some of its arguments behind it."""
+        rest = rest.partition(self.style.trigger)[0] if self.style.trigger else rest
+        opening, closing = "()" if self.style.notation == "python" else "{}"
+        unopened = rest.count(closing) > rest.count(opening) and re.search(r"\w", re.sub("<[^<>]*>", "", rest))
+        return bool(unopened or "</parameter>" in rest or re.match(r'[\s,}\]]*"[^"]*"\s*:', rest))
 
     def _skip(self, text: str, start: int) -> int:
         return found.end() if (found := self._between.match(text, start)) else start
 
     def _next_call(self, text: str, start: int) -> tuple[ToolCall, int] | None:
-        with suppress(*_MALFORMED):
+        with suppress(*MALFORMED):
             name, arguments, end = self._read(text, start)
             if isinstance(arguments, dict):
-                takes_none = self._schemas[name] == _closed(None)
-                written = json.dumps({} if takes_none else arguments, ensure_ascii=False, allow_nan=False)
-                return ToolCall(name, written.encode(errors="replace").decode()), end
+                schema = self._schemas[name]
+                # Small models fill the empty arguments of a tool that takes none, most often under an empty name.
+                if schema.get("properties") == {} and not any(
+                    map(schema.get, (*_OPEN_ENDED, "required", "additionalProperties"))
+                ):
+                    arguments = {}
+                written = json.dumps({} if arguments == {"": {}} else arguments, ensure_ascii=False, allow_nan=False)
+                # Python's escapes leave the halves of a surrogate pair apart. Half a character is an error.
+                return ToolCall(name, written.encode("utf-16", "surrogatepass").decode("utf-16")), end
         return None
 
     def _read(self, text: str, start: int) -> tuple[str, Any, int]:
         if text.startswith("{", start):  # its keys may come in any order
-            call, end = read_json(text, start)
-            arguments = call.get("arguments", call.get("parameters", {}))
-            return call["name"], json.loads(arguments) if isinstance(arguments, str) else arguments, end
+            call, end = JSON.raw_decode(text, start)
+            keys = call.keys() - {"name", "id", "type"}
+            if keys not in (set(), {"arguments"}, {"parameters"}):
+                raise ValueError("some arguments are out of place")
+            arguments = call[keys.pop()] if keys else {}
+            if (
+                not arguments
+                and call.keys() & {"id", "type"} & self._schemas[call["name"]].get("properties", {}).keys()
+            ):
+                raise ValueError("some arguments are out of place")
+            return call["name"], JSON.decode(arguments) if isinstance(arguments, str) else arguments, end
         style = QWEN_XML if self.style.trigger == QWEN_XML.trigger else self.style  # Qwen's models know both
         names = "|".join(map(re.escape, sorted(self._schemas, key=len, reverse=True)))
         pattern = (style.heads or re.escape(style.head.strip())).replace("NAME", f"({names})")
         if not (head := re.compile(pattern).match(text, start)):
             raise ValueError("no tool is named")
-        arguments, end = read_arguments(style.notation, text, head.end(), self._schemas[head[1]])
+        arguments, end = read_arguments(style.notation, text, head.end(), _closed(self._schemas[head[1]]))
         if not (tail := re.compile(rf"\s*{re.escape(_first_mark(style.tail))}").match(text, end)):
             raise ValueError("the call does not end")
         return head[1], arguments, tail.end()
@@ -112,20 +137,9 @@ def _first_mark(tail: str) -> str:
     return tail[: tail.index(">") + 1] if tail.startswith("<") else tail[:1]
 
 
-def _closed(parameters: Any) -> Schema:
-    """A function takes no arguments but those that its schema lists."""
-    schema: Schema = {"type": "object", "properties": {}} | (
-        dict(parameters) if isinstance(parameters, Mapping) else {}
-    )
-    if schema.keys() & _OPEN_ENDED or schema.get("additionalProperties"):
-        return schema if schema["properties"] else {key: schema[key] for key in schema if key != "properties"}
-    if not (schema["properties"] or schema.get("required")):
-        schema = {"type": "object", "properties": {}}
-    with suppress(TypeError):
-        schema["properties"] = schema["properties"] | {
-            name: {} for name in schema.get("required") or () if name not in schema["properties"]
-        }
-    return schema | {"additionalProperties": False}
+def _closed(parameters: Schema) -> Schema:
+    """A function takes no arguments but those that its schema lists, even if that is none."""
+    return ({"type": "object"} if parameters.keys() & _OPEN_ENDED else _NO_PARAMETERS) | parameters
 
 
 def write_calls(style: CallStyle, calls: Sequence[Mapping[str, Any]], own: Callable[[str], str]) -> str:

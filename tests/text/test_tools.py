@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from typing import Literal
 
 import jsonschema
@@ -18,9 +19,14 @@ from minillm.text.replies import Reply
 from minillm.text.template import ChatTemplate
 from minillm.text.tools import Toolbox, ToolChoice, write_calls
 from tests.talk import user
-from tests.text.vocabularies import make_tokenizer
+from tests.text.vocabularies import fields, make_tokenizer
 
-TOKENIZER = make_tokenizer("qwen2")
+# As in Qwen's own vocabulary, and Granite's and Llama 3's, one token starts a Unicode escape.
+TOKENIZER = make_tokenizer(
+    "qwen2",
+    tokens=[*fields("qwen2")["tokenizer.ggml.tokens"], r"\u"],
+    token_type=np.append(fields("qwen2")["tokenizer.ggml.token_type"], np.int32(1)),
+)
 
 
 class Place(pydantic.BaseModel, extra="forbid"):
@@ -226,3 +232,98 @@ def test_any_text_is_read_without_an_error(style):
 @pytest.mark.filterwarnings("error")
 def test_an_unknown_escape_keeps_its_backslash_without_a_warning():
     assert read_arguments("python", r"pattern='\d\\d\t\'')", 0, {})[0] == {"pattern": "\\d\\d\t'"}
+
+
+FILE = {"path": {"type": "string"}, "text": {"type": "string"}, "size": {"type": "integer"}, "tags": {"type": "array"}}
+FILE |= {
+    "either": {"type": ["string", "array"]},
+    "code": {"anyOf": [{"type": "integer"}, {"type": "string", "pattern": "x"}]},
+}
+FILE_TOOLS = [tool("f", {"type": "object", "properties": FILE})]
+
+
+def xml(inside):
+    return "Qwen's XML", f"<tool_call>\n<function=f>\n{inside}\n</function>\n</tool_call>"
+
+
+def hermes(inside):
+    return "Hermes", f'<tool_call>\n{{"name": "f", {inside}}}\n</tool_call>'
+
+
+def python(inside):
+    return "LFM2", f"<|tool_call_start|>[f({inside})]<|tool_call_end|>"
+
+
+def gemma(inside):
+    return "Gemma 4", f"<|tool_call>call:f{{{inside}}}<tool_call|>"
+
+
+@pytest.mark.parametrize(
+    ("style", "text"),
+    [
+        xml("<parameter=path>\na.txt\n<parameter=text>\nbuy pears\n</parameter>"),
+        xml("<parameter=path>\na.txt\n</path>\n<parameter=text>\nbuy pears\n</parameter>"),
+        xml(
+            "<parameter=path>\na\n</function>\n</tool_call>\n<tool_call>\n<function=f>\n<parameter=path>\nb\n</parameter>"
+        ),
+        xml("<parameter=path>\na\n</parameter>\n</function>\n<parameter=text>\nb\n</parameter>"),
+        xml("<parameter=path>\na\n</parameter>\n<parameter=path>\nb\n</parameter>"),
+        xml('<parameter="path">\na\n</parameter>'),
+        xml("<parameter=size>\nten\n</parameter>"),
+        xml('<parameter=tags>\n["a", \n</parameter>'),
+        hermes('"args": {"path": "a"}'),
+        hermes('"path": "a"'),
+        hermes('"arguments": {"path": "a"}, "text": "b"'),
+        hermes('"arguments": {"path": "a"}}, "text": "b"'),
+        hermes('"arguments": {"text": "say "}} twice"}'),
+        hermes('"arguments": {"path": "a", "path": "b"}'),
+        hermes(r'"arguments": {"text": "\ud83c"}'),
+        ("Llama 3", '{"name": "f", "description": "d", "parameters": {"type": "object"}}'),
+        ("Mistral", '[TOOL_CALLS]f[ARGS]{"path": "a"}, "text": "b"'),
+        python("text='it''s'"),
+        python('text="say ""hi"""'),
+        python("path='a', path='b'"),
+        python("path='a'), text='b'"),
+        gemma('path:<|"|>a<|"|>},size:2'),
+        gemma("size:1,size:2"),
+        gemma("'size':1"),
+    ],
+)
+def test_a_call_whose_arguments_are_in_doubt_is_content(style, text):
+    toolbox = Toolbox(CALL_STYLES[style], FILE_TOOLS, ToolChoice())
+    assert read(toolbox, template_with(toolbox.style), text) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    ("call", "arguments"),
+    [
+        (xml("<parameter=tags>\n['a', None]\n</parameter>"), {"tags": ["a", None]}),
+        (xml('<parameter=either>\n["a"]\n</parameter>'), {"either": ["a"]}),
+        (xml("<parameter=code>\n7\n</parameter>"), {"code": 7}),
+        (xml('<parameter=text>\n "a" <b>\n\n</parameter>'), {"text": ' "a" <b>\n'}),
+        (xml('<parameter=text>\n{"a": 1}\n</parameter>'), {"text": '{"a": 1}'}),
+        (hermes('"id": "1", "arguments": {"path": "a"}}'), {"path": "a"}),
+        (python(r"text=r'\d\n'"), {"text": r"\d\n"}),
+        (python('text="""a "" b) "c" """'), {"text": 'a "" b) "c" '}),
+        (python(r"text='\ud83c\udf50', size=-1"), {"text": "🍐", "size": -1}),
+        (gemma('"path":"a: b}"'), {"path": "a: b}"}),
+    ],
+)
+def test_arguments_are_read_as_they_were_meant(call, arguments):
+    (found,), _ = Toolbox(CALL_STYLES[call[0]], FILE_TOOLS, ToolChoice()).parse(call[1])
+    assert json.loads(found.arguments) == arguments
+
+
+@pytest.mark.parametrize("parameters", [None, {"type": "object"}, FILE])
+def test_arguments_are_kept_where_a_schema_does_not_list_them(parameters):
+    toolbox = Toolbox(CALL_STYLES["Hermes"], [tool("f", parameters)], ToolChoice())
+    assert toolbox.parse(hermes('"arguments": {"path": "a"}')[1])[0] == [("f", '{"path": "a"}')]
+
+
+@pytest.mark.parametrize("style", CALL_STYLES.values(), ids=CALL_STYLES)
+def test_a_call_that_lacks_any_one_mark_is_read_rightly_or_not_at_all(style):
+    call = {"name": "f", "arguments": {"path": "a", "size": 3, "tags": ["b"], "text": "c"}}
+    toolbox, text = Toolbox(style, FILE_TOOLS, ToolChoice()), style.before + write_calls(style, [call], str)
+    for mark in re.finditer(r'<[^<>]+>|[][{}()",:=]', text):
+        damaged = text[: mark.start()] + text[mark.end() :]
+        assert read(toolbox, template_with(style), damaged, 50)[2] in ([], [call]), damaged
