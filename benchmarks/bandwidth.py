@@ -13,6 +13,7 @@ import numpy as np
 
 from minillm.commands.tables import markdown
 from minillm.measure.benchmark import Bandwidth, Test, Trial, measure_bandwidth
+from minillm.runtime.options import LoadOptions
 from minillm.runtime.runtime import Runtime
 from minillm.standin import standin
 
@@ -20,7 +21,7 @@ TEST = Test(n_prompt=0, n_gen=128, n_depth=0)
 
 
 def one_round(path: Path, threads: int) -> Bandwidth:
-    with closing(Runtime(path, "cpu", threads, TEST.tokens, None)) as runtime:
+    with closing(Runtime(path, LoadOptions("cpu", threads, TEST.tokens))) as runtime:
         return measure_bandwidth(runtime.backend, Trial(runtime.runner.engine, TEST))
 
 

@@ -27,6 +27,7 @@ import numpy as np
 
 from minillm.commands.tables import markdown
 from minillm.measure.benchmark import Test, Trial
+from minillm.runtime.options import LoadOptions
 from minillm.runtime.runtime import Runtime
 from minillm.standin import standin
 
@@ -81,7 +82,9 @@ def llama_bench(command: str, path: Path, threads: int, test: Test) -> float:
 
 
 def compare(path: Path, test: Test, options: argparse.Namespace) -> dict:
-    runtime = Runtime(path, "cpu", options.threads, sum(test), None, None, options.cache_type, measuring=True)
+    runtime = Runtime(
+        path, LoadOptions("cpu", options.threads, sum(test), cache_type=options.cache_type), measuring=True
+    )
     with closing(runtime):
         trial = Trial(runtime.runner.engine, test)
         contenders: dict[tuple[str, str], Contender] = {}

@@ -18,6 +18,7 @@ from minillm.files.gguf import read_gguf
 from minillm.files.writer import write_gguf
 from minillm.measure.benchmark import Test, Trial
 from minillm.quant.weights import Weights
+from minillm.runtime.options import LoadOptions
 from minillm.runtime.runtime import Runtime
 from minillm.standin import standin
 
@@ -40,8 +41,11 @@ def write_adapter(path: Path, model: Path, rank: int) -> None:
 
 
 def compare(model: Path, adapter: Path, options: argparse.Namespace) -> list[dict]:
-    arguments, rows = (model, options.backend, options.threads, 512, None), []
-    with closing(Runtime(*arguments)) as plain, closing(Runtime(*arguments, lora=[(adapter, 1.0)])) as adapted:
+    load, rows = LoadOptions(options.backend, options.threads, 512), []
+    with (
+        closing(Runtime(model, load)) as plain,
+        closing(Runtime(model, load._replace(lora=[(adapter, 1.0)]))) as adapted,
+    ):
         for test, turns in TESTS.items():
             trials = [Trial(runtime.runner.engine, test) for runtime in (plain, adapted)]
             seconds = [[trial.seconds() for trial in trials] for _ in range(turns * options.repetitions)]

@@ -16,16 +16,16 @@ from minillm.errors import InputError
 from minillm.hub.sources import full_name
 from minillm.program import CacheType
 from minillm.quant.weights import Floats
+from minillm.runtime.options import LoadOptions, Source
 from minillm.runtime.request import FinishReason, Request
-from minillm.runtime.runtime import Count, Runtime, Source
+from minillm.runtime.runtime import Runtime
 from minillm.runtime.sampling import Logprob
-from minillm.runtime.scheduler import Scheduler
 from minillm.runtime.sequence import Sequence
 from minillm.runtime.settings import Options
 from minillm.text.tokenizer import Tokenizer, require_unicode
 
 if TYPE_CHECKING:
-    from minillm.text.replies import Reply
+    from minillm.text.chat.replies import Reply
 
 Prompt = str | Items[int]
 Messages = Items[Mapping[str, Any]]
@@ -35,7 +35,7 @@ Lora = Source | Items[Source | tuple[Source, float]] | None
 
 def _inner(name: str) -> Any:
     """An attribute of the wrapped object."""
-    return property(attrgetter(f"_inner.{name}"), lambda self, value: setattr(self._inner, name, value))
+    return property(attrgetter(f"_inner.{name}"))
 
 
 def load(
@@ -116,8 +116,8 @@ class Generation(Iterator[str]):
     prompt_seconds: float = _inner("prompt_seconds")  # until the first token
     generation_seconds: float = _inner("generation_seconds")  # from then on
 
-    def __init__(self, request: Request, scheduler: Scheduler, reply: "Callable[[], Reply] | None" = None) -> None:
-        self._inner, self._scheduler, self._reply = request, scheduler, reply
+    def __init__(self, request: Request, runtime: Runtime, reply: "Callable[[], Reply] | None" = None) -> None:
+        self._inner, self._runtime, self._reply = request, runtime, reply
 
     def message(self) -> dict[str, Any]:
         """Finish the answer, and return it as an assistant's message that can be added to the conversation.
@@ -132,7 +132,7 @@ class Generation(Iterator[str]):
         return {"role": "assistant", "content": content} | {key: part for key, part in parts.items() if part}
 
     def __next__(self) -> str:
-        return next(self._scheduler.stream(self._inner))
+        return next(self._runtime.stream(self._inner))
 
     def close(self) -> None:
         """Stop generating. Any thread may call this."""
@@ -146,31 +146,11 @@ class Model:
     tokenizer: Tokenizer = _inner("tokenizer")
     chat_template: str | None = _inner("chat_template")
 
-    def __init__(
-        self,
-        source: Source,
-        backend: str,
-        threads: Count,
-        context: Count,
-        device: Count,
-        chat_template: str | None,
-        cache_type: CacheType = "f16",
-        lora: Items[tuple[Source, float]] = (),
-        gpu_layers: Count = None,
-    ) -> None:
-        self._inner = Runtime(source, backend, threads, context, device, chat_template, cache_type, lora, gpu_layers)
-        lora = [(full_name(name), scale) for name, scale in lora]
-        self._arguments = (
-            full_name(source),
-            backend,
-            threads,
-            context,
-            device,
-            chat_template,
-            cache_type,
-            lora,
-            gpu_layers,
-        )
+    def __init__(self, source: Source, *fields: Any) -> None:
+        """`fields` are those of LoadOptions, as a pickle holds them."""
+        self._inner = Runtime(source, options := LoadOptions(*fields))
+        lora = [(full_name(name), scale) for name, scale in options.lora]
+        self._arguments = (full_name(source), *options._replace(lora=lora))
 
     def session(self) -> Session:
         """An empty sequence, for those who want logits."""
@@ -179,7 +159,7 @@ class Model:
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:
         """Continue token ids, or text in which control tokens are parsed."""
         runtime = self._inner
-        return Generation(runtime.request(runtime.encode(prompt), runtime.defaults.updated(options)), runtime.scheduler)
+        return Generation(runtime.request(runtime.encode(prompt), runtime.defaults.updated(options)), runtime)
 
     def chat(
         self,
@@ -191,13 +171,13 @@ class Model:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **options: Unpack[Options],
     ) -> Generation:
-        """Answer a conversation. What it shares with the previous prompt and answer is not computed again.
+        """Answer a conversation. What it shares with recent prompts and answers is not computed again.
 
         `tool_choice` is "required" or a tool's name, to force a call that fits its schema; or "auto", which lets a
         call stand in place of structured output.
         """
         from minillm.runtime.chat import prepare_chat
-        from minillm.text.tools import ToolChoice
+        from minillm.text.chat.tools import ToolChoice
 
         runtime, only = self._inner, None if tool_choice in ("auto", "required") else tool_choice
         turn = prepare_chat(
@@ -209,7 +189,7 @@ class Model:
             reasoning=reasoning,
             variables=chat_template_kwargs,
         )
-        return Generation(runtime.request(turn.prompt, turn.settings), runtime.scheduler, turn.reply)
+        return Generation(runtime.request(turn.prompt, turn.settings), runtime, turn.reply)
 
     def generate_batch(
         self, prompts: Iterable[Prompt], *, parallel: int = 8, **options: Unpack[Options]
@@ -219,7 +199,7 @@ class Model:
             raise InputError("generate_batch takes a list of prompts, not one string")
         runtime = self._inner
         requests = runtime.finish(list(map(runtime.encode, prompts)), runtime.defaults.updated(options), parallel)
-        return [Generation(request, runtime.scheduler) for request in requests]
+        return [Generation(request, runtime) for request in requests]
 
     def chat_batch(
         self,
@@ -235,7 +215,7 @@ class Model:
         runtime, settings = self._inner, self._inner.defaults.updated(options)
         turns = [prepare_chat(runtime, each, settings, reasoning=reasoning) for each in conversations]
         requests = runtime.finish([turn.prompt for turn in turns], settings, parallel)
-        return [Generation(each, runtime.scheduler, turn.reply) for each, turn in zip(requests, turns, strict=True)]
+        return [Generation(each, runtime, turn.reply) for each, turn in zip(requests, turns, strict=True)]
 
     def embed(
         self, texts: Iterable[Prompt], normalize: bool = True, dimensions: int | None = None, truncate: bool = False

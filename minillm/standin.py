@@ -3,23 +3,20 @@
 import math
 import string
 from collections.abc import Mapping
-from dataclasses import replace
 from itertools import count, islice, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from minillm.arch import FAMILIES, tensor_shapes
-from minillm.arch.keys import Keys
+from minillm.arch import spec_of, tensor_shapes
 from minillm.arch.mixes import QUANTS, mixed_type
 from minillm.errors import InputError
-from minillm.files.metadata import Metadata
 from minillm.quant.random import random_weights
 from minillm.quant.weights import Weights
 from minillm.storage import cache_folder
 
-_REVISION = 2  # in the cached file's name; raise it when the contents change
+_REVISION = 3  # in the cached file's name; raise it when the contents change
 
 
 def dimensions(layers: int, width: int, hidden: int, heads: int, kv_heads: int, context: int) -> dict[str, Any]:
@@ -101,7 +98,7 @@ def standin(name: str = "tinyllama", quant: str = "Q4_0") -> Path:
         file_type = LlamaFileType[{"F32": "ALL_F32", "MXFP4": "MOSTLY_MXFP4_MOE"}.get(quant, f"MOSTLY_{quant}")]
         metadata = model_metadata(architecture, vocabulary, keys)
         metadata |= {"general.name": f"{name} stand-in", "general.file_type": file_type.value}
-        spec = replace(FAMILIES[architecture](Keys(Metadata(metadata))), vocabulary=vocabulary)
+        spec = spec_of(metadata, vocabulary)
         shapes = tensor_shapes(spec, ["output.weight"] if own_head else [])
         types = {tensor: mixed_type(quant, spec, tensor, shapes) for tensor in shapes}
         rng = np.random.default_rng(0)

@@ -2,15 +2,12 @@
 
 import math
 import zlib
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from minillm.arch import FAMILIES, tensor_shapes
-from minillm.arch.keys import Keys
+from minillm.arch import spec_of, tensor_shapes
 from minillm.arch.mixes import is_matrix
-from minillm.files.metadata import Metadata
 from minillm.files.writer import write_gguf
 from minillm.quant.random import random_weights
 from minillm.quant.types import TYPES
@@ -66,6 +63,11 @@ TINY = {
             "rope.dimension_count_swa": 32,
         },
         ["rope_freqs.weight", "attn_v.weight", "layer_output_scale.weight"],
+    ),
+    "gpt2": (
+        2,
+        {"attention.layer_norm_epsilon": 1e-5, "attention.head_count_kv": 4},
+        ["attn_qkv.weight", "attn_qkv.bias", "attn_output.bias", "ffn_up.bias", "ffn_down.bias"],
     ),
     "lfm2": (4, {"attention.head_count_kv": [0, 2, 0, 0], "shortconv.l_cache": 3}, []),
 }
@@ -125,7 +127,7 @@ def tiny_model(
         dimensions(layers or depth, width, hidden or 2 * width, heads, kv_heads, context),
     )
     metadata = _with_keys(metadata, own_keys | keys)
-    spec = replace(FAMILIES[architecture](Keys(Metadata(metadata))), vocabulary=vocabulary)
+    spec = spec_of(metadata, vocabulary)
     optional = own_optional if optional is None else optional
     shapes = tensor_shapes(
         spec, {*optional, *(f"blk.{i}.{name}" for i in range(len(spec.layers)) for name in optional)}

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import minillm
-from minillm.text.template import ChatTemplate
+from minillm.text.chat.template import ChatTemplate
 from tests.models import tiny_model
 from tests.talk import LETTERS, PERSON, runtime_of, user
 from tests.text.vocabularies import make_tokenizer

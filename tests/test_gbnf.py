@@ -1,5 +1,6 @@
 """GBNF means the language that it defines: masks against a plain definition, and against llama.cpp's engine."""
 
+import contextlib
 import ctypes
 import itertools
 import random
@@ -7,12 +8,13 @@ import re
 
 import numpy as np
 import pytest
+from llguidance.gbnf_to_lark import GbnfToLarkError, gbnf_to_lark
 
 from minillm.errors import InputError
 from minillm.runtime.grammar import Constraint, Guide
 from minillm.runtime.settings import Settings
-from minillm.text.gbnf import read_gbnf
-from minillm.text.lexemes import as_lark, nodes_under
+from minillm.text.grammar.gbnf import read_gbnf
+from minillm.text.grammar.lexemes import as_lark, nodes_under
 from tests.text.vocabularies import make_tokenizer, write_vocabulary
 
 TOKENIZER = make_tokenizer("qwen2")
@@ -37,6 +39,8 @@ def allowed(constraint):
 
 def any_spelling(guide, grammar):
     """A constraint that takes forced text in any tokens, as llama.cpp does, and not only in the usual ones."""
+    if grammar.startswith(UNFORCED):
+        return Constraint(guide, Settings(grammar=grammar))
     compiled = guide.from_gbnf(grammar)
     return Constraint(guide, Settings(grammar=grammar if compiled.classes else UNFORCED + compiled.lark))
 
@@ -130,6 +134,23 @@ def test_masks_equal_llama_cpps_on_generated_grammars(guide, tmp_path):
 def test_every_short_text_is_judged_as_by_a_regular_expression(guide, grammar, pattern):
     for text in ("".join(letters) for size in range(6) for letters in itertools.product("abc", repeat=size)):
         assert accepts(guide, grammar, text) == bool(re.fullmatch(pattern, text)), text
+
+
+@pytest.mark.parametrize(
+    ("grammar", "text"),
+    [
+        ('root ::= (number "=" number "\\n")+\nnumber ::= [0-9]+ [ \\n]*', "1=1\n"),  # as in arithmetic.gbnf
+        (r'root ::= "\u00e9"', "é"),
+        (r"root ::= [a\-z]", "-"),
+        ("root ::= <think>", THINK),
+        ("root ::= .+", "a\nb"),
+    ],
+)
+def test_the_cases_that_keep_us_from_using_llguidances_converter(guide, grammar, text):
+    """Once it is right on all of these, try it in place of gbnf.py and lexemes.py."""
+    assert accepts(guide, grammar, text)
+    with contextlib.suppress(GbnfToLarkError, InputError):
+        assert not accepts(guide, gbnf_to_lark(grammar).replace("%llguidance {}\n", UNFORCED), text)
 
 
 def test_tokens_are_matched_whole_and_a_named_one_is_no_text(guide):

@@ -30,7 +30,7 @@ def finish(generation):
 
 def afresh(model, prompt):
     """The log-probabilities, which show any bit of the logits that moved, with nothing to reuse."""
-    runtime_of(model).scheduler.clear()
+    runtime_of(model).scheduler.slots.clear()
     return finish(model.generate(prompt, **OPTIONS, speculate=False)).logprobs
 
 
@@ -63,7 +63,7 @@ def test_any_mix_of_shared_prefixes_gives_the_fresh_result(path):
     rng, prompts, running, results = random.Random(0), [[1, 300]], [], []
     with minillm.load(path, backend="cpu") as model:
         scheduler = runtime_of(model).scheduler
-        scheduler.capacity, scheduler.batch = 3, 9
+        scheduler.slots.capacity, scheduler.batch = 3, 9
         for _ in range(200):
             if len(running) < 3 and rng.random() < 0.4:
                 stem = rng.choice(prompts[-6:])
@@ -76,7 +76,7 @@ def test_any_mix_of_shared_prefixes_gives_the_fresh_result(path):
                 rng.choice(running).close()
             prompts += [list(runtime_of(generation).history) for generation in running]
             running = [generation for generation in running if not generation.finish_reason]
-            assert len(scheduler.sequences) <= 3
+            assert len(scheduler.slots.sequences) <= 3
         assert sum(generation.cached_tokens > 2 for _, generation in results) > 10
         for prompt, generation in results:
             assert generation.logprobs == afresh(model, prompt)[: len(generation.logprobs)]
@@ -84,7 +84,7 @@ def test_any_mix_of_shared_prefixes_gives_the_fresh_result(path):
 
 def test_conversations_with_one_system_prompt_keep_their_own_caches(path):
     with minillm.load(path, backend="cpu") as model:
-        runtime_of(model).scheduler.capacity = 2
+        runtime_of(model).scheduler.slots.capacity = 2
         chats = [[{"role": "system", "content": "be kind " * 20}, *user(name)] for name in ("ada", "bob")]
         firsts = [finish(model.chat(chat, **OPTIONS)) for chat in chats]
         assert firsts[1].cached_tokens > 60
@@ -97,16 +97,17 @@ def test_a_generation_closed_during_a_step_spares_the_others(tmp_path, monkeypat
     with minillm.load(tiny_model(tmp_path), backend="cpu") as model:
         first, second = (model.generate([1, 300, 301], **OPTIONS) for _ in range(2))
         next(first)
-        monkeypatch.setattr("minillm.runtime.scheduler._snapshot_marks", lambda _: first.close() or [2])
+        monkeypatch.setattr("minillm.runtime.slots._snapshot_marks", lambda _: first.close() or [2])
         runtime_of(model).scheduler.step([runtime_of(first), runtime_of(second)])
         assert finish(second).logprobs == afresh(model, [1, 300, 301])
 
 
 def test_a_dropped_generation_frees_its_session(tmp_path):
     with minillm.load(tiny_model(tmp_path), backend="cpu") as model:
+        runtime_of(model).scheduler.slots.capacity = 1
         for letter in "abcde":
             next(model.generate(letter * 30, logit_bias=LETTERS))
-        assert len(runtime_of(model).scheduler.sequences) == 1
+        assert len(runtime_of(model).scheduler.slots.sequences) == 1
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "qwen35", "lfm2"])
@@ -159,10 +160,8 @@ def replay(prompt, answer):
     """The steps, and the tokens drafted in vain, that an answer takes."""
     lookup, steps, wasted, done = PromptLookup(prompt), 0, 0, 0
     while done < len(answer):
-        draft = lookup.draft(len(answer) - done - 1)
+        draft = lookup.draft([*prompt, *answer[:done]], len(answer) - done - 1)
         right = next((at for at, token in enumerate(draft) if token != answer[done + at]), len(draft))
-        for token in answer[done : done + right + 1]:
-            lookup.push(token)
         steps, wasted, done = steps + 1, wasted + len(draft) - right, done + right + 1
     return steps, wasted
 

@@ -1,5 +1,4 @@
 from collections import Counter
-from dataclasses import replace
 from math import prod
 
 import gguf
@@ -7,8 +6,7 @@ import numpy as np
 import pytest
 
 from minillm import standin as module
-from minillm.arch import FAMILIES, tensor_shapes
-from minillm.arch.keys import Keys
+from minillm.arch import spec_of, tensor_shapes
 from minillm.arch.mixes import QUANTS, mixed_type
 from minillm.backends import bind
 from minillm.errors import InputError
@@ -39,7 +37,7 @@ def small(tmp_path, monkeypatch):
 def test_types_are_mixed_as_llama_quantize_mixes_them(name, quant, mebibytes, counts):
     architecture, vocabulary, own_head, keys = STANDINS[name]
     metadata = Metadata(module.model_metadata(architecture, 300, keys))
-    spec = replace(FAMILIES[architecture](Keys(metadata)), vocabulary=vocabulary)
+    spec = spec_of(metadata, vocabulary)
     shapes = tensor_shapes(spec, ["output.weight"] if own_head else [])
     types = {tensor: mixed_type(quant, spec, tensor, shapes) for tensor in shapes}
     assert Counter(types.values()) == counts

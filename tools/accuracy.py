@@ -12,7 +12,7 @@ import numpy as np
 
 from minillm.arch import build_program, read_spec
 from minillm.backends import bind
-from minillm.backends.base import Span
+from minillm.backends.spans import Span
 from minillm.files.gguf import read_gguf
 from minillm.text.tokenizer import Tokenizer
 from tools.peer import peer_logits
@@ -43,9 +43,9 @@ def divergences(path, text, options):
     file = read_gguf(path)
     tokens = Tokenizer.from_metadata(file.metadata).encode(text, bos=True)[: options.tokens]
     spec, batch, threads, found = read_spec(file), options.batch, options.threads, []
-    baseline = our_logits(build_program(spec, file, len(tokens)), tokens, "reference", len(tokens), threads)
+    baseline = our_logits(build_program(spec, file), tokens, "reference", len(tokens), threads)
     for cache_type in options.cache_type:
-        ours = our_logits(build_program(spec, file, len(tokens), cache_type), tokens, options.backend, batch, threads)
+        ours = our_logits(build_program(spec, file, cache_type), tokens, options.backend, batch, threads)
         theirs = peer_logits(path, tokens, len(tokens), batch, threads, cache_type)
         found.append([mean_divergence(baseline, logits) for logits in (ours, theirs)])
     return found

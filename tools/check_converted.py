@@ -23,9 +23,9 @@ from conversion import get_model_class
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
+from minillm.convert.model import convert
+from minillm.convert.peft import convert_adapter
 from minillm.files.gguf import read_gguf
-from minillm.hub.convert import convert
-from minillm.hub.peft import convert_adapter
 from tests.arch.cases import CONTEXT, TOKENS, worst_error
 from tests.files.checkpoints import RECORDED, SAMPLE, folded, logits_of, vector_of, write_adapter, write_model
 from tools.peer import peer_logits, peer_rows
@@ -89,6 +89,7 @@ MODELS = {
     ),
     "granitemoe": ("GraniteMoe", GRANITE | EXPERTS),
     "granitemoe-4": ("GraniteMoeHybrid", GRANITE4 | EXPERTS),
+    "gpt2": ("GPT2", {"n_ctx": CONTEXT, "num_key_value_heads": 4}),
     "smollm3": ("SmolLM3", {}),
     "mistral3": ("Ministral3", MISTRAL3),
     "lfm2": ("Lfm2", {"full_attn_idxs": [1, 3], "block_ff_dim": 128, "block_multiple_of": 32}),

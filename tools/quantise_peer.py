@@ -53,7 +53,7 @@ def main():
     texts = [tokenizer.encode(path.read_text("utf-8-sig"), bos=True)[:512] for path in options.file]
 
     def logits(path):
-        program = build_program(read_spec(file := read_gguf(path)), file, 512)
+        program = build_program(read_spec(file := read_gguf(path)), file)
         return (our_logits(program, tokens, "cpu", 512, default_threads()) for tokens in texts)
 
     baselines = list(logits(options.unrounded))

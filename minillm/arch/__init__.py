@@ -1,19 +1,20 @@
-"""From a GGUF file to a Program: a family reads the metadata into a ModelSpec, and one decoder follows it."""
+"""From a GGUF file to a Program: a family reads the metadata into a ModelSpec, whose forward pass asks for tensors."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from minillm.arch.adapters import Adapter, Adapters
-from minillm.arch.decoder import Decoder
 from minillm.arch.families import FAMILIES
-from minillm.arch.keys import MAX_COUNT, Keys
+from minillm.arch.keys import Keys
 from minillm.arch.parameters import FileTensors, Outlines, Parameters, TensorShape
 from minillm.arch.spec import ModelSpec
 from minillm.errors import ModelError
 from minillm.files.gguf import GgufFile
+from minillm.files.metadata import Metadata
 from minillm.program import CacheType, Program
 
-__all__ = ["FAMILIES", "ModelSpec", "build_program", "read_spec", "tensor_shapes"]
+__all__ = ["FAMILIES", "ModelSpec", "build_program", "read_spec", "spec_of", "tensor_shapes"]
 
 _SHOWN_NAMES = 3
 
@@ -21,27 +22,23 @@ _SHOWN_NAMES = 3
 def read_spec(file: GgufFile) -> ModelSpec:
     """Describe the model, or say why it cannot be run."""
     _refuse_other_kinds(file)
-    keys = Keys(file.metadata)
-    spec = FAMILIES[keys.architecture](keys)
-    if spec.layer_norms and spec.pooling and (head := file.tensors.get("cls.output.weight")):
-        # llama.cpp's converter marks a BERT that ranks by nothing but its head.
-        labels = ("score",) * (*head.shape, 1)[1] if head.size <= MAX_COUNT else ()
-        spec = replace(spec, pooling=replace(spec.pooling, kind="first", labels=spec.pooling.labels or labels))
-    embedding = file.tensors.get("token_embd.weight")
-    return replace(spec, vocabulary=embedding.shape[1] if embedding and len(embedding.shape) > 1 else 1)
+    keys = Keys(file.metadata, file.tensors)
+    return FAMILIES[keys.architecture](keys)
+
+
+def spec_of(metadata: Mapping[str, Any], vocabulary: int = 1) -> ModelSpec:
+    """Of a model that has no file yet."""
+    keys = Keys(Metadata(metadata), {})
+    return replace(FAMILIES[keys.architecture](keys), vocabulary=vocabulary)
 
 
 def build_program(
-    spec: ModelSpec,
-    file: GgufFile,
-    context: int | None = None,
-    cache_type: CacheType = "f16",
-    adapters: Sequence[Adapter] = (),
+    spec: ModelSpec, file: GgufFile, cache_type: CacheType = "f16", adapters: Sequence[Adapter] = ()
 ) -> Program:
-    """Checks each tensor as the decoder asks for it. `context` chooses between long and short RoPE factors."""
+    """Checks each tensor as the forward pass asks for it."""
     tensors, lora = FileTensors(file), Adapters(adapters)
     lora.require_architecture(file.metadata.text("general.architecture"))
-    program = Decoder(spec, Parameters(tensors, spec.epsilon, lora), context or spec.context, cache_type).forward()
+    program = Parameters(tensors, spec, cache_type, lora).program()
     idle = _idle_prefixes(spec)
     # A scale for rounding activations is for other engines' kernels.
     unused = [name for name in file.tensors if name not in tensors.taken and not name.endswith(".input_scale")]
@@ -64,9 +61,9 @@ def _idle_prefixes(spec: ModelSpec) -> tuple[str, ...]:
 
 
 def tensor_shapes(spec: ModelSpec, optional: Container[str]) -> dict[str, TensorShape]:
-    """What the decoder asks for, in a file that has these of the optional tensors."""
+    """What the forward pass asks for, in a file that has these of the optional tensors."""
     tensors = Outlines(optional)
-    Decoder(spec, Parameters(tensors, spec.epsilon), spec.context).forward()
+    spec.forward(Parameters(tensors, spec))
     return tensors.shapes
 
 

@@ -42,7 +42,7 @@ class Adapter:
     """A GGUF adapter, as llama.cpp's converter writes it."""
 
     def __init__(self, file: GgufFile, name: str, scale: float = 1.0) -> None:
-        self.name, self._scale, self._metadata = name, scale, file.metadata
+        self.file, self.name, self._scale = file, name, scale
         self.pairs: dict[str, tuple[Tensor, Tensor]] = {}  # A and B, by the name of the model's tensor
         self.norms = {name: tensor for name, tensor in file.tensors.items() if name.endswith("_norm.weight")}
         try:

@@ -1,15 +1,17 @@
 """An architecture's metadata keys, read with bounds, and the parts of a ModelSpec that all families share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from minillm.arch.spec import AttentionSpec, ExpertsSpec, LayerSpec, Mixer, ModelSpec, PoolingSpec, RopeSpec
+from minillm.arch.transformer import transformer
 from minillm.errors import ModelError
+from minillm.files.gguf import Tensor
 from minillm.files.metadata import Metadata
-from minillm.program import MAX_EXPERTS, MAX_EXPERTS_USED, Activation, Pooling
+from minillm.program import MAX_EXPERTS, MAX_EXPERTS_USED, Activation, Op, Pooling
 from minillm.quant.maths import log
 
 # Far above any real model. Widths are bounded again by the tensors, which must lie inside the file.
@@ -25,8 +27,8 @@ TINY = 1e-15  # the least value for a number that must be positive
 class Keys:
     """Names are given without the architecture's prefix. One with no default is required."""
 
-    def __init__(self, metadata: Metadata) -> None:
-        self._metadata = metadata
+    def __init__(self, metadata: Metadata, tensors: Mapping[str, Tensor]) -> None:
+        self._metadata, self.tensors = metadata, tensors
         self.architecture = metadata.text("general.architecture")
         self._blocks = self.count("block_count", most=MAX_LAYERS)
         self.layers = range(self._blocks - self.count("nextn_predict_layers", 0, least=0, most=self._blocks - 1))
@@ -148,16 +150,19 @@ class Keys:
         labels = (labels or ("score",)) * (number == RANKING)
         return PoolingSpec(kinds[number], tuple(dense), labels, self.count("text_length", 0, least=0))
 
-    def model(self, mixers: Sequence[Mixer], **changes: Any) -> ModelSpec:
-        """A plain decoder around one mixer a layer, with a family's changes."""
+    def model(
+        self, mixers: Sequence[Mixer], forward: Callable[[Any], Op] = transformer, norm: str = "layer_norm_rms"
+    ) -> ModelSpec:
+        """One mixer a layer. `norm` names the key of its epsilon."""
+        embedding = self.tensors.get("token_embd.weight")
         return ModelSpec(
             self.architecture,
             self.context,
-            vocabulary=0,  # only the embedding knows
+            vocabulary=embedding.shape[1] if embedding and len(embedding.shape) > 1 else 1,
             width=self.width,
             layers=tuple(self._layer(layer, mixer) for layer, mixer in enumerate(mixers)),
-            epsilon=self.number(f"attention.layer_norm{'' if changes.get('layer_norms') else '_rms'}_epsilon"),
+            epsilon=self.number(f"attention.{norm}_epsilon"),
+            forward=forward,
             pooling=self._pooling(all(mixer.causal for mixer in mixers if isinstance(mixer, AttentionSpec))),
             draft_layers=self._blocks - len(self.layers),
-            **changes,
         )

@@ -1,6 +1,6 @@
-"""The tensors that the decoder asks for, by GGUF's names and with their shapes. No other list of them exists."""
+"""The tensors that a forward pass asks for, by GGUF's names and with their shapes. No other list of them exists."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import accumulate, pairwise
@@ -11,14 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minillm.arch.adapters import Adapters, LowRank
+from minillm.arch.spec import AttentionSpec, LayerSpec, ModelSpec
 from minillm.errors import ModelError
 from minillm.files.gguf import GgufFile
-from minillm.program import Add, Affine, Embed, ExpertMatmul, Matmul, Norm, Op, Route
+from minillm.program import Add, Affine, CacheType, Embed, ExpertMatmul, Matmul, Norm, Op, Program, Route
 from minillm.quant.formats import FAST_TYPES, NEWER_TYPES
 from minillm.quant.types import TensorType
 from minillm.quant.weights import Floats, Weights
 
 TensorShape = tuple[int, ...]  # in GGUF's order: columns, then rows
+Layer = Callable[[Op, "Parameters"], Op]
 
 
 class FileTensors:
@@ -107,18 +109,43 @@ class ExpertLinear:
 
 @dataclass(frozen=True)
 class Parameters:
-    """The tensors of a model, or of one layer. Sizes are columns, then rows."""
+    """The tensors and settings of a model, or of one of its layers. Sizes are columns, then rows."""
 
     tensors: FileTensors | Outlines
-    epsilon: float
+    spec: ModelSpec
+    cache_type: CacheType = "f16"
     adapters: Adapters = field(default_factory=Adapters)
-    prefix: str = ""
+    index: int = -1  # of the layer
+    _streams: list[Op] = field(default_factory=list)
+
+    def program(self) -> Program:
+        return Program(self.spec.forward(self), self._streams)
+
+    def stack(self, x: Op, layer: Layer) -> Op:
+        """Take the residual stream through every layer. Between any two, the program can be split."""
+        for index in range(len(self.spec.layers)):
+            self._streams.append(x)
+            x = layer(x, replace(self, index=index))
+        return x
+
+    @property
+    def model(self) -> "Parameters":
+        return replace(self, index=-1)
+
+    @property
+    def layer(self) -> LayerSpec:
+        return self.spec.layers[self.index]
+
+    @property
+    def attention(self) -> AttentionSpec:
+        return cast(AttentionSpec, self.layer.mixer)
+
+    @property
+    def prefix(self) -> str:
+        return f"blk.{self.index}." if self.index >= 0 else ""
 
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.tensors.present
-
-    def layer(self, index: int) -> "Parameters":
-        return replace(self, prefix=f"blk.{index}.")
 
     def matrix(self, name: str, *shape: int) -> Weights:
         return self.tensors.take(self.prefix + name, shape)
@@ -138,11 +165,11 @@ class Parameters:
 
     def norm(self, name: str, x: Op, size: int = 0) -> Op:
         """Over each head of this size, or by default the whole row."""
-        return Norm(x, self.vector(f"{name}.weight", size or x.width), self.epsilon)
+        return Norm(x, self.vector(f"{name}.weight", size or x.width), self.spec.epsilon)
 
     def layer_norm(self, name: str, x: Op) -> Op:
         gain, bias = (self.vector(f"{name}.{part}", x.width) for part in ("weight", "bias"))
-        return Affine(Norm(x, gain, self.epsilon, centred=True), bias=bias)
+        return Affine(Norm(x, gain, self.spec.epsilon, centred=True), bias=bias)
 
     def small_table(self, name: str, columns: int, rows: int) -> Weights:
         """Copied out of the file, since every token reads it."""
@@ -155,7 +182,9 @@ class Parameters:
         """An adapter may name a projection that the file holds within another tensor."""
         return replace(linear, terms=linear.terms + self.terms(name, linear.weights.columns, linear.weights.rows))
 
-    def embed(self, table: Weights) -> Op:
+    def embed(self, name: str, width: int = 0) -> Op:
+        """Each token's row of a table."""
+        table = self.matrix(f"{name}.weight", width or self.spec.width, self.spec.vocabulary)
         terms = self.adapters.terms(table.name, (table.columns, table.rows), table=True)
         return reduce(Add, (Matmul(Embed(term.a[0]), term.b[0]) for term in terms), cast(Op, Embed(table)))
 

@@ -1,6 +1,6 @@
 """How a family's Hugging Face checkpoints become GGUF: config.json as keys, and where each tensor lies.
 
-A family's file has a `RECIPE`, which `hub/` follows for models and for their adapters.
+A family's file has a `RECIPE`, which `convert/` follows for models and for their adapters.
 """
 
 from collections.abc import Callable, Mapping
@@ -148,6 +148,7 @@ class Recipe(NamedTuple):
     defaults: Mapping[str, Any] = _NONE  # for what config.json leaves out
     aliases: Mapping[str, str] = _NONE  # the usual names of settings that config.json has under others
     requires: Mapping[str, Any] = _NONE  # settings that GGUF cannot state: the one value that runs, or none
+    activations: tuple[str, ...] = ("silu", "swish")  # the values of hidden_act that run; none if it is not read
     yarn_settings: tuple[str, ...] = ()  # which `keys` carries over; any other must have its usual value
     model_names: Names = _NONE
     layer_names: Names = _NONE
@@ -158,4 +159,5 @@ class Recipe(NamedTuple):
     layer_prefix: str = "model.layers.{}."
     wrapper: str = r"language_model\."  # a pattern, which is removed from the checkpoint's names
     spare: str = "(?!)"  # a pattern for the tensors that may go unused
+    unrounded: tuple[str, ...] = ()  # tensors that stay F16 in every quant
     reranker: Reranker | None = None

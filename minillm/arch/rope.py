@@ -1,29 +1,31 @@
 """RoPE's frequencies under each kind of scaling."""
 
 import math
+from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
+from minillm.arch.parameters import Parameters
 from minillm.arch.spec import RopeSpec
 from minillm.errors import ModelError
 from minillm.program import Rotation
 from minillm.quant.maths import log, powers
-from minillm.quant.weights import Floats
 
 _MAX_FREQUENCY = 1e6  # radians a position; real models stay near or below 1
 DIVISOR_NAMES = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 
 
-def rotation(rope: RopeSpec, context: int, fixed: Floats | None, long: Floats | None, short: Floats | None) -> Rotation:
-    """The context decides between long and short divisors once, since cached keys cannot be turned again.
+def rotation(rope: RopeSpec, model: Parameters, of_queries: bool) -> Rotation:
+    held = (model.optional(name, rope.size // 2) if rope.divisors else None for name in DIVISOR_NAMES)
+    fixed, long, short = (None if each is None else tuple(each.tolist()) for each in held)
+    growth = rope.query_growth * of_queries
+    near, far = (_rotation(rope, fixed or divisors, growth) for divisors in (short, long))
+    return near if near == far else replace(near, long=far, short_length=rope.original_context)
 
-    Both are checked, so that whether a file runs does not depend on the context.
-    """
-    near, far = (_rotation(rope, divisors if fixed is None else fixed) for divisors in (short, long))
-    return far if context > rope.original_context else near
 
-
-def _rotation(rope: RopeSpec, divisors: Floats | None) -> Rotation:
+@lru_cache(maxsize=16)  # most layers have the same
+def _rotation(rope: RopeSpec, divisors: tuple[float, ...] | None, growth: float) -> Rotation:
     pairs = np.arange(rope.size // 2)
     stretched = np.ones(len(pairs))  # how far each pair takes part in the stretch
     if rope.yarn_turns:
@@ -33,10 +35,10 @@ def _rotation(rope: RopeSpec, divisors: Floats | None) -> Rotation:
         stretched = np.clip((pairs - first) / max(last - first, 0.001), 0, 1)
     with np.errstate(all="ignore"):
         frequencies = powers(rope.base, -2 * pairs / rope.size) * (stretched / rope.stretch + 1 - stretched)
-        frequencies /= 1 if divisors is None else divisors
+        frequencies /= divisors or 1
     if not (np.abs(frequencies) < _MAX_FREQUENCY).all():
         raise ModelError("the model's RoPE factors are zero or not numbers; the file is damaged")
-    return Rotation(tuple(frequencies.tolist()), rope.neox, rope.magnitude)
+    return Rotation(tuple(frequencies.tolist()), rope.neox, rope.magnitude, growth, rope.original_context)
 
 
 def _pair_that_turns(rope: RopeSpec, turns: float) -> float:

@@ -1,9 +1,10 @@
-"""What a model is, apart from its weights. A family fills these in, and the decoder follows them."""
+"""What a model is, apart from its weights. A family reads these from a file's metadata."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
-from minillm.program import Activation, Gating, Pooling
+from minillm.program import Activation, Gating, Op, Pooling
 
 
 @dataclass(frozen=True)
@@ -20,8 +21,15 @@ class RopeSpec:
     divisors: bool = True  # the file may hold a divisor for each frequency
 
 
+class Mixer:
+    """How a layer lets a token see the others."""
+
+    kind: ClassVar[str]  # as transformers' `layer_types` names it
+
+
 @dataclass(frozen=True)
-class AttentionSpec:
+class AttentionSpec(Mixer):
+    kind = "attention"
     heads: int
     kv_heads: int
     head_size: int
@@ -31,36 +39,9 @@ class AttentionSpec:
     causal: bool = True
     softcap: float = 0.0
     head_norms: bool = False  # on each query and key head
-    value_norm: bool = False
-    gated: bool = False  # each query head is followed by a gate for its output
-    keys_as_values: bool = False  # allowed where the file has no value projection
-    sinks: bool = False  # each head can also attend to nothing
-    borrows: int | None = None  # the earlier layer whose keys and values this one reads
 
     def with_rope(self, **changes: Any) -> "AttentionSpec":
         return replace(self, rope=self.rope and replace(self.rope, **changes))
-
-
-@dataclass(frozen=True)
-class DeltaNetSpec:
-    key_heads: int
-    value_heads: int
-    head_size: int
-    taps: int
-
-    @property
-    def widths(self) -> tuple[int, int, int]:
-        """Of the queries, the keys and the values."""
-        keys = self.key_heads * self.head_size
-        return keys, keys, self.value_heads * self.head_size
-
-
-@dataclass(frozen=True)
-class ConvSpec:
-    taps: int
-
-
-Mixer = AttentionSpec | DeltaNetSpec | ConvSpec  # how a layer lets a token see earlier ones
 
 
 @dataclass(frozen=True)
@@ -71,8 +52,6 @@ class ExpertsSpec:
     gating: Gating = "softmax"
     biased: bool = False  # the choice of experts has a bias
     shared: int = 0  # the hidden width of one more expert, which every token uses
-    shared_gate: bool = False
-    beside_dense: bool = False  # the layer's dense network runs too, and each branch has norms of its own
 
 
 @dataclass(frozen=True)
@@ -100,23 +79,9 @@ class ModelSpec:
     width: int
     layers: tuple[LayerSpec, ...]
     epsilon: float
-    activation: Activation = "silu"
-    gate_limit: float = 0.0  # both sides of the gate are clamped to this, and 1 is added to the gated one
-    post_norms: bool = False  # each branch is normalised again before it joins the residual stream
-    layer_norms: bool = False  # as in BERT, the stream itself is normalised, after each branch has joined it
-    gated: bool = True
-    fused_gate: bool = False  # ffn_up holds the gate's rows and then its own
-    embedding_scale: float = 1.0
-    residual_scale: float = 1.0
-    logit_scale: float = 1.0
-    logit_softcap: float = 0.0
-    learned_positions: bool = False
-    segments: int = 0  # rows of the table that tells a pair's texts apart
+    forward: Callable[[Any], Op]  # from the model's Parameters to its output
     pooling: PoolingSpec | None = None  # in place of logits
-    layer_embedding: int = 0  # the width of the embedding that each layer has of its own
     draft_layers: int = 0  # blocks after the last layer that predict further tokens, and are not run
-    ffn_norm: str = "ffn_norm"  # tensor names that differ between families
-    output_norm: str = "output_norm"
 
     @property
     def causal(self) -> bool:

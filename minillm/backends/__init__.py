@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from minillm.backends.base import Backend, Engine
 from minillm.backends.placement import Placement, warn_of_cpu
-from minillm.backends.race import Speed, speeds_of
+from minillm.backends.placement.race import Speed, speeds_of
 from minillm.errors import BackendError, InputError
 from minillm.program import Program
 

@@ -4,12 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from minillm.backends.spans import Span, StepInputs
 from minillm.errors import ContextError, InputError
 from minillm.picker.cost import Candidate, Shape
 from minillm.program import Program
 from minillm.quant.weights import Floats
 
 REWIND = 256
+Outputs = dict[str, Floats]
 
 
 class State(ABC):
@@ -39,47 +41,38 @@ class State(ABC):
         """Take the first `length` positions of another state's KV cache."""
 
 
-class Span(NamedTuple):
-    """Tokens that continue one sequence."""
-
-    state: Any  # a State of the engine that runs the span
-    start: int  # the first token's position
-    tokens: Sequence[int]
-    outputs: int  # the last `outputs` tokens get a row of output
-    second: int = 2**31  # the position at which the second of a pair of texts starts
-    given: Floats | None = None  # a row for each token, where the program has an Input
-
-
 class Engine(ABC):
     """A program bound to buffers and kernels. One thread at a time may use it."""
 
     reuses_buffers = True  # for several results in turn
 
     def __init__(self, program: Program, context: int, batch: int) -> None:
-        if context > program.positions:
-            raise ContextError(f"the model knows {program.positions} positions, so its context cannot be {context}")
+        if context > (positions := program.indices.get("position", context)):
+            raise ContextError(f"the model knows {positions} positions, so its context cannot be {context}")
         self.program = program
         self.context = context
         self.full_step = batch  # more tokens than this gain no speed
         self.batch = max(batch, context) if program.pooled else batch  # the most tokens that one step takes
-        self._vocabulary = program.vocabulary
+        self.inputs = StepInputs(program)
 
-    def step(self, spans: Sequence[Span]) -> Floats:
-        """Run spans of different sequences together. Returns a new array of their output rows, in order."""
+    def run(self, spans: Sequence[Span]) -> Outputs:
+        """Run spans of different sequences together. Each output is a new array of their rows, in order."""
         assert 0 < sum(len(span.tokens) for span in spans) <= self.batch
         assert len({id(span.state) for span in spans}) == len(spans)
-        for _, start, tokens, outputs, *_ in spans:
-            assert (
-                start >= 0 and 0 <= outputs <= len(tokens) and (not self.program.pooled or (start, outputs) == (0, 1))
-            )
-            if start + len(tokens) > self.context:
-                raise ContextError(f"{start + len(tokens)} tokens do not fit in a context of {self.context}")
-            if min(tokens) < 0 or max(tokens) >= self._vocabulary:
-                raise InputError(f"token ids must be from 0 to {self._vocabulary - 1}")
+        for span in spans:
+            assert span.start >= 0 and 0 <= span.outputs <= len(span.tokens)
+            assert not self.program.pooled or (span.outputs and not span.start)
+            if span.stop > self.context:
+                raise ContextError(f"{span.stop} tokens do not fit in a context of {self.context}")
+            self.inputs.check(span)
         return self._run(spans)
 
+    def step(self, spans: Sequence[Span]) -> Floats:
+        """The same, for a caller that wants only the first output."""
+        return next(iter(self.run(spans).values()))
+
     @abstractmethod
-    def _run(self, spans: Sequence[Span]) -> Floats: ...
+    def _run(self, spans: Sequence[Span]) -> Outputs: ...
 
     @abstractmethod
     def new_state(self) -> State: ...

@@ -10,8 +10,9 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from minillm.backends.base import Engine, KernelBackend, Span
+from minillm.backends.base import Engine, KernelBackend
 from minillm.backends.reference import HADAMARD, Array, ReferenceEngine
+from minillm.backends.spans import Span
 from minillm.program import Embed, Op, Program
 from minillm.quant.weights import Floats, Weights
 from minillm.rounding import ceil_div
@@ -63,14 +64,19 @@ def uniform(rng: "np.random.Generator", *shape: int, limit: float = 1.0) -> Floa
 def spans(engine: Engine, steps: Sequence[int], start: int = 0) -> Iterator[Span]:
     """One sequence that cycles through the token ids, in steps of these sizes or the most that the engine takes.
 
-    For a program that pools, each step is a pair of texts instead.
+    For a program that pools, each step is a pair of texts instead, whose first fifth is not pooled.
     """
-    state, vocabulary = engine.new_state(), engine.program.vocabulary
+    state, program, rng = engine.new_state(), engine.program, np.random.default_rng(0)
     for first, stop in pairwise(accumulate(steps, initial=0)):
         for at in range(first, stop, engine.batch):
-            tokens = [index % vocabulary for index in range(at, min(at + engine.batch, stop))]
-            text = Span(state, 0, tokens, 1, len(tokens) // 3)
-            yield text if engine.program.pooled else Span(state, start + at, tokens, len(tokens))
+            tokens = [index % program.vocabulary for index in range(at, min(at + engine.batch, stop))]
+            count = len(tokens)
+            if program.pooled:
+                segments = (np.arange(count) >= count // 3) % program.indices.get("segment", 1)
+                yield Span(state, 0, tokens, count - count // 5, {"segment": segments})
+            else:
+                rows = {name: uniform(rng, count, width) for name, width in program.rows.items()}
+                yield Span(state, start + at, tokens, count, rows, length=start + sum(steps))
 
 
 def run(engine: Engine, steps: Sequence[int], start: int = 0) -> Floats:

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minillm import program as ops
-from minillm.backends.base import Backend, Engine, Span, State
+from minillm.backends.base import Backend, Engine, Outputs, State
+from minillm.backends.spans import Span
 from minillm.program import Op, Program
-from minillm.quant.weights import Floats
 
 Array = NDArray[np.float64]
 F16_MAX = 65504.0
@@ -29,6 +29,12 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "quick_gelu": lambda x: x * sigmoid(1.702 * x),
     "exact_gelu": lambda x: 0.5 * x * np.vectorize(math.erfc, otypes=[float])(-x / np.sqrt(2)),
     "tanh": np.tanh,
+}
+POOLINGS: dict[str | None, Callable[[Array], Array]] = {
+    None: lambda x: x,
+    "mean": lambda x: x.mean(axis=0, keepdims=True),
+    "first": lambda x: x[:1],
+    "last": lambda x: x[-1:],
 }
 
 
@@ -58,11 +64,13 @@ class ReferenceEngine(Engine):
     def new_state(self) -> ReferenceState:
         return ReferenceState()
 
-    def _run(self, spans: Sequence[Span]) -> Floats:
+    def _run(self, spans: Sequence[Span]) -> Outputs:
         for file in self._files:
             file.check()
         with np.errstate(all="ignore"):
-            return np.concatenate([self.evaluate(span)[self.program.output] for span in spans]).astype(np.float32)
+            outputs = self.program.outputs
+            rows = [[results[op] for op in outputs.values()] for results in map(self.evaluate, spans)]
+            return {name: np.concatenate(each, dtype=np.float32) for name, *each in zip(outputs, *rows, strict=True)}
 
     def evaluate(self, span: Span) -> dict[Op, Array]:
         """Every operation's result, unrounded."""
@@ -74,12 +82,10 @@ class ReferenceEngine(Engine):
         return results
 
     def apply(self, op: Op, span: Span, *inputs: Array) -> Array:
-        positions = span.start + np.arange(len(span.tokens))
         if isinstance(op, ops.Embed):
-            rows = {"token": span.tokens, "position": positions, "segment": positions >= span.second}[op.by]
-            return op.table.take(np.array(rows, int)).to_floats().astype(np.float64)
+            return op.table.take(np.array(self.inputs.indices(op.by, span), int)).to_floats().astype(np.float64)
         if isinstance(op, ops.Input):
-            return np.asarray(span.given, np.float64)
+            return self.inputs.rows(op.name, span).astype(np.float64)
         x = inputs[0]
         match op:
             case ops.Matmul():
@@ -106,20 +112,17 @@ class ReferenceEngine(Engine):
                 return ACTIVATIONS[op.activation](x) * inputs[1]
             case ops.Softcap():
                 return op.cap * np.tanh(x / op.cap)
-            case ops.Join():
-                return np.hstack(inputs)
             case ops.Slice():
                 return x[:, op.start : op.stop]
-            case ops.OutputRows(pooling="mean"):
-                return x.mean(axis=0, keepdims=True)
             case ops.OutputRows():
-                return x[:1] if op.pooling == "first" else x[len(x) - span.outputs :]
+                return POOLINGS[op.pooling](x[len(x) - span.outputs :])
             case ops.Rope():
-                return _rope(op, positions, x)
+                rotation = op.rotation.for_length(max(span.length, span.stop))
+                return _rope(op, rotation.table(np.array(self.inputs.indices("position", span))), x)
             case ops.KVCache():
                 return _append(op, span, *inputs)
             case ops.Attention():
-                return _attention(op, positions, *inputs)
+                return _attention(op, span, *inputs)
             case ops.ShortConv():
                 return _short_conv(op, span.state, x)
             case ops.DeltaNet():
@@ -146,10 +149,10 @@ def _route(op: ops.Route, logits: Array) -> Array:
     return np.hstack([chosen, shares / total])
 
 
-def _rope(op: ops.Rope, positions: NDArray[np.integer], x: Array) -> Array:
+def _rope(op: ops.Rope, table: Array, x: Array) -> Array:
     pairs = np.arange(len(op.rotation.frequencies))
     left, right = (pairs, pairs + len(pairs)) if op.rotation.neox else (2 * pairs, 2 * pairs + 1)
-    cos, sin = op.rotation.table(positions).transpose(1, 0, 2)[:, :, None]
+    cos, sin = table.transpose(1, 0, 2)[:, :, None]
     heads = x.reshape(len(x), -1, op.head_size)
     turned = heads.copy()
     turned[..., left] = heads[..., left] * cos - heads[..., right] * sin
@@ -172,14 +175,14 @@ def _as_q8_0(block: Array) -> Array:
     return np.rint(block / np.where(scale > 0, scale, 1)) * scale.astype(np.float16)
 
 
-def _attention(op: ops.Attention, positions: NDArray[np.integer], queries: Array, cache: Array) -> Array:
+def _attention(op: ops.Attention, span: Span, queries: Array, cache: Array) -> Array:
     keys, values = cache.repeat(op.group, axis=2).transpose(1, 2, 0, 3)  # (heads, positions, head size)
     heads = queries.reshape(len(queries), -1, op.cache.head_size).transpose(1, 0, 2)
     scores = heads @ keys.transpose(0, 2, 1) * op.scale
     if op.softcap:
         scores = op.softcap * np.tanh(scores / op.softcap)
-    age = positions[:, None] - np.arange(len(cache))
-    scores = np.where(((age >= 0) | (not op.causal)) & (abs(age) < (op.window or np.inf)), scores, -np.inf)
+    age, causal = np.arange(span.start, span.stop)[:, None] - np.arange(len(cache)), op.causal and span.causal
+    scores = np.where(((age >= 0) | (not causal)) & (abs(age) < (op.window or np.inf)), scores, -np.inf)
     sinks = -np.inf if op.sinks is None else op.sinks[:, None, None]
     peaks = np.maximum(scores.max(axis=2, keepdims=True), sinks)
     shares = np.exp(scores - peaks)

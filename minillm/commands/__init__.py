@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from minillm.commands.terminal import installed_version, note
+from minillm.commands.terminal import installed_version, note, write_stdout_whole
 from minillm.errors import MinillmError
 
 COMMANDS = (
@@ -76,6 +76,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # it was closed, and `print` would send stderr's lines to stdout
             setattr(sys, name, open(os.devnull, "w", encoding="utf-8"))  # noqa: SIM115
+    write_stdout_whole()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace", newline="\n")  # Windows would write CRLF
     app = build_app([name for name in arguments[:1] if name in COMMANDS] or COMMANDS)

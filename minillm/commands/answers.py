@@ -14,7 +14,7 @@ from minillm.runtime.chat import Turn, prepare_chat
 from minillm.runtime.request import Request
 from minillm.runtime.runtime import Runtime
 from minillm.runtime.settings import Settings
-from minillm.text.replies import Reply
+from minillm.text.chat.replies import Reply
 
 _LISTED = 5  # of the exchanges that are dropped at once
 
@@ -80,7 +80,7 @@ class Completion:
         return _Plain()
 
     def _pieces(self) -> Iterator[str]:
-        return self.runtime.scheduler.stream(self.request)
+        return self.runtime.stream(self.request)
 
     def _after(self) -> None:
         """Say what would have broken into the text."""
@@ -88,10 +88,14 @@ class Completion:
     def _read_prompt(self) -> None:
         """A long one gets a progress bar. Its first step tells how much of it is cached."""
         request, scheduler = self.request, self.runtime.scheduler
-        scheduler.step([request])
-        steps = range((request.prompt_tokens - request.cached_tokens - 1) // scheduler.batch)
-        for _ in () if self._quiet else track(steps, f"Reading {request.prompt_tokens:,} tokens"):
-            scheduler.step([request])
+
+        def compute(length: int) -> None:
+            self.runtime.worker.run(scheduler, [request], lambda: request.finish_reason or request.computed >= length)
+
+        compute(1)
+        lengths = range(request.computed, request.prompt_tokens, scheduler.batch)
+        for length in () if self._quiet else track(lengths, f"Reading {request.prompt_tokens:,} tokens"):
+            compute(length + 1)
 
     def out_of_context(self) -> bool:
         request = self.request

@@ -13,7 +13,7 @@ import typer
 
 from minillm.commands import options as shared
 from minillm.commands.meter import meter
-from minillm.commands.sampling import DEFAULTS, Sampling, with_sampling
+from minillm.commands.sampling import DEFAULTS, Sampling
 from minillm.commands.terminal import counted, note
 from minillm.text.files import read_text
 from minillm.text.lines import read_lines
@@ -21,10 +21,10 @@ from minillm.text.lines import read_lines
 if TYPE_CHECKING:
     from minillm.server.batch import Job
 
-_EMBEDDED_CHARACTERS = 1 << 24  # in a line, which may hold many texts
+_EMBEDDED_BYTES = 1 << 24  # in a line, which may hold many texts
 
 
-@with_sampling
+@shared.with_groups
 def batch(
     model_name: shared.ModelName,
     file: Annotated[Path, typer.Option("-f", "--file", help="JSON Lines, with a request a line; - for stdin.")],
@@ -38,14 +38,7 @@ def batch(
     template_file: shared.TemplateFile = None,
     reasoning: shared.Reasoning = "auto",
     sampling: Sampling = DEFAULTS,
-    lora: shared.Lora = None,
-    threads: shared.Threads = None,
-    context: shared.Context = None,
-    cache_type: shared.CacheType = "f16",
-    backend: shared.BackendName = "auto",
-    gpu_layers: shared.GpuLayers = None,
-    device: shared.Device = None,
-    list_devices: shared.ListDevices = False,
+    loading: shared.Loading = shared.LOADING,
 ) -> None:
     """Answer each line of a file, in OpenAI's Batch format.
 
@@ -67,11 +60,9 @@ def batch(
 
     options, system = sampling.options(), system and sampling.typed(system)
     Settings().updated(options)
-    template, adapters = read_text(template_file) if template_file else None, shared.adapters(lora)
-    with closing(
-        Runtime(model_name, backend, threads, context, device, template, cache_type, adapters, gpu_layers)
-    ) as runtime:
-        longest = runtime.most_characters if runtime.purpose == "generation" else _EMBEDDED_CHARACTERS
+    load = loading.options(read_text(template_file) if template_file else None)
+    with closing(Runtime(model_name, load)) as runtime:
+        longest = runtime.most_characters if runtime.purpose == "generation" else _EMBEDDED_BYTES
 
         def jobs() -> Iterator["Job"]:
             return jobs_of(line for lines, _ in read_lines(file, longest) for line in lines)
@@ -82,8 +73,8 @@ def batch(
         name = Path(model_name).name if os.path.exists(model_name) else model_name
         service = Service(runtime, name, shared.REASONING[reasoning], options)
         work = Batch(service, system, raw)
-        run = identify(service, [scale for _, scale in adapters], system=[system], raw=raw, cache_type=cache_type)
-        others = system, raw, template, reasoning, adapters
+        run = identify(service, [scale for _, scale in load.lora], system=[system], raw=raw, cache_type=load.cache_type)
+        others = system, raw, load.chat_template, reasoning, load.lora
         format1 = Format1(runtime.file.gguf.path, runtime.purpose == "generation", options, others)
         with (
             open_output(output, run, partial(resume, work, ahead, output, run, format1)) as records,

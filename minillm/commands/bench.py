@@ -56,6 +56,7 @@ def bench(
     minillm bench model.gguf -p 128,512 -d 0,2048 -o json
     """
     from minillm.measure.benchmark import Test
+    from minillm.runtime.options import LoadOptions
     from minillm.runtime.runtime import Runtime
     from minillm.standin import standin
 
@@ -78,10 +79,8 @@ def bench(
     measure = _kernel_rows if kernels else _profile_rows if profile else _speed_rows
     rows: list[Row] = []
     for count in thread_counts:
-        runtime = Runtime(
-            source, backend, count, context or needed, device, None, cache_type, (), gpu_layers, measuring=True
-        )
-        with closing(runtime):
+        load = LoadOptions(backend, count, context or needed, device, cache_type=cache_type, gpu_layers=gpu_layers)
+        with closing(Runtime(source, load, measuring=True)) as runtime:
             rows += measure(runtime, _possible(runtime, tests), repetitions)
     if output == "md":
         show(markdown([(_readable if kernels or profile else _speed_columns)(row) for row in rows]))

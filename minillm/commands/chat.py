@@ -226,7 +226,7 @@ class Chat:
             raise InputError("/set takes a name and a value, as in /set temp 0.2; /set alone shows the settings")
         names = [self._change(words[0].lstrip("-").lower().replace("_", "-"), words[1])] if words else []
         values = {name: f"{getattr(self.settings, field):.10g}" for name, field in _SETTINGS.items()}
-        values["reasoning"] = next(word for word, wish in REASONING.items() if wish is self.reasoning)
+        values["reasoning"] = next(word for word, wanted in REASONING.items() if wanted is self.reasoning)
         note("\n".join(f"{name} {values[name]}" for name in names or values))
 
     def _change(self, name: str, value: str) -> str:

@@ -22,7 +22,7 @@ def convert(
     \b
     minillm convert HuggingFaceTB/SmolLM2-135M-Instruct -o smol.gguf --type q4_k_m
     """
-    from minillm.hub import convert as conversion
+    from minillm.convert import model as conversion
     from minillm.hub.conversions import converted_type
     from minillm.hub.sources import locate
 

@@ -12,13 +12,14 @@ from minillm.commands import options as shared
 from minillm.commands.meter import meter
 from minillm.commands.terminal import show
 from minillm.errors import ContextError, InputError
+from minillm.text.files import name_of
 from minillm.text.lines import Line, read_lines
 
 if TYPE_CHECKING:
     from minillm.runtime.embedding import Embedder
     from minillm.text.framing import Framed
 
-_LONGEST_LINE = 2**22  # characters
+_LONGEST_LINE = 2**22  # bytes
 _TEXTS_AT_ONCE = 512  # enough to fill steps, and few enough that vectors keep coming
 
 
@@ -49,6 +50,7 @@ def embed(
     minillm embed sentence-transformers/all-MiniLM-L6-v2 "A cat" "A kitten"
     minillm embed sentence-transformers/all-MiniLM-L6-v2 -f sentences.txt > vectors.jsonl
     """
+    from minillm.runtime.options import LoadOptions
     from minillm.runtime.runtime import Runtime
 
     if not (texts or files) and (sys.stdin is None or sys.stdin.isatty()):
@@ -60,7 +62,7 @@ def embed(
     for path in paths:  # before a long download
         if str(path) != "-":
             path.stat()
-    embedder = Runtime(model_name, backend, threads, context, device).embedder("embedding")
+    embedder = Runtime(model_name, LoadOptions(backend, threads, context, device)).embedder("embedding")
     embedder.embed([], normalize, dimensions)
     # Nine digits bring a float32 back exactly.
     vector = "[" + ",".join(["%.9g"] * (dimensions or embedder.width)) + "]"
@@ -86,7 +88,7 @@ def _batches(embedder: "Embedder", texts: list[str], paths: list[Path], truncate
                         batch += (_frame(embedder, line, truncate) for line in lines[first : first + _TEXTS_AT_ONCE])
                     except InputError as error:
                         yield batch
-                        raise InputError(f"{'standard input' if str(path) == '-' else path}: {error}") from None
+                        raise InputError(f"{name_of(path)}: {error}") from None
                     yield batch
                     advance(len(batch), size * len(batch) // len(lines))
 
@@ -95,7 +97,7 @@ def _frame(embedder: "Embedder", line: Line, truncate: bool) -> "Framed":
     text = line.text()
     if line.cut and not truncate:
         raise ContextError(
-            f"line {line.number} has over {_LONGEST_LINE:,} characters, and the model takes {embedder.limit} tokens; "
+            f"line {line.number} has over {_LONGEST_LINE:,} bytes, and the model takes {embedder.limit} tokens; "
             "shorten it, or ask for truncation (--truncate)"
         )
     return embedder.frame(text, f"line {line.number}", truncate)

@@ -1,12 +1,18 @@
 """Arguments and options that several commands share."""
 
+import functools
+import inspect
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 import typer
 
 from minillm.commands.terminal import show
+
+if TYPE_CHECKING:
+    from minillm.runtime.options import LoadOptions
 
 
 def _list_devices(wanted: bool) -> None:
@@ -62,6 +68,41 @@ Speculate = Annotated[
 ]
 
 REASONING = {"auto": None, "on": True, "off": False}
+
+
+class Loading(NamedTuple):
+    lora: Lora = None
+    threads: Threads = None
+    context: Context = None
+    cache_type: CacheType = "f16"
+    backend: BackendName = "auto"
+    gpu_layers: GpuLayers = None
+    device: Device = None
+    list_devices: ListDevices = False
+
+    def options(self, chat_template: str | None) -> "LoadOptions":
+        from minillm.runtime.options import LoadOptions
+
+        given: dict[str, Any] = self._asdict() | {"lora": adapters(self.lora), "chat_template": chat_template}
+        return LoadOptions(**{name: given[name] for name in LoadOptions._fields})
+
+
+LOADING = Loading()
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Where a command has a NamedTuple of flags, such as `loading: Loading = LOADING`, Typer sees each of them."""
+    own = inspect.signature(command).parameters
+    groups = {name: each.annotation for name, each in own.items() if hasattr(each.default, "_fields")}
+
+    @functools.wraps(command)
+    def spread(**given: Any) -> None:
+        command(**{name: group(*map(given.pop, group._fields)) for name, group in groups.items()}, **given)
+
+    flags = (inspect.signature(groups[name]).parameters.values() if name in groups else [own[name]] for name in own)
+    spread.__signature__ = signature = inspect.Signature([flag for each in flags for flag in each])  # type: ignore[attr-defined]
+    spread.__annotations__ = {name: each.annotation for name, each in signature.parameters.items()}
+    return spread
 
 
 def adapters(lora: list[str] | None) -> list[tuple[str, float]]:

@@ -38,12 +38,13 @@ def perplexity(
     minillm perplexity model-q4_0.gguf -f wiki.test.raw --base model-f16.gguf --chunks 20
     """
     from minillm.measure.perplexity import Estimate, score, split_chunks
+    from minillm.runtime.options import LoadOptions
     from minillm.runtime.runtime import Runtime
 
     text = read_text(file).removesuffix("\n")
-    adapters = shared.adapters(lora)
-    model = Runtime(model_name, backend, threads, context, device, None, cache_type, adapters, measuring=True)
-    base = None if base_name is None else Runtime(base_name, backend, threads, context, device, measuring=True)
+    load = LoadOptions(backend, threads, context, device)
+    model = Runtime(model_name, load._replace(cache_type=cache_type, lora=shared.adapters(lora)), measuring=True)
+    base = None if base_name is None else Runtime(base_name, load, measuring=True)
     for each in (model, base or model):
         each.require("generation")
     pieces = split_chunks(model, text, context, chunks)

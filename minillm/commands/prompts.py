@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from minillm.errors import ContextError, InputError
-from minillm.text.files import read_text
+from minillm.text.files import name_of, read_text
 
 if TYPE_CHECKING:
     from minillm.runtime.runtime import Runtime
@@ -27,7 +27,6 @@ class Document(NamedTuple):
 
 def read_document(path: str, runtime: "Runtime | None", earlier: Sequence[Document]) -> Document:
     """It is read only for as long as it might fit the model's context, after the earlier ones."""
-    name = "standard input" if path == STDIN else path
     if runtime is None:
         text = read_text(path)
     else:
@@ -36,14 +35,14 @@ def read_document(path: str, runtime: "Runtime | None", earlier: Sequence[Docume
             runtime.check_length(text)
         except ContextError:
             raise ContextError(
-                f"{name} does not fit in a context of {runtime.context} tokens; "
+                f"{name_of(path)} does not fit in a context of {runtime.context} tokens; "
                 f"give only a part of it{runtime.more_room}"
             ) from None
     if not text.strip():  # the model would answer about a text that it never saw
         remedy = (
             "check what feeds it, or ask a question alone with -p" if path == STDIN else "check it, or leave it out"
         )
-        raise InputError(f"{name} is empty; {remedy}")
+        raise InputError(f"{name_of(path)} is empty; {remedy}")
     # An editor ends a file with a newline, which would change what a raw prompt asks for.
     return Document(path, text.removesuffix("\n"))
 

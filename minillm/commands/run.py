@@ -15,7 +15,7 @@ from minillm.commands import options as shared
 from minillm.commands.conversation import Conversation, Setup, excerpt
 from minillm.commands.conversation_store import ConversationFile, complete_id, find
 from minillm.commands.prompts import STDIN, Document, compose, read_document
-from minillm.commands.sampling import DEFAULTS, Sampling, with_sampling
+from minillm.commands.sampling import DEFAULTS, Sampling
 from minillm.commands.terminal import counted, note, show
 from minillm.errors import InputError
 from minillm.text.files import read_text
@@ -29,7 +29,7 @@ _PROMPT_HELP = "The question, for scripts: stdin is left unread, and no conversa
 _FILE_HELP = "A UTF-8 file to ask about; - for stdin. With no question, it is the prompt. May be repeated."
 
 
-@with_sampling
+@shared.with_groups
 def run(
     invocation: typer.Context,
     model_name: Annotated[
@@ -53,14 +53,7 @@ def run(
     print_prompt: Annotated[bool, typer.Option("--print-prompt", help="Print the final prompt and exit.")] = False,
     sampling: Sampling = DEFAULTS,
     speculate: shared.Speculate = True,
-    lora: shared.Lora = None,
-    threads: shared.Threads = None,
-    context: shared.Context = None,
-    cache_type: shared.CacheType = "f16",
-    backend: shared.BackendName = "auto",
-    gpu_layers: shared.GpuLayers = None,
-    device: shared.Device = None,
-    list_devices: shared.ListDevices = False,
+    loading: shared.Loading = shared.LOADING,
 ) -> None:
     """Answer a prompt, or chat.
 
@@ -98,10 +91,8 @@ def run(
     from minillm.runtime.runtime import Runtime
     from minillm.runtime.settings import Settings
 
-    options, wish = sampling.options() | {"speculate": speculate}, shared.REASONING[reasoning]
-    if (source := invocation.get_parameter_source("max_tokens")) and source.name == "DEFAULT":
-        del options["max_tokens"]  # the model may have a limit of its own
-    Settings().updated(options).allow_reasoning(wish)  # refuses before the load
+    options, wanted = sampling.options() | {"speculate": speculate}, shared.REASONING[reasoning]
+    Settings().updated(options).allow_reasoning(wanted)  # refuses before the load
     file = ConversationFile(one_off=not interactive)
     conversation, earlier = file.open(find(conversation_id)) if resume else (Conversation(), Setup(""))
     if resume and not interactive:
@@ -112,11 +103,12 @@ def run(
     if model_name is None:
         if not (model_name := earlier.model):
             raise InputError(f"{file.path} does not name its model; give one, as in: minillm run MODEL --continue")
-        lora, template = lora or [*earlier.lora], earlier.chat_template if template is None else template
-        context = earlier.context if context is None else context
-    adapters = shared.adapters(lora)
+        template = earlier.chat_template if template is None else template
+        context = earlier.context if loading.context is None else loading.context
+        loading = loading._replace(lora=loading.lora or [*earlier.lora], context=context)
+    load = loading.options(template)
     with _without_progress() if quiet else nullcontext():
-        runtime = Runtime(model_name, backend, threads, context, device, template, cache_type, adapters, gpu_layers)
+        runtime = Runtime(model_name, load)
 
     with closing(runtime):
         runtime.require("generation")
@@ -126,12 +118,14 @@ def run(
                 'some, as in --raw -p "Once upon a time"; or run its Instruct version; or give --chat-template-file'
             )
         settings, raw = runtime.defaults.updated(options), raw or runtime.chat_template is None
-        thinking = None if raw else runtime.reasoning(wish, settings)
-        setup = Setup(full_name(model_name), [f"{full_name(name)}:{x}" for name, x in adapters], context, template)
+        thinking = None if raw else runtime.reasoning(wanted, settings)
+        setup = Setup(
+            full_name(model_name), [f"{full_name(name)}:{x}" for name, x in load.lora], load.context, template
+        )
         if interactive:
             from minillm.commands.chat import Chat
 
-            Chat(runtime, setup, conversation, None if no_save else file, settings, wish, quiet).loop()
+            Chat(runtime, setup, conversation, None if no_save else file, settings, wanted, quiet).loop()
             return
 
         documents: list[Document] = []
@@ -147,7 +141,7 @@ def run(
         if raw:
             answer = Completion(runtime, runtime.request(runtime.encode(text), settings), quiet)
         else:
-            answer = Answer(runtime, asked, settings, wish, quiet)
+            answer = Answer(runtime, asked, settings, wanted, quiet)
         if isinstance(answer, Answer) and (words or resume) and not no_save:
             answer.show_and_keep(lambda answered: file.save(answered, setup))
         else:

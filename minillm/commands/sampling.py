@@ -1,10 +1,7 @@
 """The flags that shape an answer, declared once for `run` and `batch`."""
 
-import functools
-import inspect
 import os
 import re
-from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
 import typer
@@ -17,8 +14,8 @@ _ESCAPE_HELP = r"Read \n, \r, \t, \\, \', \" and \x00 to \x7f in the prompt, --s
 
 class Sampling(NamedTuple):
     max_tokens: Annotated[
-        int, typer.Option("-n", "--n-predict", min=-1, help="Most tokens to generate; -1 for no limit.")
-    ] = -1
+        int | None, typer.Option("-n", "--n-predict", min=-1, help="Most tokens to generate. Default: -1, no limit.")
+    ] = None
     stop: Annotated[list[str] | None, typer.Option(help="End the answer before this text. May be repeated.")] = None
     escape: Annotated[bool, typer.Option("-e", "--escape", help=_ESCAPE_HELP)] = False
     json_schema: Annotated[
@@ -60,20 +57,6 @@ def _file_or_text(value: str | None, mark: str) -> str | None:
     if not value:
         return value
     return read_text(value) if mark not in value or os.path.isfile(value) else value
-
-
-def with_sampling(command: Callable[..., None]) -> Callable[..., None]:
-    """Typer sees `Sampling`'s flags where the command has `sampling: Sampling = DEFAULTS`, which then holds them."""
-
-    @functools.wraps(command)
-    def spread(**given: Any) -> None:
-        command(sampling=Sampling(*map(given.pop, Sampling._fields)), **given)
-
-    own, flags = inspect.signature(command).parameters.values(), inspect.signature(Sampling).parameters.values()
-    parameters = [each for parameter in own for each in (flags if parameter.name == "sampling" else [parameter])]
-    spread.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    spread.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return spread
 
 
 DEFAULTS = Sampling()

@@ -20,6 +20,7 @@ _MODELS_HELP = "The models to serve. Default: all that are downloaded."
 _MEMORY_HELP = "GiB for models and their sequences; the least recently used make room. Default: 80% of what is free."
 
 
+@shared.with_groups
 def serve(
     model_name: Annotated[
         list[str] | None, typer.Argument(metavar="[MODEL]...", help=_MODELS_HELP, autocompletion=shared.complete_model)
@@ -44,14 +45,7 @@ def serve(
     template_file: shared.TemplateFile = None,
     reasoning: shared.Reasoning = "auto",
     speculate: shared.Speculate = True,
-    lora: shared.Lora = None,
-    threads: shared.Threads = None,
-    context: shared.Context = None,
-    cache_type: shared.CacheType = "f16",
-    backend: shared.BackendName = "auto",
-    gpu_layers: shared.GpuLayers = None,
-    device: shared.Device = None,
-    list_devices: shared.ListDevices = False,
+    loading: shared.Loading = shared.LOADING,
 ) -> None:
     """Serve models to OpenAI, Anthropic, Ollama and llama-server clients.
 
@@ -67,6 +61,7 @@ def serve(
     from minillm.hub.sources import resolve
     from minillm.runtime.model_file import ModelFile
     from minillm.runtime.runtime import Runtime
+    from minillm.runtime.worker import Worker
     from minillm.server import PROTOCOLS
     from minillm.server.catalogue import Catalogue
     from minillm.server.guards import Policy
@@ -74,34 +69,34 @@ def serve(
     from minillm.server.service import Service
 
     try:
-        from minillm.server.app import run_server
+        from minillm.server.app import App, run_server
     except ModuleNotFoundError as error:
         raise MinillmError(f"the server needs {error.name}; run: pip install starlette uvicorn") from None
-    sources, keys, wish = model_name or [], api_key or [], shared.REASONING[reasoning]
+    sources, keys, thinking = model_name or [], api_key or [], shared.REASONING[reasoning]
     if keys and keys == os.environ.get(_KEY_VARIABLE, "").split():  # it is one key, though Click cuts it at spaces
         keys = [os.environ[_KEY_VARIABLE]]
     if "" in keys:
         raise InputError("the API key is empty, which would let everyone in")
-    if len(sources) != 1 and (alias or template_file or lora):
+    if len(sources) != 1 and (alias or template_file or loading.lora):
         raise typer.BadParameter("--alias, --chat-template-file and --lora need exactly one model")
     names = [alias or (Path(source).name if os.path.exists(source) else source) for source in sources]
     if twice := [name for name in names if names.count(name) > 1]:
         raise InputError(f"two models would be called {twice[0]}; rename one's file")
-    template, adapters = read_text(template_file) if template_file else None, shared.adapters(lora)
+    given, worker = loading.options(read_text(template_file) if template_file else None), Worker(parallel)
 
     def context_of(path: Path) -> int | None:
-        if context and len(sources) != 1:
-            return capped_context(read_model(path)[0], context)
-        return context
+        if given.context and len(sources) != 1:
+            return capped_context(read_model(path)[0], given.context)
+        return given.context
 
     def load(name: str, path: Path) -> Service:
-        runtime = Runtime(path, backend, threads, context_of(path), device, template, cache_type, adapters, gpu_layers)
-        return Service(runtime, name, wish, {"speculate": speculate})
+        runtime = Runtime(path, given._replace(context=context_of(path)), worker)
+        return Service(runtime, name, thinking, {"speculate": speculate})
 
     def measure(path: Path) -> Footprint:
         gguf, modelfile = read_model(path)
-        length = modelfile.context if context is None else context_of(path)
-        return footprint(ModelFile(gguf, length, template, cache_type), parallel)
+        length = modelfile.context if given.context is None else context_of(path)
+        return footprint(ModelFile(gguf, length, given.chat_template, given.cache_type), parallel)
 
     with _listen(host, port) as listener:  # before a download or a load, which may be long
         memory = 0.8 * memory_room() if max_memory is None else max_memory * 2**30
@@ -109,8 +104,8 @@ def serve(
         with closing(Catalogue(paths, load, measure, memory)) as catalogue:
             if len(names) == 1:
                 catalogue.release(only := catalogue.acquire(names[0]))
-                if wish is not None:
-                    only.service.runtime.template.require(reasoning=wish)
+                if thinking is not None:
+                    only.service.runtime.template.require(reasoning=thinking)
             else:
                 for path in paths.values():  # one that cannot run is refused now, and not at every request
                     measure(path)
@@ -123,7 +118,8 @@ def serve(
             served = ", ".join(names) or f"the downloaded models ({len(catalogue.offers())} now)"
             note(f"Serving {served} at http://{f'[{address}]' if ':' in address else address}:{port}/v1")
             _log_to_stderr()
-            run_server(catalogue, PROTOCOLS, Policy(keys, origins, hosts, parallel, max_queue, max_body), listener)
+            policy = Policy(keys, origins, hosts, parallel, max_queue, max_body)
+            run_server(App(catalogue, PROTOCOLS, policy, worker), origins, listener)
 
 
 def _listen(host: str, port: int) -> "socket.socket":

@@ -31,9 +31,6 @@ def write_stdout_whole() -> None:
         sys.stdout = io.TextIOWrapper(raw, usual.encoding, usual.errors, write_through=True)
 
 
-write_stdout_whole()  # every command imports this module before it prints
-
-
 def printable(text: str) -> str:
     r"""The text with each control character written out, as in `\x1b`. Newlines and tabs stay.
 

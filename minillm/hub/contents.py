@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
+from minillm.convert.checkpoint import TEMPLATES, module_files, weight_files
 from minillm.errors import ModelError
 from minillm.files.gguf import shard_names
-from minillm.hub.checkpoint import TEMPLATES, module_files, weight_files
 
 DEFAULT_QUANTS = ("Q4_K_M", "Q4_0", "Q8_0")  # in order of preference
 _TOKENIZERS = ("tokenizer.model", "tokenizer.json", "vocab.txt")

@@ -11,9 +11,9 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from minillm.convert.checkpoint import TEMPLATES, module_files
 from minillm.errors import ModelError
 from minillm.files.metadata import Metadata
-from minillm.hub.checkpoint import TEMPLATES, module_files
 from minillm.hub.contents import TEMPLATE_FILES
 from minillm.hub.repository import Repository
 from minillm.storage import cache_folder, lock_path
@@ -59,7 +59,7 @@ def converted(folder: Path, type_name: str | None, name: str) -> Path:
     type_name = converted_type(type_name, name)
 
     def write(path: Path) -> None:
-        from minillm.hub.convert import convert
+        from minillm.convert.model import convert
 
         convert(folder, path, type_name, name)
 
@@ -70,7 +70,7 @@ def converted_adapter(folder: Path, base: Metadata, name: str) -> Path:
     """A PEFT folder as a GGUF adapter, for the model that has this metadata."""
 
     def write(path: Path) -> None:
-        from minillm.hub.peft import convert_adapter
+        from minillm.convert.peft import convert_adapter
 
         convert_adapter(folder, path, base, name)
 

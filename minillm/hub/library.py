@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from minillm.convert.checkpoint import module_files, read_json, weight_files
 from minillm.errors import ModelError
 from minillm.files.gguf import shard_names
 from minillm.hub import ollama
-from minillm.hub.checkpoint import module_files, read_json, weight_files
 from minillm.hub.contents import SETTINGS_FILES, choose, is_whole_checkpoint, matching, quant_in, whole_models
 from minillm.hub.conversions import CONVERTED_TYPES, Conversion, conversions, converted
 from minillm.hub.repository import Repository, cached_repositories
@@ -120,7 +120,7 @@ def _converts(snapshot: Path, is_known: bool) -> bool:
     with suppress(ModelError, OSError):
         if is_whole_checkpoint(snapshot):
             if not is_known:
-                from minillm.hub.convert import check_config
+                from minillm.convert.model import check_config
 
                 check_config(read_json(snapshot / "config.json"), "", pools=(snapshot / "modules.json").exists())
             return True

@@ -11,6 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from minillm.text.files import decode
+
 SCHEME = "ollama://"
 _SERVICE_FOLDER = "/usr/share/ollama/.ollama/models"  # where Linux's installer has the service keep them
 _LAYER = "application/vnd.ollama.image."
@@ -77,4 +79,4 @@ def _read_manifest(folder: Path, path: Path) -> Manifest:
 def read_text(path: Path) -> str:
     if not path.is_file() or path.stat().st_size > _MAX_TEXT_BYTES:
         raise ValueError(f"{path} is missing, or larger than {_MAX_TEXT_BYTES >> 20} MiB")
-    return path.read_bytes().decode(errors="replace")
+    return "".join(decode([path.read_bytes()], str(path)))

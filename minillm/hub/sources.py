@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+from minillm.convert.checkpoint import module_files, read_json, weight_files
 from minillm.errors import ModelError
 from minillm.files.gguf import shard_names
-from minillm.hub.checkpoint import module_files, read_json, weight_files
 from minillm.hub.contents import (
     DEFAULT_QUANTS,
     SETTINGS_FILES,
@@ -155,7 +155,7 @@ def _on_hub(repository: Repository, quant: str | None, kind: Kind, update: bool)
     try:
         sizes = repository.list_files()
     except UnreachableError as error:
-        if not (cached := _cached(repository, quant, kind) or _stand_in(repository, quant, kind)):
+        if not (cached := _cached(repository, quant, kind) or _offline_copy(repository, quant, kind)):
             raise
         if update:
             warnings.warn(f"{error}. The copy on this machine stays", stacklevel=2)
@@ -191,7 +191,7 @@ def _cached(repository: Repository, quant: str | None, kind: Kind) -> Path | Non
     return None
 
 
-def _stand_in(repository: Repository, quant: str | None, kind: Kind) -> Path | None:
+def _offline_copy(repository: Repository, quant: str | None, kind: Kind) -> Path | None:
     """Another quant than the default, or an older revision, will do only when the hub cannot be asked."""
     for snapshot in repository.snapshots():
         cached = _in_snapshot(repository, snapshot, quant, kind)
@@ -221,7 +221,7 @@ def _in_snapshot(repository: Repository, snapshot: Path, quant: str | None, kind
 
 
 def _download_safetensors(repository: Repository, sizes: dict[str, int]) -> Path:
-    from minillm.hub.convert import check_config
+    from minillm.convert.model import check_config
 
     config = read_json(repository.download(["config.json"], sizes) / "config.json")
     check_config(config, repository.name, pools="modules.json" in sizes)
@@ -237,7 +237,7 @@ def _is_peft(files: Collection[str], ggufs: list[str], quant: str | None, source
 
 
 def _download_peft(repository: Repository, sizes: dict[str, int]) -> Path:
-    from minillm.hub.peft import check_adapter_config
+    from minillm.convert.peft import check_adapter_config
 
     config, weights = _PEFT_FILES
     check_adapter_config(read_json(repository.download([config], sizes) / config), repository.name)

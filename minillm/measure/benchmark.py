@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
-from minillm.backends.base import Backend, Engine, KernelBackend, Limits, Span
+from minillm.backends.base import Backend, Engine, KernelBackend, Limits
+from minillm.backends.spans import Span
 from minillm.picker.cost import Shape
 from minillm.picker.profile import load_cost_model
 from minillm.program import Attention, ExpertMatmul, Op, Program

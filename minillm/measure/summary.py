@@ -13,7 +13,7 @@ from minillm.errors import BackendError, MinillmError, ModelError
 from minillm.files.gguf import GgufFile, Tensor
 from minillm.runtime.model_file import ModelFile
 from minillm.runtime.settings import file_settings
-from minillm.text.template import ChatTemplate
+from minillm.text.chat.template import ChatTemplate
 
 Facts = dict[str, Any]  # plain JSON
 

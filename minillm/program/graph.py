@@ -1,45 +1,49 @@
-"""A program is an operation and all that it depends on."""
+"""A program is its outputs and all that they depend on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
-from functools import cached_property, reduce
-from itertools import accumulate
+from functools import cache, cached_property
 from math import inf
 
 from minillm.program.operations import (
+    Affine,
     Attention,
-    DeltaNet,
     Embed,
     ExpertMatmul,
     Input,
-    Join,
     KVCache,
     Matmul,
     Op,
     OutputRows,
+    Pooling,
     Rope,
-    ShortConv,
+    Rotation,
     Slice,
 )
 from minillm.quant.weights import Weights
 
 
 class Program:
-    """Everything that `output` depends on, in an order that can be run."""
+    """Everything that the outputs depend on, in an order that can be run."""
 
-    def __init__(self, output: Op, layers: Sequence[Op] = ()) -> None:
-        self.layers = layers  # the residual stream as it enters each
-        self.output = output if any(isinstance(op, OutputRows) for op in _inputs_first(output)) else OutputRows(output)
-        self.ops = list(_inputs_first(self.output))
-        self.output_only: set[Op] = set()  # results that have only the output rows
-        for op in self.ops:
+    def __init__(self, outputs: Op | Mapping[str, Op], layers: Sequence[Op] = ()) -> None:
+        """`layers` has the residual stream as it enters each."""
+        named = {"output": outputs} if isinstance(outputs, Op) else outputs
+        self.layers, self.output_only, read = layers, set[Op](), set[Op]()  # results that have only the output rows
+        for op in _inputs_first(*named.values()):
             selected = [source in self.output_only for source in op.inputs]
-            if any(selected):
-                assert all(selected) and not isinstance(
-                    op, Rope | KVCache | Attention | ShortConv | DeltaNet | OutputRows
-                )
+            assert not any(selected) or (all(selected) and op.row_wise)
+            read.update(op.inputs)
             if any(selected) or isinstance(op, OutputRows):
                 self.output_only.add(op)
+        # Nothing may read an output, since a backend reuses the buffer of a result that has been read.
+        self.outputs = {
+            name: OutputRows(op) if op not in self.output_only else Affine(op) if op in read else op
+            for name, op in named.items()
+        }
+        self.output = next(iter(self.outputs.values()))
+        self.output_only.update(self.outputs.values())
+        self.ops = list(_inputs_first(*self.outputs.values()))
 
     @cached_property
     def readers(self) -> dict[Op, list[Op]]:
@@ -56,15 +60,29 @@ class Program:
         seen = {op: [each.window for each in self.readers[op] if isinstance(each, Attention)] for op in caches}
         return {op: max(windows) if all(windows) else 0 for op, windows in seen.items()}
 
-    @property
-    def vocabulary(self) -> int:
-        """Token ids must be below this."""
-        return min((op.table.rows for op in self.ops if isinstance(op, Embed) and op.by == "token"), default=2**31)
+    @cached_property
+    def indices(self) -> dict[str, int]:
+        """The inputs that choose a table's row for each token, and what each must stay below."""
+        tables = sorted((op for op in self.ops if isinstance(op, Embed)), key=lambda op: -op.table.rows)
+        return {op.by: op.table.rows for op in tables}
+
+    @cached_property
+    def rows(self) -> dict[str, int]:
+        """The inputs that are a row of floats for each token, and their widths."""
+        return {op.name: op.width for op in self.ops if isinstance(op, Input)}
+
+    @cached_property
+    def rotations(self) -> list[Rotation]:
+        return list(dict.fromkeys(op.rotation for op in self.ops if isinstance(op, Rope)))
 
     @property
-    def positions(self) -> float:
-        """Positions must be below this."""
-        return min((op.table.rows for op in self.ops if isinstance(op, Embed) and op.by == "position"), default=inf)
+    def vocabulary(self) -> int:
+        return self.indices.get("token", 2**31)
+
+    @property
+    def short_length(self) -> float:
+        """A sequence that grows past this has another RoPE, so all that was computed of it is void."""
+        return min((each.short_length for each in self.rotations if each.long), default=inf)
 
     @cached_property
     def pooled(self) -> bool:
@@ -72,8 +90,9 @@ class Program:
         return any(isinstance(op, OutputRows) and op.pooling for op in self.ops)
 
     @property
-    def recurrent(self) -> bool:
-        return any(isinstance(op, ShortConv | DeltaNet) for op in self.ops)
+    def memory_floats(self) -> int:
+        """The size of a sequence's recurrent state."""
+        return sum(op.memory_floats for op in self.ops)
 
     @property
     def matrices(self) -> list[Weights]:
@@ -88,32 +107,53 @@ class Program:
         return [(op, weights) for op, stack in (*dense, *routed) for weights in stack]
 
     def split(self, layer: int) -> tuple["Program", "Program"]:
-        """What comes before a layer, and the rest. The second's Input is every row of the first's output."""
+        """What comes before a layer, and the rest. The first's outputs are the second's inputs, by name."""
         later: dict[Op, None] = {}
         for op in self.ops:
             if op in self.output_only or any(each in later or each is self.layers[layer] for each in op.inputs):
                 later[op] = None
-        # A cache that later layers borrow is kept on both sides.
+        # A cache that later layers share is kept on both sides.
         caches = {each: None for op in later for each in op.inputs if isinstance(each, KVCache) and each not in later}
         later = caches | later
-        crossing = list(dict.fromkeys(each for op in later for each in op.inputs if each not in later))
-        joined = reduce(Join, crossing)
-        given, starts = Input(joined.width), accumulate((op.width for op in crossing), initial=0)
-        twins: dict[Op, Op] = {op: Slice(given, at, at + op.width) for op, at in zip(crossing, starts, strict=False)}
+        crossing = dict.fromkeys(each for op in later for each in op.inputs if each not in later)
+        named = {f"crossing {index}": op for index, op in enumerate(crossing)}
+        twins: dict[Op, Op] = {op: Input(name, op.width) for name, op in named.items()}
         for op in later:
-            twins[op] = twin = copy(op)
-            vars(twin).update({name: twins[each] for name, each in vars(op).items() if isinstance(each, Op)})
-        return Program(joined), Program(twins[self.output])
+            twins[op] = _rewired(copy(op), twins.__getitem__)
+        return Program(named), Program({name: twins[op] for name, op in self.outputs.items()})
 
 
-def _inputs_first(output: Op) -> Iterator[Op]:
+def output_rows(x: Op, pooling: Pooling | None = None) -> Op:
+    """OutputRows of x, with the rows picked out where they last meet, which spares the others most of a layer.
+
+    This changes the operations that lead to x, so it is for a graph that is still being built.
+    """
+    ops, every_row = list(_inputs_first(x)), set[Op]()
+    for op in reversed(ops):
+        if op in every_row or not op.row_wise or isinstance(op, Slice):  # a slice has less to copy than its source
+            every_row.update([op, *op.inputs])
+    if pooling == "mean" or x in every_row:
+        return OutputRows(x, pooling)
+    picked = cache(lambda source: OutputRows(source, pooling) if source in every_row else source)
+    for op in (op for op in ops if op not in every_row):
+        _rewired(op, picked)
+    return x
+
+
+def _rewired(op: Op, source_for: Callable[[Op], Op]) -> Op:
+    vars(op).update({name: source_for(each) for name, each in vars(op).items() if isinstance(each, Op)})
+    return op
+
+
+def _inputs_first(*outputs: Op) -> Iterator[Op]:
     """Depth first, with its own stack, since a deep model would exhaust Python's."""
-    seen, stack = {output}, [(output, iter(output.inputs))]
-    while stack:
-        _, sources = stack[-1]
-        source = next((source for source in sources if source not in seen), None)
-        if source is None:
-            yield stack.pop()[0]
-        else:
+    seen, path, sources = set[Op](), list[Op](), [iter(outputs)]
+    while sources:
+        if source := next((source for source in sources[-1] if source not in seen), None):
             seen.add(source)
-            stack.append((source, iter(source.inputs)))
+            path.append(source)
+            sources.append(iter(source.inputs))
+        else:
+            sources.pop()
+            if path:
+                yield path.pop()

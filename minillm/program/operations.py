@@ -5,7 +5,8 @@ An operation is also its result: a float32 matrix with one row a token and `widt
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from math import prod
+from typing import ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +29,7 @@ class Op:
     """Each subclass is a dataclass, whose `__post_init__` checks its shapes and sets `width`."""
 
     width: int
+    row_wise: ClassVar[bool] = True  # each row of the result depends on nothing but the same row of the inputs
 
     def __init_subclass__(cls) -> None:
         dataclass(eq=False, repr=False)(cls)
@@ -36,6 +38,16 @@ class Op:
     def inputs(self) -> list["Op"]:
         return [value for value in vars(self).values() if isinstance(value, Op)]
 
+    @property
+    def position_bytes(self) -> float:
+        """What a sequence keeps for it at each position. A backend's layout may take a few percent more."""
+        return 0
+
+    @property
+    def memory_floats(self) -> int:
+        """Its recurrent state: what a sequence keeps for it whatever its length, and only a snapshot can rewind."""
+        return 0
+
     def _shape(self, width: int, fits: bool = True, what: str = "") -> None:
         if not fits or width <= 0:
             raise ModelError(f"the model's shapes disagree at {what or type(self).__name__}; the file is damaged")
@@ -43,13 +55,25 @@ class Op:
 
 
 class Embed(Op):
-    """Each token's row of the table: by its id, by its position, or by which of a pair of texts it is in."""
+    """Each token's row of the table, which the step's input of this name gives."""
 
     table: Weights
-    by: Literal["token", "position", "segment"] = "token"
+    by: str = "token"
+    row_wise = False
 
     def __post_init__(self) -> None:
-        self._shape(self.table.columns, self.by != "segment" or self.table.rows >= 2)
+        self._shape(self.table.columns)
+
+
+class Input(Op):
+    """Rows that come with each step under this name: an image's, say, or those of a model's earlier layers."""
+
+    name: str
+    columns: int
+    row_wise = False
+
+    def __post_init__(self) -> None:
+        self._shape(self.columns)
 
 
 class Matmul(Op):
@@ -209,6 +233,11 @@ class Rotation:
     magnitude: float = 1.0
     growth: float = 0.0  # the magnitude is multiplied by 1 + growth * log(1 + position // growth_period)
     growth_period: int = 1
+    long: "Rotation | None" = None  # LongRoPE's, for every position of a sequence of more than `short_length` tokens
+    short_length: int = 0
+
+    def for_length(self, length: int) -> "Rotation":
+        return self.long if self.long and length > self.short_length else self
 
     def table(self, positions: NDArray[np.integer]) -> NDArray[np.float64]:
         """(positions, 2, pairs): the cosines and the sines, each times the magnitude."""
@@ -221,9 +250,12 @@ class Rotation:
 
 
 class Rope(Op):
+    """Turns each head by the angles of the step's input "position"."""
+
     x: Op
     head_size: int
     rotation: Rotation
+    row_wise = False
 
     def __post_init__(self) -> None:
         fits = 0 < 2 * len(self.rotation.frequencies) <= self.head_size and self.x.width % self.head_size == 0
@@ -241,6 +273,7 @@ class KVCache(Op):
     values: Op
     head_size: int
     type: CacheType = "f16"
+    row_wise = False
 
     def __post_init__(self) -> None:
         fits = self.head_size > 0 and self.keys.width == self.values.width and self.keys.width % self.head_size == 0
@@ -252,7 +285,6 @@ class KVCache(Op):
 
     @property
     def position_bytes(self) -> float:
-        """Of the keys and the values, as the type defines them. A backend's layout may take a few percent more."""
         return 2 * self.width * (2 if self.type == "f16" else 34 / 32)
 
 
@@ -265,7 +297,8 @@ class Attention(Op):
     window: int = 0  # a token sees only those less than this far away; 0 for all
     softcap: float = 0.0  # applied to the scaled scores; 0 for none
     sinks: Floats | None = None  # (query heads,): one more score, which takes its share of the softmax and has no value
-    causal: bool = True  # or else a token sees the later ones of its span too
+    causal: bool = True  # unless both this and its span are, a token sees the later ones of the span too
+    row_wise = False
 
     def __post_init__(self) -> None:
         fits = self.queries.width % self.cache.width == 0 and 0 <= self.window < 2**31 and self.softcap >= 0
@@ -278,18 +311,23 @@ class Attention(Op):
 
 
 class ShortConv(Op):
-    """A causal convolution of each column over time. The last tap meets the current token. Recurrent."""
+    """A causal convolution of each column over time. The last tap meets the current token."""
 
     x: Op
     taps: Floats  # (taps, width)
     activation: Activation
+    row_wise = False
 
     def __post_init__(self) -> None:
         self._shape(self.x.width, self.taps.shape[1:] == (self.x.width,) and len(self.taps) >= 2)
 
+    @property
+    def memory_floats(self) -> int:
+        return self.taps[1:].size
+
 
 class DeltaNet(Op):
-    """The gated delta rule, with a (key size, value size) memory for each value head. Recurrent.
+    """The gated delta rule, with a (key size, value size) memory for each value head.
 
     Value head h reads query and key head h % key_heads. Queries and keys arrive normalised and scaled.
     """
@@ -301,6 +339,7 @@ class DeltaNet(Op):
     strength: Op  # a head writes with strength sigmoid(strength)
     decay_rate: Floats  # (value heads,), negative
     key_heads: int
+    row_wise = False
 
     def __post_init__(self) -> None:
         fits = (
@@ -317,34 +356,20 @@ class DeltaNet(Op):
         """(value heads, key size, value size)"""
         return self.decay.width, self.keys.width // self.key_heads, self.width // self.decay.width
 
+    @property
+    def memory_floats(self) -> int:
+        return prod(self.memory_shape)
+
 
 class OutputRows(Op):
-    """Only the rows whose logits were asked for. What follows may not depend on positions or on other rows.
+    """Only the rows that each span asks for. What follows must be row-wise.
 
-    With pooling, each span is a whole text, and gives one row.
+    With pooling, each span is a whole text, and those rows become one.
     """
 
     x: Op
     pooling: Pooling | None = None
+    row_wise = False
 
     def __post_init__(self) -> None:
         self._shape(self.x.width)
-
-
-class Join(Op):
-    """x and y side by side. It ends the first part of a program that is split."""
-
-    x: Op
-    y: Op
-
-    def __post_init__(self) -> None:
-        self._shape(self.x.width + self.y.width)
-
-
-class Input(Op):
-    """Rows that come with each step. It begins the second part of a program that is split."""
-
-    columns: int
-
-    def __post_init__(self) -> None:
-        self._shape(self.columns)

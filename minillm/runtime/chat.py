@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from minillm.errors import InputError
 from minillm.runtime.runtime import Runtime
 from minillm.runtime.settings import Settings
-from minillm.text.dialects import CALL_STYLES, call_style, reasoning_style
-from minillm.text.replies import Reply
-from minillm.text.template import Objects
-from minillm.text.tools import Toolbox, ToolChoice
+from minillm.text.chat.dialects import CALL_STYLES, call_style, reasoning_style
+from minillm.text.chat.replies import Reply
+from minillm.text.chat.template import Objects
+from minillm.text.chat.tools import Toolbox, ToolChoice
 
 
 class Turn(NamedTuple):
@@ -37,7 +37,7 @@ def prepare_chat(
     default_reasoning: bool | None = None,
     variables: Mapping[str, Any] | None = None,
 ) -> Turn:
-    """`reasoning` is a wish, refused if it cannot be met. `default_reasoning` stands in for it only where it can.
+    """`reasoning` is refused if it cannot be had. `default_reasoning` applies without it, and only where it can.
 
     With no `choice`, tools only reach the template, and calls are read if their style is known.
     """
@@ -57,11 +57,11 @@ def prepare_chat(
             raise InputError("required or strict tool calls cannot be combined with a grammar")
         settings = replace(settings, grammar=toolbox.grammar(settings.json_schema, content_opening), json_schema=None)
         content_opening = ""
-    wish = (variables or {}).get("enable_thinking") if reasoning is None else reasoning
-    template.require(reasoning=wish)
-    wish = settings.allow_reasoning(wish)
+    wanted = (variables or {}).get("enable_thinking") if reasoning is None else reasoning
+    template.require(reasoning=wanted)
+    wanted = settings.allow_reasoning(wanted)
     prompt = template.encode(
-        messages, tools=tools, reasoning=default_reasoning if wish is None else wish, variables=variables
+        messages, tools=tools, reasoning=default_reasoning if wanted is None else wanted, variables=variables
     )
     prompt_end = runtime.tokenizer.decode(prompt[-20:], special=True)
     if settings.constrained:  # such text is never reasoning, even where the template insists on opening it

@@ -3,18 +3,18 @@
 Texts of any lengths are packed into full steps, with no padding, and callers on several threads share those steps.
 """
 
-import threading
 from bisect import bisect_right, insort
-from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from minillm.backends.base import Span, State
+from minillm.backends.base import State
+from minillm.backends.spans import Span
 from minillm.errors import ContextError, InputError
 from minillm.quant.weights import Floats
 from minillm.runtime.sequence import Runner, check_finite
+from minillm.runtime.worker import Worker
 from minillm.text.framing import Framed, Framer
 
 Text = str | Sequence[int]  # ids are taken as they are, with no special tokens added
@@ -22,13 +22,19 @@ _TEXTS_A_STEP = 64  # each takes a page of the cache
 _FRAMED_AT_ONCE = 1024  # a token as a Python int takes nine times an int32's memory
 
 
-class Job:
+class _Texts:
     """One caller's texts."""
 
     def __init__(self, texts: Sequence[Framed], width: int) -> None:
         self.texts, self.rows = texts, np.zeros((len(texts), width), np.float32)
         self.unfinished = {index for index, text in enumerate(texts) if text.tokens}
         self.waiting = sorted(self.unfinished, key=self._length)
+        self.finish_reason = None if self.unfinished else "stop"
+        self.error: Exception | None = None
+
+    def cancel(self, error: Exception | None = None) -> None:
+        if not self.finish_reason:
+            self.error, self.finish_reason = error, "cancelled"
 
     def _length(self, index: int) -> int:
         return len(self.texts[index].tokens)
@@ -38,17 +44,22 @@ class Job:
         fitting = bisect_right(self.waiting, room, key=self._length)
         return self.waiting.pop(fitting - 1) if fitting else None
 
+    def finish(self, index: int, row: Floats) -> None:
+        self.rows[index] = row
+        self.unfinished.discard(index)
+        if not self.unfinished:
+            self.finish_reason = "stop"
+
     def put_back(self, index: int) -> None:
         insort(self.waiting, index, key=self._length)
 
 
 class Embedder:
-    def __init__(self, runner: Runner, framer: Framer, labels: Sequence[str]) -> None:
-        self.runner, self.framer, self.labels = runner, framer, labels
+    def __init__(self, worker: Worker, runner: Runner, framer: Framer, labels: Sequence[str]) -> None:
+        self._worker, self.runner, self.framer, self.labels = worker, runner, framer, labels
         self._full_width, self.limit = runner.engine.program.output.width, runner.engine.context
         self.width = min(framer.dimensions or self._full_width, self._full_width)  # unless `dimensions` is given
-        self._jobs: deque[Job] = deque()
-        self._changed, self._stepping = threading.Condition(), False
+        self._steps = 0
         self._states: list[State] = []
 
     def frame(self, text: Text, name: str, truncate: bool, query: str | None = None) -> Framed:
@@ -100,51 +111,39 @@ class Embedder:
         yield batch
 
     def _rows(self, texts: Sequence[Framed]) -> Floats:
-        """One caller at a time runs a step for all of them. The others wait for their turn, or their rows."""
-        job = Job(texts, self._full_width)
-        self._jobs.append(job)
-        try:
-            while self._my_turn(job):
-                try:
-                    with self.runner.lock:
-                        self._step()
-                finally:
-                    with self._changed:
-                        self._stepping = False
-                        self._changed.notify_all()
-        finally:
-            self._jobs.remove(job)
+        job = _Texts(texts, self._full_width)
+        self._worker.run(self, [job], lambda: job.finish_reason)
+        if job.error:
+            raise job.error
         if len(texts):
             check_finite(np.abs(job.rows))
         return job.rows
 
-    def _my_turn(self, job: Job) -> bool:
-        with self._changed:
-            self._changed.wait_for(lambda: not (job.unfinished and self._stepping))
-            self._stepping |= bool(job.unfinished)
-            return bool(job.unfinished)
-
-    def _step(self) -> None:
-        engine, jobs = self.runner.engine, list(self._jobs)
-        self._jobs.rotate(-1)  # so that each in turn goes first, with a text of any length
-        taken: list[tuple[Job, int]] = []
-        room = engine.full_step
+    def step(self, callers: list[_Texts], _others_wait: bool) -> None:
+        """Each caller in turn goes first, with a text of any length."""
+        self._steps += 1
+        first, taken = self._steps % len(callers), list[tuple[_Texts, int]]()
+        jobs = callers[first:] + callers[:first]
         try:
-            while jobs and len(taken) < _TEXTS_A_STEP:
-                job = jobs.pop(0)
-                if (index := job.take(room if taken else engine.batch)) is not None:
-                    taken.append((job, index))
-                    room -= len(job.texts[index].tokens)
-                    jobs.append(job)
-            texts = [job.texts[index] for job, index in taken]
-            self._states += [engine.new_state() for _ in texts[len(self._states) :]]
-            spans = [
-                Span(state, 0, text.tokens, 1, text.second) for state, text in zip(self._states, texts, strict=False)
-            ]
-            for (job, index), row in zip(taken, engine.step(spans), strict=True):
-                job.rows[index] = row
-                job.unfinished.discard(index)
+            with self.runner.lock:
+                engine, room = self.runner.engine, self.runner.engine.full_step
+                while jobs and len(taken) < _TEXTS_A_STEP:
+                    job = jobs.pop(0)
+                    if (index := job.take(room if taken else engine.batch)) is not None:
+                        taken.append((job, index))
+                        room -= len(job.texts[index].tokens)
+                        jobs.append(job)
+                self._states += [engine.new_state() for _ in taken[len(self._states) :]]
+                spans = [_span(state, job.texts[at]) for state, (job, at) in zip(self._states, taken, strict=False)]
+                for (job, index), row in zip(taken, engine.step(spans), strict=True):
+                    job.finish(index, row)
         except BaseException:
             for job, index in taken:  # other callers' texts were in this step too
                 job.put_back(index)
             raise
+
+
+def _span(state: State, text: Framed) -> Span:
+    count = len(text.tokens)
+    segments = {"segment": np.arange(count) >= text.second} if text.second < count else {}
+    return Span(state, 0, text.tokens, max(1, count - text.unpooled), segments)

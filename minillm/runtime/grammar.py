@@ -24,22 +24,22 @@ from minillm.errors import BackendError, InputError, ModelError
 from minillm.quant.weights import Floats
 from minillm.runtime import matching
 from minillm.runtime.settings import Settings
-from minillm.text.gbnf import Node, read_gbnf
-from minillm.text.lexemes import as_lark, nodes_under
-from minillm.text.schemas import ESCAPED_LETTERS, PLAIN_LETTERS, schema_rule
-from minillm.text.stream import is_tag
+from minillm.text.chat.stream import is_tag
+from minillm.text.grammar.gbnf import Node, read_gbnf
+from minillm.text.grammar.lexemes import as_lark, nodes_under
+from minillm.text.grammar.schemas import ESCAPED_LETTERS, PLAIN_LETTERS, schema_rule
 from minillm.text.tokenizer import Tokenizer, require_unicode
 
 MAX_CHARACTERS = 100_000
 _PATIENCE = 0.1  # seconds that one grammar may hold a process, before the others move to a new one
-_MOST_RANGES = matching.STAND_INS // 2 - 1  # each can make two more classes
+_MOST_RANGES = matching.CLASS_IDS // 2 - 1  # each can make two more classes
 _BEGUN_ESCAPE = re.compile(r"(?<!\\)\\u0{0,2}[017]?\|[0-9a-fA-F]\Z")  # with a bar before the digit that would follow
 _keys = count()
 
 
 class Grammar(NamedTuple):
     lark: str
-    classes: list[int]  # the tokens that each stand-in id stands for, a bit for each
+    classes: list[int]  # the tokens that each class id stands for, a bit for each
 
 
 class _Process:
@@ -226,7 +226,7 @@ def _grammar_of(settings: Settings, guide: Guide) -> Grammar:
 
 
 def _from_gbnf(tokenizer: Tokenizer, source: str) -> Grammar:
-    """A token that GBNF names is text to no rule, and may match several. llguidance has neither, but for stand-ins."""
+    """A token that GBNF names is text to no rule, and may match several. llguidance has neither, but for class ids."""
     nodes = nodes_under(read_gbnf(source, tokenizer))
     references = [node for node in nodes if node.kind == "tokens"]
     if not references:
@@ -242,12 +242,12 @@ def _from_gbnf(tokenizer: Tokenizer, source: str) -> Grammar:
         unnamed, *others = (part for each in classes for part in (each & ~tokens, each & tokens))
         classes = [unnamed, *filter(None, others)]
 
-    def stand_ins(node: Node) -> list[int]:
+    def class_ids(node: Node) -> list[int]:
         tokens = sets[tuple(node.ranges)]
         if ids := [size + number for number, each in enumerate(classes) if bool(each & tokens) != node.negated]:
             return ids
         raise InputError("the grammar names a token that ends the text; leave it out, since one follows a whole answer")
 
     # Forced text could be spelled with a named token.
-    lark = '%llguidance {"no_forcing": true}\n' + as_lark(nodes, {node: stand_ins(node) for node in references})
+    lark = '%llguidance {"no_forcing": true}\n' + as_lark(nodes, {node: class_ids(node) for node in references})
     return Grammar(lark, classes)

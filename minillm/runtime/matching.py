@@ -14,7 +14,7 @@ from typing import Any
 import llguidance
 
 SECONDS = 1.0  # of processor time, to compile a grammar or to follow one token
-STAND_INS = 256  # ids after the vocabulary's. Each stands for a class of the tokens that a GBNF grammar names.
+CLASS_IDS = 256  # ids after the vocabulary's. Each stands for a class of the tokens that a GBNF grammar names.
 _READINGS = 32  # the most ways of reading one answer that are followed
 _CANONICAL_BYTES = 4096  # of forced text. Only its first token is used, and the rest may be endless.
 # llguidance recurses along a chain of rules or references. Pages that are never touched cost nothing.
@@ -48,7 +48,7 @@ class _Pieces:
 
     def __init__(self, pieces: list[bytes], silent: set[int], bos_id: int | None, end_ids: list[int]) -> None:
         self.size, self.end_ids, self.bos_token_id, self.eos_token_id = len(pieces), end_ids, bos_id, end_ids[0]
-        self.tokens = pieces + [b"<class %d>" % number for number in range(STAND_INS)]
+        self.tokens = pieces + [b"<class %d>" % number for number in range(CLASS_IDS)]
         self.special_token_ids = [*sorted(silent), *range(self.size, len(self.tokens))]
         self._silent = silent
         self._ids = {piece: token for token, piece in enumerate(pieces) if token not in silent}
@@ -72,7 +72,7 @@ class _Pieces:
 class _Parse:
     """One answer's place in its grammar.
 
-    `classes` has the tokens of each stand-in. Those of the first are named nowhere, so one of them may be text to one
+    `classes` has the tokens of each class id. Those of the first are named nowhere, so one of them may be text to one
     rule and a token to another. Then both readings are followed.
     """
 
@@ -107,9 +107,9 @@ class _Parse:
         allowed = 0
         for mask in masks:
             allowed |= int.from_bytes(mask, "little") & self._textual
-        stand_ins = allowed >> self._size
+        class_ids = allowed >> self._size
         for number, tokens in enumerate(self._classes):
-            allowed |= tokens if stand_ins >> number & 1 else 0
+            allowed |= tokens if class_ids >> number & 1 else 0
         return allowed.to_bytes(len(masks[0]), "little")
 
 

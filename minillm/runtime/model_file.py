@@ -1,12 +1,10 @@
 """All that a GGUF file says about a model, read without binding its weights. `run` and `inspect` both judge by it."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Literal
 
-from minillm import program as ops
 from minillm.arch import ModelSpec, build_program, read_spec
 from minillm.arch.adapters import Adapter
 from minillm.backends.base import REWIND
@@ -36,16 +34,14 @@ class ModelFile:
         measuring: bool = False,
     ) -> None:
         """Answers decay past the trained context, so only one who is `measuring` may have a longer one."""
-        self.gguf, self.problems = gguf, list[ModelError]()
+        self.gguf, self.adapters, self.problems = gguf, adapters, list[ModelError]()
         with self._noting_problems():
             self.spec = spec = read_spec(gguf)
             usual = min(spec.context, (spec.pooling and spec.pooling.longest) or DEFAULT_CONTEXT)
             self.context = usual if context is None else context or spec.context
             if not measuring:
                 self.context = min(self.context, spec.context)
-            self.build = partial(
-                build_program, file=gguf, context=self.context, cache_type=cache_type, adapters=adapters
-            )
+            self.build = partial(build_program, file=gguf, cache_type=cache_type, adapters=adapters)
             self.program = program = self.build(spec)
             self._check_head(spec)
         with self._noting_problems():
@@ -69,24 +65,17 @@ class ModelFile:
         held = {op: min(context, window + 3 * REWIND if window else context) for op, window in program.windows.items()}
         layers = [op.position_bytes * positions for op, positions in held.items()]
         cache = round(max(layers, default=0) if program.pooled else sum(layers))  # layers that keep nothing share one
-        floats = sum(math.prod(op.memory_shape) for op in program.ops if isinstance(op, ops.DeltaNet))
-        floats += sum(op.taps[1:].size for op in program.ops if isinstance(op, ops.ShortConv))
-        parts = {"weights": weights, "kv_cache": cache, "recurrent_state": 4 * floats}
+        parts = {"weights": weights, "kv_cache": cache, "recurrent_state": 4 * program.memory_floats}
         return {"context": context, **parts, "total": sum(parts.values())}
 
     def _check_head(self, spec: ModelSpec) -> None:
         labels = spec.pooling.labels if spec.pooling else ()
         if len(labels) > 1 and labels != ("yes", "no"):
             raise ModelError(f"the model is a classifier with {len(labels)} labels; minillm runs only heads that rank")
-        if labels and spec.layer_norms and "cls.weight" not in self.gguf.tensors:
+        if labels and spec.architecture.endswith("bert") and "cls.weight" not in self.gguf.tensors:
             raise ModelError(
                 "the reranker has no pooler (cls.weight), which llama.cpp's converter drops, so its scores would be "
                 "wrong; run the original repository by its Hugging Face name, which minillm converts whole"
-            )
-        if self.gguf.metadata.flag(f"{spec.architecture}.pooling_skips_prompt", False):
-            raise ModelError(
-                "the model leaves its prompt out of the pooling (include_prompt), which minillm cannot do; "
-                "run it with sentence-transformers"
             )
 
     @contextmanager

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Literal
 
 from minillm.errors import MinillmError
 from minillm.quant.weights import Floats
+from minillm.runtime.prompt import Chunk, Prompt
 from minillm.runtime.sampling import Logprob, Sampler, logprob
 from minillm.runtime.sequence import check_finite
 from minillm.runtime.settings import Settings
-from minillm.text.stream import TextStream, is_tag
+from minillm.text.chat.stream import TextStream, is_tag
 from minillm.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ class Request:
     ) -> None:
         self.prompt_tokens = len(prompt)
         self.cached_tokens = 0  # of the prompt, reused from earlier work
+        self.computed = 0  # tokens of the prompt, and then of the answer
         self.logprobs: list[Logprob] = []  # one for each token, if asked for
         self.prompt_logprobs: list[Logprob] = []  # one for each of the prompt's tokens but the first, if asked for
         self.finish_reason: FinishReason | None = None
@@ -32,7 +34,8 @@ class Request:
         self.generation_seconds = 0.0  # from then on
 
         self.history = prompt  # and then the answer
-        self.owner: int | None = None  # only one owner's requests share prefixes, since reuse reveals a prompt
+        self.chunks: tuple[Chunk, ...] = ()
+        self.owner: int | None = None
         self.settings = settings
         self.tokenizer = tokenizer
         self._stream = TextStream(tokenizer, settings.stop)
@@ -44,6 +47,11 @@ class Request:
         self.error: Exception | None = None
         if settings.max_tokens == 0 and not self.scoring:
             self.finish_reason = "length"
+
+    @property
+    def prompt(self) -> Prompt:
+        """What the next token follows."""
+        return Prompt(self.history, self.chunks, self.owner)
 
     @property
     def text(self) -> str:

@@ -2,12 +2,12 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import tee
+from itertools import islice, tee
 from pathlib import Path
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING
 
 from minillm.arch import read_spec
 from minillm.arch.adapters import Adapter
@@ -17,21 +17,20 @@ from minillm.files.gguf import GgufFile, read_gguf
 from minillm.hub.conversions import converted_adapter
 from minillm.hub.modelfile import read_model
 from minillm.hub.sources import locate_adapter, resolve
-from minillm.program import CacheType
 from minillm.runtime.model_file import ModelFile, Purpose
+from minillm.runtime.options import LoadOptions, Source
 from minillm.runtime.request import Request
 from minillm.runtime.scheduler import Scheduler
 from minillm.runtime.sequence import Runner
 from minillm.runtime.settings import Settings, file_settings
+from minillm.runtime.worker import Worker
 from minillm.text.lengths import TokenFloor
 
 if TYPE_CHECKING:
     from minillm.runtime.embedding import Embedder
     from minillm.runtime.grammar import Guide
-    from minillm.text.template import ChatTemplate
+    from minillm.text.chat.template import ChatTemplate
 
-Source = str | os.PathLike[str]
-Count = int | None  # None for the default
 _USES = {
     "generation": "generating text (minillm run, model.chat)",
     "embedding": "embedding texts (minillm embed, model.embed, /v1/embeddings)",
@@ -44,40 +43,20 @@ _DROPPED_CHARACTERS = 2**20  # an allowance for those that make no token, as som
 
 class Runtime:
     def __init__(
-        self,
-        source: Source,
-        backend: str,
-        threads: Count,
-        context: Count,
-        device: Count,
-        template: str | None = None,
-        cache_type: CacheType = "f16",
-        lora: Sequence[tuple[Source, float]] = (),
-        gpu_layers: Count = None,
-        *,
-        measuring: bool = False,
+        self, source: Source, options: LoadOptions, worker: Worker | None = None, *, measuring: bool = False
     ) -> None:
-        gpu_layers = 2**31 - 1 if gpu_layers == -1 else gpu_layers
-        counts = (
-            ("threads", threads, 1),
-            ("context", context, 0),
-            ("device", device, 0),
-            ("gpu_layers", gpu_layers, 0),
-        )
-        for name, value, least in counts:
-            if value is not None and not (isinstance(value, int) and least <= value < 2**31):
-                raise InputError(f"{name} must be a whole number from {least} to {2**31 - 1}, not {value!r}")
-        if template is not None and not template.strip():
-            raise InputError("the chat template is empty")
-        if cache_type not in get_args(CacheType):
-            raise InputError(f"cache_type must be {' or '.join(get_args(CacheType))}, not {cache_type!r}")
-        located = [(locate_adapter(name), os.fspath(name), scale) for name, scale in lora]  # before a long download
+        """Models that share a `worker` take turns at the cores."""
+        options.check()
+        self.worker, template = worker or Worker(), options.chat_template
+        located = [
+            (locate_adapter(name), os.fspath(name), scale) for name, scale in options.lora
+        ]  # before a long download
         gguf, modelfile = read_model(resolve(source))
         self.modelfile = replace(modelfile, chat_problem="") if template else modelfile
         located = [*((path, str(path), 1.0) for path in modelfile.adapters), *located]
-        context = modelfile.context if context is None else context
+        context = modelfile.context if options.context is None else options.context
         adapters = [_read_adapter(gguf, *each) for each in located]
-        self.file = file = ModelFile(gguf, context, template, cache_type, adapters, measuring=measuring)
+        self.file = file = ModelFile(gguf, context, template, options.cache_type, adapters, measuring=measuring)
         if file.problems:
             raise file.problems[0]
         # What else to do about a text that is too long.
@@ -88,17 +67,27 @@ class Runtime:
             replace(self.defaults, stop=modelfile.stop)  # only to check them
         except InputError as error:
             raise ModelError(f"the model's own parameters cannot be used: {error}") from None
+        layers = 2**31 if options.gpu_layers == -1 else options.gpu_layers
         self.backend, engine = bind(
-            file.program, self.context, backend, threads=threads, device=device, gpu_layers=gpu_layers
+            file.program,
+            self.context,
+            options.backend,
+            threads=options.threads,
+            device=options.device,
+            gpu_layers=layers,
         )
         self.purpose, self._generates, self.own_runner = file.purpose, file.spec.causal, Runner(engine)
-        self._scheduler = None if file.spec.pooling else Scheduler(self.own_runner, self.backend)
+        self._scheduler = None if file.spec.pooling else self._schedule(self.own_runner)
         self._embedder = None
         if file.spec.pooling:
             from minillm.runtime.embedding import Embedder
             from minillm.text.framing import Framer
 
-            self._embedder = Embedder(self.own_runner, Framer(self.tokenizer, gguf.metadata), file.spec.pooling.labels)
+            framer = Framer(self.tokenizer, gguf.metadata)
+            self._embedder = Embedder(self.worker, self.own_runner, framer, file.spec.pooling.labels)
+
+    def _schedule(self, runner: Runner) -> Scheduler:
+        return Scheduler(runner, self.worker.parallel, speculative=self.backend.name == "cpu")
 
     def require(self, purpose: Purpose) -> None:
         """A decoder that pools can still generate."""
@@ -118,7 +107,7 @@ class Runtime:
                 context = self.own_runner.engine.context  # refuses a closed model
                 if self._scheduler is None:
                     engine = self.backend.bind(self.file.build(replace(self.file.spec, pooling=None)), context)
-                    self._scheduler = Scheduler(Runner(engine, self.own_runner), self.backend)
+                    self._scheduler = self._schedule(Runner(engine, self.own_runner))
         return self._scheduler
 
     @property
@@ -133,7 +122,7 @@ class Runtime:
 
     def close(self) -> None:
         if self._scheduler:
-            self._scheduler.clear()
+            self._scheduler.slots.clear()
             self._scheduler.runner.close()
         self.own_runner.close()
         self.backend.close()
@@ -156,7 +145,7 @@ class Runtime:
         return self._template_of(self.file.tool_template) if self.file.tool_template else usual
 
     def _template_of(self, source: str) -> "ChatTemplate":
-        from minillm.text.template import ChatTemplate
+        from minillm.text.chat.template import ChatTemplate
 
         return ChatTemplate(source, self.tokenizer, self.modelfile.system, self.modelfile.messages)
 
@@ -192,13 +181,13 @@ class Runtime:
                 f"the text has more tokens than fit in a context of {self.context}; shorten it{self.more_room}"
             )
 
-    def reasoning(self, wish: bool | None, settings: Settings) -> bool | None:
-        """What to tell the template, for a wish that both it and the settings can honour."""
-        self.template.require(reasoning=wish)
-        return settings.allow_reasoning(wish)
+    def reasoning(self, wanted: bool | None, settings: Settings) -> bool | None:
+        """What to tell the template, for a choice that both it and the settings can honour."""
+        self.template.require(reasoning=wanted)
+        return settings.allow_reasoning(wanted)
 
     def request(self, prompt: list[int], settings: Settings) -> Request:
-        """Nothing is computed until the scheduler steps it."""
+        """Nothing is computed until it is streamed, completed or submitted to the worker."""
         room = self._room_after(prompt, settings)
         max_tokens = settings.max_tokens if 0 <= settings.max_tokens <= room else room
         settings = replace(settings, max_tokens=max_tokens, logit_bias={**self.file.suppressed, **settings.logit_bias})
@@ -206,14 +195,40 @@ class Runtime:
             return Request(prompt, replace(settings, stop=settings.stop or self.modelfile.stop), self.tokenizer, None)
         from minillm.runtime.grammar import Constraint
 
-        return Request(prompt, settings, self.tokenizer, Constraint(self._guide, settings))
+        return Request(prompt, settings, self.tokenizer, Constraint(self._guide, settings, prompt))
+
+    def stream(self, request: Request) -> Iterator[str]:
+        """A request's text, computed as it is asked for."""
+        while True:
+            if not (request.unread or request.finish_reason):
+                self.worker.run(self.scheduler, [request], lambda: request.unread or request.finish_reason)
+            if not request.unread:
+                break
+            yield request.unread.popleft()
+        if request.error:
+            raise request.error
+
+    def completed(self, requests: Iterable[Request], parallel: int) -> Iterator[Request]:
+        """Each request as it ends, with `parallel` sharing each step. One is drawn only when there is room for it."""
+        if parallel < 1:
+            raise InputError(f"parallel must be at least 1, not {parallel}")
+        waiting, running = iter(requests), list[Request]()
+
+        def ended() -> list[Request]:
+            return [request for request in running if request.finish_reason]
+
+        while running := running + list(islice(waiting, parallel - len(running))):
+            self.worker.run(self.scheduler, running, ended)
+            done = ended()
+            running = [request for request in running if request not in done]
+            yield from done
 
     def finish(self, prompts: list[list[int]], settings: Settings, parallel: int) -> list[Request]:
         """Answer every prompt, with `parallel` of them sharing each step."""
         for prompt in prompts:  # a bad one is refused before any work is done
             self._room_after(prompt, settings)
         requests, in_order = tee(self.request(prompt, settings) for prompt in prompts)
-        for request in self.scheduler.completed(requests, parallel):
+        for request in self.completed(requests, parallel):
             if request.error:
                 raise request.error
         return list(in_order)

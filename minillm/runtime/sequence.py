@@ -3,16 +3,17 @@
 import operator
 import threading
 from collections.abc import Iterable
-from itertools import compress, count
 from typing import Any
 
 import numpy as np
 
-from minillm.backends.base import Engine, Span
+from minillm.backends.base import Engine
+from minillm.backends.spans import Span
 from minillm.errors import BackendError, ContextError, InputError
 from minillm.quant.weights import Floats
+from minillm.runtime.prompt import Chunk, Prompt
 
-_SNAPSHOTS = 6  # five marks and a guess. Each is as large as the recurrent memory.
+MOST_SNAPSHOTS = 6  # five marks and a guess. Each is as large as the recurrent memory.
 
 
 class Runner:
@@ -20,7 +21,10 @@ class Runner:
 
     def __init__(self, engine: Engine, beside: "Runner | None" = None) -> None:
         self.lock: threading.RLock = beside.lock if beside else threading.RLock()  # one backend runs a step at a time
-        self.recurrent, self.vocabulary = engine.program.recurrent, engine.program.vocabulary
+        program = engine.program
+        self.vocabulary, self.short_length = program.vocabulary, program.short_length
+        self.position_bytes, self.memory_bytes = sum(op.position_bytes for op in program.ops), 4 * program.memory_floats
+        self.recurrent = self.memory_bytes > 0
         self._engine: Engine | None = engine
 
     @property
@@ -67,7 +71,10 @@ class Sequence:
         with runner.lock:
             self.state = runner.engine.new_state()
         self.tokens: list[int] = []
-        self.owner: int | None = None  # of the request that the tokens came from
+        self._chunks: tuple[Chunk, ...] = ()
+        self._owner: int | None = None
+        self._long = False  # which of LongRoPE's rotations the cache was computed with
+        self._longest = 0  # a cache never shrinks
         self.computed = 0  # the KV cache is right for this many of the tokens
         # Recurrent memory cannot be cut back as a KV cache can. It stands at one position, and snapshots hold others.
         self._memory_at: int | None = 0
@@ -87,7 +94,7 @@ class Sequence:
             if before + len(ids) > runner.engine.context:
                 raise ContextError(f"{before + len(ids)} tokens do not fit in a context of {runner.engine.context}")
             try:
-                self.tokens += ids
+                self.extend(ids)
                 rows = []
                 while self.pending:
                     span = self.next_span(runner.engine.batch, len(ids) if all_logits else 1)
@@ -98,6 +105,11 @@ class Sequence:
                 self.rewind(before)
                 raise
         return logits if all_logits else logits[0]
+
+    def extend(self, tokens: Iterable[int]) -> None:
+        self.tokens += tokens
+        if self._long != (len(self.tokens) > self._runner.short_length):
+            self.computed, self.snapshots, self._memory_at, self._long = 0, {}, None, not self._long
 
     def rewind(self, length: int = 0) -> None:
         """Keep only the first `length` tokens."""
@@ -113,24 +125,36 @@ class Sequence:
     def pending(self) -> int:
         return len(self.tokens) - self.computed
 
+    @property
+    def bytes(self) -> float:
+        return self._longest * self._runner.position_bytes + (1 + len(self.snapshots)) * self._runner.memory_bytes
+
+    @property
+    def room_to_guess(self) -> int:
+        """A guess must leave the logits before it as they were, so it may not change the rotation."""
+        return int(min(self._runner.short_length - len(self.tokens), 2**31)) if not self._long else 2**31
+
     def _resumable(self, length: int) -> int:
         """The latest position, up to `length`, from which the engine can go on."""
         length = min(length, self.computed)
-        if not self._runner.recurrent:
-            return self.state.resumable(length)
-        held = (at for at in (0, self._memory_at or 0, *self.snapshots) if at <= length)
-        return max(at for at in held if self.state.resumable(at) == at)
+        if self._runner.recurrent:
+            held = (at for at in (0, self._memory_at or 0, *self.snapshots) if at <= length)
+            length = max(at for at in held if self.state.resumable(at) == at)
+        length = self.state.resumable(length)
+        cut = (chunk for chunk in self._chunks if not chunk.causal and chunk.start < length < chunk.stop)
+        return next((self._resumable(chunk.start) for chunk in cut), length)
 
-    def shared(self, prompt: list[int]) -> int:
+    def shared(self, prompt: Prompt) -> int:
         """How many of a prompt's tokens this begins with. The last never counts, since its logits are needed."""
-        different = compress(count(), map(operator.ne, self.tokens, prompt))
-        return min(next(different, len(self.tokens)), len(prompt) - 1)
+        if self._long != (len(prompt.tokens) > self._runner.short_length):
+            return 0
+        return min(prompt.common_length(Prompt(self.tokens, self._chunks, self._owner)), len(prompt.tokens) - 1)
 
-    def reusable(self, prompt: list[int]) -> int:
+    def reusable(self, prompt: Prompt) -> int:
         """How many of a prompt's tokens need no computing."""
         return self._resumable(self.shared(prompt))
 
-    def start(self, prompt: list[int], source: "Sequence", marks: list[int]) -> None:
+    def start(self, prompt: Prompt, source: "Sequence", marks: list[int]) -> None:
         """Hold `prompt`, with whatever `source`, which may be this sequence, has computed of it."""
         length = source.reusable(prompt)
         if source is not self and length > self.reusable(prompt):
@@ -139,10 +163,11 @@ class Sequence:
             self.snapshots = {at: snapshot for at, snapshot in source.snapshots.items() if at <= length}
             if self._runner.recurrent and length not in self.snapshots:
                 self.snapshots[length] = source.state.snapshot()
-            self.tokens, self.computed, self._memory_at = list(prompt), length, None
+            self.computed, self._memory_at, self._long = length, None, source._long  # noqa: SLF001
         else:
             self.rewind(self.reusable(prompt))
-            self.tokens = list(prompt)
+        self.tokens, self._chunks, self._owner = [], prompt.chunks, prompt.owner
+        self.extend(prompt.tokens)
         self.marks = self.state.pinned = marks
         self.last_message = min(marks[-2:])
 
@@ -163,12 +188,20 @@ class Sequence:
         self.tokens += draft
 
     def next_span(self, limit: int, outputs: int) -> Span:
-        """Up to `limit` pending tokens, with logits for those among the sequence's last `outputs`."""
+        """Up to `limit` pending tokens or a whole chunk, with logits for those among the sequence's last `outputs`."""
         start, length = self.computed, len(self.tokens)
         stop = min(start + limit, length)
         if self._runner.recurrent:
             stop = next((mark for mark in self.marks if start < mark < stop), stop)
-        return Span(self.state, start, self.tokens[start:stop], max(0, stop - max(start, length - outputs)))
+        inputs, causal = {}, True
+        if chunk := next((chunk for chunk in self._chunks if chunk.stop > start), None):
+            if start < chunk.start:
+                stop = min(stop, chunk.start)
+            else:
+                stop, causal = min(stop, chunk.stop) if chunk.causal else chunk.stop, chunk.causal
+                inputs = {name: rows[start - chunk.start : stop - chunk.start] for name, rows in chunk.inputs.items()}
+        outputs = max(0, stop - max(start, length - outputs))
+        return Span(self.state, start, self.tokens[start:stop], outputs, inputs, causal, length)
 
     def begin(self, span: Span) -> None:
         if self._runner.recurrent and span.start:
@@ -176,10 +209,11 @@ class Sequence:
                 self.state.restore(self.snapshots[span.start])
             elif span.start in self.marks and span.start not in self.snapshots:
                 self.snapshots[span.start] = self.state.snapshot()
-            while len(self.snapshots) > _SNAPSHOTS:
+            while len(self.snapshots) > MOST_SNAPSHOTS:
                 later = sorted(self.snapshots.keys() - {span.start})[1:]  # the first follows the system prompt
                 del self.snapshots[min(later, key=self.marks.__contains__)]
         self._memory_at = None  # unknown if the step is interrupted
 
     def commit(self, span: Span) -> None:
-        self.computed = self._memory_at = span.start + len(span.tokens)
+        self.computed = self._memory_at = span.stop
+        self._longest = max(self._longest, span.stop)

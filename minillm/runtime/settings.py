@@ -121,7 +121,7 @@ class Settings:
 def file_settings(metadata: Mapping[str, Any]) -> Settings:
     """The defaults, as a model's publisher changed them.
 
-    Where the publisher's wish cannot be met, no other default takes its place: each generation must make the choice.
+    Where the publisher's value cannot be used, no other default takes its place: each generation must make the choice.
     """
     settings, required = Settings(), {}
     for key, name in _FILE_KEYS.items():

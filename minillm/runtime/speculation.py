@@ -27,7 +27,7 @@ class PromptLookup:
         self._source = self._matched = 0  # the guess is at `source`, after `matched` tokens that equal the last ones
         self._chance = [max(0, 1 - 2.5 / (length + 1)) for length in range(_LONGEST_MATCH + 1)]
 
-    def push(self, token: int) -> None:
+    def _push(self, token: int) -> None:
         tokens = self._tokens
         right = self._matched > 0 and tokens[self._source] == token
         if self._matched:
@@ -45,8 +45,10 @@ class PromptLookup:
             length += 1
         return length
 
-    def draft(self, limit: int) -> list[int]:
-        """The guess that gives the most expected tokens for a step's time."""
+    def draft(self, history: Sequence[int], limit: int) -> list[int]:
+        """The guess that gives the most expected tokens for a step's time. `history` only ever grows."""
+        for token in history[len(self._tokens) :]:
+            self._push(token)
         draft: list[int] = []
         survival = expected = cost = 1.0
         while self._matched and len(draft) < min(limit, LONGEST_DRAFT):

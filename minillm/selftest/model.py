@@ -7,12 +7,13 @@ from math import prod
 
 import numpy as np
 
-from minillm.arch.decoder import Decoder
 from minillm.arch.parameters import Outlines, Parameters, TensorShape
 from minillm.arch.spec import AttentionSpec, ExpertsSpec, LayerSpec, ModelSpec, RopeSpec
-from minillm.backends.base import KernelBackend, Span
+from minillm.arch.transformer import transformer
+from minillm.backends.base import KernelBackend
 from minillm.backends.harness import evaluate, run_program
 from minillm.backends.reference import Array, ReferenceEngine
+from minillm.backends.spans import Span
 from minillm.program import ExpertMatmul, Matmul, Op, Program
 from minillm.quant.random import random_weights
 from minillm.quant.weights import Weights
@@ -22,7 +23,7 @@ from minillm.selftest.dequant import label
 _STEPS = (41, 1, 1, 4, 1)
 _TOKENS = sum(_STEPS)
 _ATTENTION = AttentionSpec(heads=4, kv_heads=2, head_size=64, scale=1 / 8, rope=RopeSpec(64, 1e4, neox=False))
-_SPEC = ModelSpec("llama", _TOKENS, vocabulary=301, width=256, layers=(), epsilon=1e-5)
+_SPEC = ModelSpec("llama", _TOKENS, vocabulary=301, width=256, layers=(), epsilon=1e-5, forward=transformer)
 _MARGIN = 3  # between two draws of the worst of many errors of the same size
 
 
@@ -44,7 +45,7 @@ def _program(type_name: str, experts: ExpertsSpec | None, rng: np.random.Generat
             return Weights.from_floats(rng.uniform(0.5, 1.5, shape))
 
     spec = replace(_SPEC, layers=(LayerSpec(_ATTENTION, 512, experts),) * 2)
-    return Decoder(spec, Parameters(Random({"output.weight"}), _SPEC.epsilon), _TOKENS).forward()
+    return Parameters(Random({"output.weight"}), spec).program()
 
 
 class Disturbed(ReferenceEngine):

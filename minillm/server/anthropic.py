@@ -24,7 +24,7 @@ from minillm.server.errors import ApiError
 from minillm.server.fields import Part
 from minillm.server.protocol import Answer, Block, Blocks, Json, Protocol, Ready, Route, new_id
 from minillm.server.service import Service
-from minillm.text.tools import ToolChoice
+from minillm.text.chat.tools import ToolChoice
 
 _ERRORS = {400: "invalid_request", 401: "authentication", 403: "permission", 404: "not_found", 429: "rate_limit"}
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import socket
+import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from starlette.routing import Route as Path
 from starlette.routing import Router
 from starlette.types import Receive, Scope, Send
 
+from minillm.runtime import worker
 from minillm.runtime.scheduler import Scheduler
 from minillm.server.bodies import Body
 from minillm.server.catalogue import Catalogue
@@ -26,7 +28,6 @@ from minillm.server.errors import EXPECTED, ApiError, as_api_error
 from minillm.server.guards import Policy
 from minillm.server.log import Entry, Unused
 from minillm.server.protocol import Answer, Json, Protocol, Route
-from minillm.server.worker import Worker
 
 KEEP_ALIVE_SECONDS = 2.0
 _HEALTH = ("/health", "/v1/health")
@@ -58,8 +59,10 @@ class _Endpoint:
 
 
 class App:
-    def __init__(self, catalogue: Catalogue, protocols: Sequence[Protocol], policy: Policy) -> None:
-        self.worker, self._unused = Worker(policy.parallel), Unused()
+    def __init__(
+        self, catalogue: Catalogue, protocols: Sequence[Protocol], policy: Policy, steps: worker.Worker
+    ) -> None:
+        self.worker, self._unused = steps, Unused()
         self._catalogue, self._policy, self._calls = catalogue, policy, 0
         self.router = Router(redirect_slashes=False, default=_Endpoint(policy, protocols[0], _nothing))
         for path in _HEALTH:
@@ -81,7 +84,7 @@ class App:
         for loaded in self._catalogue.loaded():
             if failure := loaded.service.runtime.failure:
                 raise ApiError(503, failure)
-        jobs, parallel = len(self.worker), self._policy.parallel
+        jobs, parallel = len(self.worker.queued()), self._policy.parallel
         return {"status": "ok", "running": min(jobs, parallel), "waiting": max(jobs - parallel, 0)}
 
     async def _page(self, page: Callable[..., Json], call: Call, *_: object) -> Json:
@@ -144,7 +147,7 @@ class App:
             if finished() or (answer.stream_type and any(request.unread for request in answer.requests)):
                 loop.call_soon_threadsafe(changed.set)
 
-        self.worker.add(answer.requests, scheduler, wake)
+        self.worker.submit(call := worker.Call(scheduler, answer.requests, notify=wake))
         disconnect = asyncio.ensure_future(receive())  # the body has been read, so nothing else can come
         disconnect.add_done_callback(lambda _: changed.set())
         try:
@@ -160,7 +163,9 @@ class App:
                 yield last or any(request.unread for request in answer.requests)
         finally:
             disconnect.cancel()
-            self.worker.cancel(answer.requests)
+            self.worker.withdraw(call)
+            for request in answer.requests:
+                request.cancel()
 
 
 async def _nothing(call: Call, *_: object) -> None:
@@ -193,9 +198,11 @@ class _Server(uvicorn.Server):
         self._worker = app.worker
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._worker.close()  # or uvicorn would wait for every answer to end
+        # Or uvicorn would wait for every answer to end.
+        self._worker.close(ApiError(503, "the server is shutting down"))
         await super().shutdown(sockets)
 
 
-def run_server(catalogue: Catalogue, protocols: Sequence[Protocol], policy: Policy, listener: socket.socket) -> None:
-    _Server(App(catalogue, protocols, policy), policy.origins).run([listener])
+def run_server(app: App, origins: Sequence[str], listener: socket.socket) -> None:
+    threading.Thread(target=app.worker.serve, name="minillm-server", daemon=True).start()
+    _Server(app, origins).run([listener])

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -37,15 +37,19 @@ class Job:
 
 def jobs_of(lines: Iterable[Line]) -> Iterator[Job]:
     """One for each line that is not empty."""
-    seen = Counter[int]()
-    for position, line in enumerate(line for line in lines if line.cut or line.raw.strip()):
-        if not seen and "\0" in line.raw:  # nor will the rest be text
-            line.text()
-        key = xxhash.xxh3_64_intdigest(line.raw.strip().encode(errors="surrogateescape"))
+    seen, position = Counter[int](), 0
+    for line in lines:
+        data = line.raw
+        with suppress(InputError) if seen else nullcontext():  # if the first is not text, nor will the rest be
+            data = line.text().strip().encode()
+        if not (data or line.cut):
+            continue
+        key = xxhash.xxh3_64_intdigest(data)
         seen[key] += 1
         repeats = (xxhash.xxh3_64_intdigest(f"{key} {mark}".encode()) for mark in (f"x{seen[key]}", position))
         key, format1_key = repeats if seen[key] > 1 else (key, key)
-        yield Job(line, key, format1_key, f"request-{position + 1}")
+        position += 1
+        yield Job(line, key, format1_key, f"request-{position}")
 
 
 class Batch:
@@ -82,7 +86,7 @@ class Batch:
                 yield from job.answer.requests
 
         runtime = self._service.runtime
-        for request in runtime.scheduler.completed(requests(), parallel) if runtime.file.spec.causal else requests():
+        for request in runtime.completed(requests(), parallel) if runtime.file.spec.causal else requests():
             job = owners.pop(request)
             job.unfinished -= 1
             if not job.unfinished:

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from minillm.arch.spec import AttentionSpec
 from minillm.backends.cpu.matrices.disk import SETTLED_SECONDS
-from minillm.files.gguf import GgufFile, Tensor, read_gguf
+from minillm.files.gguf import GgufFile, Tensor
 from minillm.runtime.settings import Settings
 from minillm.server.service import Service
 from minillm.storage import cache_folder, load_code, path_key, save_code
@@ -29,13 +28,9 @@ class Run(NamedTuple):
 def identify(service: Service, scales: Sequence[float], **choices: Any) -> Run:
     """Stored outputs hold these hashes. A new choice must leave them as they are while it has its default."""
     file, settings, usual = service.runtime.file, service.settings({}), vars(Settings())
-    adapters = [next(iter(each.pairs.values()))[0].mapping.path for each in file.build.keywords["adapters"]]
-    model = _hash([[*map(_content, [file.gguf, *map(read_gguf, adapters)])], scales])
+    model = _hash([[*map(_content, [file.gguf, *(each.file for each in file.adapters)])], scales])
     choices |= {"template": file.chat_template, "tool_template": file.tool_template, "reasoning": [service.reasoning]}
     choices |= {f"ollama_{name}": getattr(service.runtime.modelfile, name) for name in ("system", "messages", "stop")}
-    if "rope_factors_long.weight" in file.gguf.tensors:  # the context chooses between two sets of them
-        ropes = (layer.mixer.rope for layer in file.spec.layers if isinstance(layer.mixer, AttentionSpec))
-        choices["long_rope"] = any(rope and rope.original_context < file.context for rope in ropes)
     choices = {name: value for name, value in choices.items() if value}
     choices |= {name: value for name, value in vars(settings).items() if value != usual[name] and name != "max_tokens"}
     return Run(model, _hash(choices), settings.max_tokens, file.context)

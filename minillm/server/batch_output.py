@@ -3,7 +3,6 @@
 Each record's id holds the format's version, the run that made it, and a hash of its input line.
 """
 
-import codecs
 import json
 import re
 import sys
@@ -18,12 +17,13 @@ from minillm.errors import InputError
 from minillm.server.batch_identity import Run
 from minillm.server.protocol import Json
 from minillm.storage import atomic, lock_path
+from minillm.text.files import decode
 
 _ID = re.compile(
     r"batch_req_minillm(?:1_(?P<hash>[0-9a-f]{8})"
     r"|2_(?P<model>[0-9a-f]{16})_(?P<flags>[0-9a-f]{16})_n(?P<n>-1|[0-9]+)_c(?P<c>[0-9]+))_(?P<key>[0-9a-f]{16})"
 )
-_OPENING = b'{"id":"batch_req_minillm'
+_OPENING = '{"id":"batch_req_minillm'
 _HEAD_BYTES = 64  # are enough to refuse another kind of file, whose first line may be huge
 
 
@@ -117,7 +117,9 @@ def _answers(path: Path) -> Iterator[tuple[int, Stored, Json, bytes]]:
     unreadable = 0
     with path.open("rb") as stream:
         for number, head in enumerate(iter(lambda: stream.readline(_HEAD_BYTES), b""), 1):
-            if not _OPENING.startswith(b"".join(head.removeprefix(codecs.BOM_UTF8).split())[: len(_OPENING)]):
+            if not _OPENING.startswith(
+                "".join(next(decode([head], f"line {number} of {path}"), "").split())[: len(_OPENING)]
+            ):
                 raise _foreign(path, number)
             line = head if head.endswith(b"\n") else head + stream.readline()
             if not line.strip():
@@ -125,7 +127,7 @@ def _answers(path: Path) -> Iterator[tuple[int, Stored, Json, bytes]]:
             if unreadable:
                 raise _foreign(path, unreadable)
             try:
-                record = json.loads(line)
+                record = json.loads("".join(decode([line], str(path))))
                 if record["error"] is None:
                     yield *_stored(record), record, line
             except json.JSONDecodeError as error:

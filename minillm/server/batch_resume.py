@@ -57,7 +57,7 @@ def resume(
         key = job.key if job.key in unmatched else job.format1_key
         if not (answer := unmatched.pop(key, None)) or _has_more_room(answer, runs[answer.run], run):
             continue
-        custom_id = json.loads(job.line.raw).get("custom_id", job.custom_id)  # request-N follows its line
+        custom_id = json.loads(job.line.text()).get("custom_id", job.custom_id)  # request-N follows its line
         if isinstance(answer.run, str) and answer.is_cut and batch.is_structured(job):  # format 1 called it an answer
             continue
         try:

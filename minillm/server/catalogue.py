@@ -59,7 +59,7 @@ class Catalogue:
         self._load, self._measure, self._memory = load, measure, memory
         self._loaded: dict[str, Loaded] = {}  # least recently used first
         self._changed, self._loading = threading.Condition(), threading.Lock()
-        self._crowded = False  # a load waits for room, so no model takes new work
+        self._making_room = False  # a load waits for room, so no model takes new work
 
     def offers(self) -> list[Offer]:
         return self._given or [*map(_offer_of, library.downloaded())]
@@ -126,7 +126,7 @@ class Catalogue:
 
     def _hold(self, name: str) -> Loaded | None:
         with self._changed:
-            self._changed.wait_for(lambda: not self._crowded)
+            self._changed.wait_for(lambda: not self._making_room)
             if loaded := self._loaded.pop(name, None):
                 self._loaded[name] = loaded
                 loaded.users += 1
@@ -139,9 +139,9 @@ class Catalogue:
                 if idle := next((each for each in self.loaded() if not each.users), None):
                     self._unload(idle)
                 else:
-                    self._crowded = True
+                    self._making_room = True
                     self._changed.wait()
-            self._crowded = False
+            self._making_room = False
             self._changed.notify_all()
 
     def _trim(self) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from minillm.arch import read_spec
 from minillm.files.gguf import GgufFile
 from minillm.runtime.model_file import ModelFile
-from minillm.runtime.sequence import _SNAPSHOTS
+from minillm.runtime.sequence import MOST_SNAPSHOTS
 
 
 class Footprint(NamedTuple):
@@ -39,4 +39,4 @@ def footprint(file: ModelFile, parallel: int) -> Footprint:
 
 def _sequence_bytes(file: ModelFile) -> int:
     parts = file.memory()
-    return parts["kv_cache"] + (1 + _SNAPSHOTS) * parts["recurrent_state"]
+    return parts["kv_cache"] + (1 + MOST_SNAPSHOTS) * parts["recurrent_state"]

@@ -12,10 +12,10 @@ from minillm.runtime.request import Request
 from minillm.runtime.runtime import Runtime
 from minillm.runtime.settings import Settings
 from minillm.server.bodies import MAX_TEXTS, Function
+from minillm.text.chat.replies import Delta, Reply
+from minillm.text.chat.template import Objects
+from minillm.text.chat.tools import ToolChoice
 from minillm.text.infill import Snippets, infill_prompt
-from minillm.text.replies import Delta, Reply
-from minillm.text.template import Objects
-from minillm.text.tools import ToolChoice
 
 
 class Reader:
@@ -74,7 +74,7 @@ class Service:
         """`usually` is whether the protocol's clients expect reasoning, where neither they nor the server say."""
         source = (self.runtime.tool_template if functions else self.runtime.template).source
         for name, value in (variables or {}).items():
-            # Clients send each family's switches for reasoning to every model, and `prepare_chat` judges the wish.
+            # Clients send each family's switches for reasoning to every model, and `prepare_chat` judges them.
             if value and name not in source and "think" not in name and "reason" not in name:
                 raise InputError(f"chat_template_kwargs.{name[:80]}: the chat template does not use it; leave it out")
         return prepare_chat(

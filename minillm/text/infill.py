@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from minillm.errors import InputError
 from minillm.files.metadata import Metadata
 from minillm.text.tokenizer import Tokenizer
-from minillm.text.vocabulary import INFILL_MARKERS
+from minillm.text.tokenizer.vocabulary import INFILL_MARKERS
 
 Snippets = Sequence[tuple[str, str]]  # other files' names, and text from them
 _OLDER_KEYS = {"fim_pre": "prefix", "fim_suf": "suffix", "fim_mid": "middle"}

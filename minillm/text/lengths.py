@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minillm.text.tokenizer import Tokenizer
-from minillm.text.vocabulary import SPACE
+from minillm.text.tokenizer.vocabulary import SPACE
 
 _HEAD = 4  # bytes of a token that say how long it can be
 _SLOT_BITS = 21

@@ -1,54 +1,39 @@
 """Reads a file or a pipe a line at a time, in bounded memory."""
 
-import codecs
-import re
-import sys
 from collections.abc import Iterator
-from contextlib import nullcontext
+from itertools import chain
 from os import PathLike
 from typing import NamedTuple
 
 from minillm.errors import InputError
-
-_READ_BYTES = 1 << 18
-# Bytes that were not UTF-8, and NUL: UTF-16 with no byte-order mark is often valid UTF-8, but no text holds NUL.
-_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+from minillm.text.files import decode, name_of, read_chunks
 
 
 class Line(NamedTuple):
     number: int  # from 1
-    raw: str
-    cut: bool  # it was too long, and `raw` is only its start
+    raw: bytes
+    cut: bool  # it was too long, and `raw` is only its start, which may end inside a character
 
     def text(self) -> str:
-        if found := _NOT_TEXT.search(self.raw):
-            byte = ord(found[0]) & 0xFF
-            raise InputError(f"line {self.number} is not UTF-8 text: it has the byte 0x{byte:02X}; save it as UTF-8")
-        return self.raw
+        parts = decode([self.raw], f"line {self.number}")
+        return next(parts, "") if self.cut else "".join(parts)
 
 
 def read_lines(path: str | PathLike[str], longest: int) -> Iterator[tuple[list[Line], int]]:
     """The lines that have come so far, and the bytes read for them. "-" is standard input.
 
-    It never waits for more while it holds a whole line, nor for the end of one over `longest` characters.
+    It never waits for more while it holds a whole line, nor for the end of one over `longest` bytes.
     Only LF ends a line, as for `wc` and `paste`, so that results can be matched with lines by number.
     """
-    piped = str(path) == "-"
-    if piped and sys.stdin is None:
-        raise InputError("standard input is closed")
-    decoder = codecs.getincrementaldecoder("utf-8-sig")("surrogateescape")
-    count, held, skipping, more = 0, "", False, True
-    with nullcontext(sys.stdin.buffer) if piped else open(path, "rb") as file:
-        while more:
-            more = bool(data := file.read1(_READ_BYTES))  # type: ignore[union-attr]
-            *texts, held = (held + decoder.decode(data, final=not more)).split("\n")
-            if skipping:
-                texts, held, skipping = texts[1:], held if texts else "", not texts
-            if len(held.removesuffix("\r")) > longest or (held and not more):
-                if not (count or texts) and "\r" in held.rstrip("\r"):
-                    name = "standard input" if piped else path
-                    raise InputError(f"the lines of {name} end in CR alone; save it with LF or CRLF line ends")
-                texts, held, skipping = [*texts, held], "", True
-            texts = [text.rstrip("\r") for text in texts]
-            yield [Line(at, text[:longest], len(text) > longest) for at, text in enumerate(texts, count + 1)], len(data)
-            count += len(texts)
+    count, held, skipping = 0, b"", False
+    for data in chain(read_chunks(path), [b""]):
+        *raws, held = (held + data).split(b"\n")
+        if skipping:
+            raws, held, skipping = raws[1:], held if raws else b"", not raws
+        if len(held.removesuffix(b"\r")) > longest or (held and not data):
+            if not (count or raws) and b"\r" in held.rstrip(b"\r"):
+                raise InputError(f"the lines of {name_of(path)} end in CR alone; save it with LF or CRLF line ends")
+            raws, held, skipping = [*raws, held], b"", True
+        raws = [raw.rstrip(b"\r") for raw in raws]
+        yield [Line(at, raw[:longest], len(raw) > longest) for at, raw in enumerate(raws, count + 1)], len(data)
+        count += len(raws)

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from minillm.arch import build_program, read_spec
-from minillm.backends.base import Span
+from minillm.backends.spans import Span
 from minillm.files.gguf import read_gguf
 from minillm.standin import head_size
 from tests.models import ENCODERS, EXPERTS, QKV_BIASES, TINY, WINDOW, YARN, tiny_model
@@ -110,19 +110,19 @@ def case_model(folder, name, **changes):
 
 def program_of(path):
     file = read_gguf(path)
-    return build_program(read_spec(file), file, CONTEXT)
+    return build_program(read_spec(file), file)
 
 
 def run(engine, batch, tokens=TOKENS, state=None, start=0):
-    """Every token's logits, in steps of `batch` tokens."""
+    """Every token's logits, in steps of `batch` tokens. As in llama.cpp, the context chooses LongRoPE's factors."""
     state = state or engine.new_state()
     steps = [(start + at, tokens[at : at + batch]) for at in range(0, len(tokens), batch)]
-    return np.concatenate([engine.step([Span(state, at, part, len(part))]) for at, part in steps])
+    return np.concatenate([engine.step([Span(state, at, part, len(part), length=CONTEXT)]) for at, part in steps])
 
 
 def pool(engine, texts=TEXTS):
     """A row for each text, from one step."""
-    return engine.step([Span(engine.new_state(), 0, tokens, 1) for tokens in texts])
+    return engine.step([Span(engine.new_state(), 0, tokens, len(tokens)) for tokens in texts])
 
 
 def worst_error(actual, expected):

@@ -10,7 +10,7 @@ from minillm.arch.adapters import Adapter
 from minillm.files.gguf import read_gguf
 from minillm.files.writer import write_gguf
 from minillm.quant.weights import Weights
-from tests.arch.cases import CONTEXT, case_model
+from tests.arch.cases import case_model
 
 RECORDED = Path(__file__).with_name("llama_cpp_adapted.json")
 EMBEDDING = "token_embd.weight"
@@ -21,7 +21,7 @@ RECORDED_CASES += ["llama-mixtral", "qwen35moe-stacked", "gpt-oss", "gemma4-expe
 def projections(model):
     """The shape of each matrix that multiplies, or stack of them."""
     shapes = {name: tensor.shape for name, tensor in read_gguf(model).tensors.items() if len(tensor.shape) > 1}
-    others = (EMBEDDING, "bias", "conv1d.weight", "conv.weight")
+    others = (EMBEDDING, "position_embd.weight", "bias", "conv1d.weight", "conv.weight")
     return {name: shape for name, shape in shapes.items() if not name.endswith(others)}
 
 
@@ -71,4 +71,4 @@ def recorded_case(folder, name):
 def adapted_program(model, lora):
     file = read_gguf(model)
     adapters = [Adapter(read_gguf(path), path.name, scale) for path, scale in lora]
-    return build_program(read_spec(file), file, CONTEXT, adapters=adapters)
+    return build_program(read_spec(file), file, adapters=adapters)

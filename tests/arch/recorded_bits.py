@@ -22,7 +22,8 @@ CASES += ["llama Q4_0 q8_0", "gemma4 Q4_K q8_0"]
 
 def digest(folder, case):
     family, type_name, cache_type = case.split()
-    path = tiny_model(folder, family, type_name, vocabulary=1500)
+    long_rope = {"rope.scaling.original_context_length": 4} if family == "phi3" else {}  # for the short prompt too
+    path = tiny_model(folder, family, type_name, vocabulary=1500, **long_rope)
     with minillm.load(path, backend="cpu", threads=2, cache_type=cache_type) as model:
         session = model.session()
         rows = [session.eval(TOKENS[:200]), session.eval(TOKENS[200:297], all_logits=True)]

@@ -157,8 +157,9 @@ def test_per_layer_arrays_of_any_integer_type(files, dtype):
 def test_the_last_layer_projects_only_the_output_rows(files, architecture):
     program = program_of(files[architecture].path)
     output_only = [op.weights.name for op in program.ops if isinstance(op, ops.Matmul) and op in program.output_only]
-    with_experts = 7 if architecture == "qwen35moe" else 3
-    expected = with_experts if "expert_count" in TINY[architecture][1] else 7 if architecture == "gemma4" else 5
+    # What follows the mixer, the gate of its output where it has one, and the head.
+    usual = 3 if "expert_count" in TINY[architecture][1] else 5
+    expected = {"gemma4": 7, "gpt2": 4, "qwen35": 6, "qwen35moe": 8, "lfm2": 6, "lfm2moe": 4}.get(architecture, usual)
     assert len(output_only) == expected, output_only
 
 

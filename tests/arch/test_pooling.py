@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from minillm.backends import bind, open_backend
-from minillm.backends.base import Span
 from minillm.backends.cpu.state import PAGE
+from minillm.backends.spans import Span
 from minillm.errors import ContextError
 from tests.arch.cases import CONTEXT, POOLED, RECORDED, TEXTS, case_model, pool, program_of, worst_error
 
@@ -48,13 +48,18 @@ def test_the_recorded_rows_notice_one_wrong_setting(tmp_path, name, key, wrong):
     )
 
 
+def pair(engine, count):
+    """Its first three tokens are not pooled."""
+    return Span(engine.new_state(), 0, LONG[:count], count - 3, {"segment": np.arange(count) >= 7})
+
+
 @pytest.mark.parametrize("name", ["bert", "bert-ranking", "gemma-embedding", "qwen3-last"])
 @pytest.mark.parametrize("backend", ["cpu", "vulkan"])
 def test_long_texts_and_pairs_match_the_reference(tmp_path, request, backend, name):
     opened = request.getfixturevalue("vulkan") if backend == "vulkan" else open_backend(backend, threads=2)
     program = program_of(case_model(tmp_path, name))
     actual, expected = (
-        np.vstack([engine.step([Span(engine.new_state(), 0, LONG[:count], 1, 7)]) for count in (20, len(LONG), 300)])
+        np.vstack([engine.step([pair(engine, count)]) for count in (20, len(LONG), 300)])
         for engine in (each.bind(program, len(LONG)) for each in (opened, open_backend("reference")))
     )
     assert worst_error(actual, expected) < TOLERANCE
@@ -70,7 +75,7 @@ def test_a_text_has_the_same_bits_alone_and_among_others(tmp_path, name):
         states = [engine.new_state() for _ in texts]
         engine.step([Span(states[0], 0, LONG, 1)])  # what a state held before must not show
         for order in (slice(None), slice(None, None, -1)):
-            spans = [Span(state, 0, text, 1) for state, text in zip(states, texts[order], strict=True)]
+            spans = [Span(state, 0, text, len(text)) for state, text in zip(states, texts[order], strict=True)]
             np.testing.assert_array_equal(engine.step(spans), alone[order])
 
 

@@ -4,8 +4,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from minillm.backends import bind
-from minillm.backends.base import Span
 from minillm.backends.cpu.state import PAGE, CpuState
+from minillm.backends.spans import Span
 from tests.arch.cases import program_of, run
 from tests.models import TINY, tiny_model
 
@@ -22,7 +22,7 @@ def new_engine(program, threads=1):
 @pytest.fixture(scope="module", params=CASES)
 def program(request, tmp_path_factory):
     name, kind, keys = CASES[request.param]
-    return program_of(tiny_model(tmp_path_factory.mktemp("model"), name, kind, **keys))
+    return program_of(tiny_model(tmp_path_factory.mktemp("model"), name, kind, context=len(LONG), **keys))
 
 
 @pytest.fixture(scope="module")
@@ -61,9 +61,13 @@ def test_unequal_sequences_that_share_a_step(program, whole, threads):
     first, second, third = (engine.new_state() for _ in range(3))
     run(engine, 500, LONG[:deep], first)
     run(engine, 500, other[:edge], third)
-    spans = [Span(first, deep, [LONG[deep]], 1), Span(second, 0, LONG[:13], 2), Span(third, edge, other[edge:], 21)]
+    spans = [
+        Span(first, deep, [LONG[deep]], 1),
+        Span(second, 0, LONG[:13], 2, length=PAGE),
+        Span(third, edge, other[edge:], 21),
+    ]
     assert_array_equal(engine.step(spans), [whole[deep], *whole[11:13], *alone[edge:]])
-    spans = [Span(second, 13, [LONG[13]], 1), Span(first, deep + 1, [LONG[deep + 1]], 1)]
+    spans = [Span(second, 13, [LONG[13]], 1, length=PAGE), Span(first, deep + 1, [LONG[deep + 1]], 1)]
     assert_array_equal(engine.step(spans), [whole[13], whole[deep + 1]])
 
 

@@ -204,13 +204,6 @@ def test_flags_that_would_change_its_answers_are_refused(batch, flags, cause):
     assert batch([asking("a"), asking("b")], *flags, status=1) == first and cause in batch.errors
 
 
-def test_a_context_that_changes_rope_is_refused(batch, tmp_path):
-    model = tiny_model(tmp_path, "phi3")
-    batch([asking("a")], "-c", 60, model=model)
-    first = batch([asking("a")], "-c", 64, model=model)
-    assert batch([asking("a")], "-c", 65, model=model, status=1) == first and "RoPE" in batch.errors
-
-
 @pytest.mark.parametrize(("before", "after"), [([], ["-n", 9]), (["-n", 30, "-c", 40], ["-n", 30, "-c", 99])])
 def test_more_room_redoes_only_what_the_limit_cut(batch, before, after):
     lines = [asking("a"), asking("b", max_tokens=2), {"url": "/v1/responses", "body": {"input": "c", "top_k": 1}}]

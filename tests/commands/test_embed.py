@@ -41,7 +41,7 @@ def test_arguments_and_lines_give_pythons_bits(embed, path, tmp_path):
     ("line", "message"),
     [
         (b"word " * 100, "tokens, and the model takes 64"),
-        (b"w " * 3_000_000, "has over 4,194,304 characters"),
+        (b"w " * 3_000_000, "has over 4,194,304 bytes"),
         (b"caf\xe9", "is not UTF-8"),
     ],
     ids=["long", "huge", "latin-1"],

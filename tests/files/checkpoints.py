@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 from minillm.arch import build_program, read_spec
 from minillm.arch.adapters import Adapter
 from minillm.backends import bind
-from minillm.backends.base import Span
+from minillm.backends.spans import Span
 from minillm.files.gguf import read_gguf
 from tests.arch.cases import CONTEXT, TOKENS, run
 from tests.files.samples import byte_level_tokenizer, write_json
@@ -65,11 +65,11 @@ def write_adapter(folder, case):
 def logits_of(path, *adapters):
     file = read_gguf(path)
     applied = [Adapter(read_gguf(adapter), "adapter") for adapter in adapters]
-    program = build_program(read_spec(file), file, CONTEXT, adapters=applied)
+    program = build_program(read_spec(file), file, adapters=applied)
     return run(bind(program, CONTEXT, "reference")[1], len(TOKENS))
 
 
 def vector_of(path):
     file = read_gguf(path)
     engine = bind(build_program(read_spec(file), file), len(TOKENS), "reference")[1]
-    return engine.step([Span(engine.new_state(), 0, TOKENS, 1)])
+    return engine.step([Span(engine.new_state(), 0, TOKENS, len(TOKENS))])

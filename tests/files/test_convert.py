@@ -10,13 +10,13 @@ import pytest
 
 from minillm import Tokenizer
 from minillm.arch import build_program, read_spec
-from minillm.backends.base import Span
 from minillm.backends.reference import ReferenceEngine
+from minillm.backends.spans import Span
+from minillm.convert import model as conversion
+from minillm.convert.tokenizer_keys import tokenizer_keys
 from minillm.errors import ModelError
 from minillm.files.gguf import read_gguf
 from minillm.files.metadata import Metadata
-from minillm.hub import convert as conversion
-from minillm.hub.tokenizer_keys import tokenizer_keys
 from tests.files.samples import byte_level_tokenizer, checkpoint, checkpoint_weights, string, write_json
 
 TOKENS = list(range(5, 260, 13))
@@ -197,7 +197,7 @@ def replace_tokenizer(folder):
 
 
 FAULTS = {
-    "is a 'gpt2' model": edit_json("config.json", model_type="gpt2"),
+    "is a 'bloom' model": edit_json("config.json", model_type="bloom"),
     "quantised for another": edit_json("config.json", quantization_config={"bits": 4}),
     "activation 'gelu'": edit_json("config.json", hidden_act="gelu"),
     "'dynamic' RoPE": edit_json("config.json", rope_scaling={"type": "dynamic"}),

@@ -9,10 +9,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from minillm.arch.families import FAMILIES, RECIPES
+from minillm.convert import model as conversion
+from minillm.convert import peft
 from minillm.errors import ModelError
 from minillm.files.gguf import read_gguf
-from minillm.hub import convert as conversion
-from minillm.hub import peft
 from minillm.hub.conversions import converted_adapter
 from tests.arch.cases import worst_error
 from tests.files.checkpoints import RECORDED, SAMPLE, logits_of, vector_of, write_adapter, write_model

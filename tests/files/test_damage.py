@@ -11,7 +11,7 @@ import pytest
 from minillm import Tokenizer
 from minillm.arch import build_program, read_spec
 from minillm.backends import bind
-from minillm.backends.base import Span
+from minillm.backends.spans import Span
 from minillm.commands.summary_text import metadata_lines, overview_lines
 from minillm.errors import MinillmError, ModelError
 from minillm.files.gguf import read_gguf

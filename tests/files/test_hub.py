@@ -17,9 +17,9 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 
+from minillm.convert.model import convert
 from minillm.errors import ModelError
 from minillm.files.gguf import read_gguf
-from minillm.hub.convert import convert
 from minillm.hub.sources import locate, locate_adapter, resolve
 from tests.files.samples import checkpoint, checkpoint_weights
 
@@ -325,7 +325,7 @@ def test_a_gguf_adapter_is_chosen_as_a_model_is_and_a_model_is_no_adapter(hub, t
 
 def test_two_first_runs_at_once_convert_once(hub, tmp_path):
     hub.offer_folder(checkpoint(tmp_path / "source"))
-    with ThreadPoolExecutor(2) as pool, mock.patch("minillm.hub.convert.convert", wraps=convert) as converting:
+    with ThreadPoolExecutor(2) as pool, mock.patch("minillm.convert.model.convert", wraps=convert) as converting:
         assert [len(file.tensors) for file in pool.map(lambda _: read_gguf(resolve("user/repo")), range(2))] == [21, 21]
     assert converting.call_count == 1
 

@@ -1,13 +1,18 @@
 """A conversion keeps what its publisher put beside the weights: sampling values, templates, prompts and widths."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import minillm
+from minillm.arch import build_program, read_spec
+from minillm.backends import bind
+from minillm.backends.spans import Span
+from minillm.convert import model as convert
 from minillm.files.gguf import read_gguf
-from minillm.hub import conversions, convert, sources
+from minillm.hub import conversions, sources
 from minillm.hub.contents import SETTINGS_FILES, TEMPLATE_FILES
 from minillm.hub.library import find
 from minillm.hub.removal import delete, files_of
@@ -188,13 +193,18 @@ def test_truncate_dim_is_the_default_for_dimensions(tmp_path, stated, width):
         np.testing.assert_array_equal(model.embed(["he"], dimensions=40), plain.embed(["he"], dimensions=40))
 
 
-def test_a_prompt_that_the_pooling_leaves_out_is_counted_and_refused(tmp_path):
-    folder = embedder(tmp_path / "m", "he he", {"include_prompt": False})
-    with pytest.raises(minillm.ModelError, match="include_prompt"):
-        minillm.load(folder, backend="reference")
-    metadata = read_gguf(resolve(folder)).metadata
-    framed = Framer(minillm.Tokenizer(metadata), metadata).text(" he")
-    assert framed.tokens[framed.unpooled :] == [257, *framed.tokens[-1:]]
+@pytest.mark.parametrize("mode", ["mean", "cls"])
+def test_the_pooling_can_leave_out_the_prompt(tmp_path, mode):
+    folder = embedder(tmp_path / "m", "he he", {"include_prompt": False, "pooling_mode": mode})
+    file = read_gguf(resolve(folder))
+    tokens = Framer(minillm.Tokenizer(file.metadata), file.metadata).text(" he").tokens
+    spec = read_spec(file)
+    engine = bind(build_program(replace(spec, pooling=replace(spec.pooling, kind="first")), file), 64, "reference")[1]
+    rows = np.vstack([engine.step([Span(engine.new_state(), 0, tokens, count)]) for count in (2, 1)])
+    assert tokens[-2] == 257  # the text is one token, before the closing one
+    with minillm.load(folder, backend="reference") as model:
+        expected = rows.mean(axis=0) if mode == "mean" else rows[0]
+        np.testing.assert_allclose(model.embed([" he"], normalize=False)[0], expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(("prompt", "mode"), [(None, "mean"), ("he", "lasttoken")])

@@ -7,8 +7,8 @@ import pytest
 from minillm import program as ops
 from minillm.arch.parameters import FileTensors
 from minillm.backends import open_backend
-from minillm.backends.base import Span
 from minillm.backends.cpu.matrices.store import WeightStore
+from minillm.backends.spans import Span
 from minillm.errors import ModelError
 from minillm.files.gguf import read_gguf
 from minillm.files.writer import write_gguf

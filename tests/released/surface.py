@@ -47,7 +47,7 @@ def python_facts(folder):
                     yield from parameters(f"{kind}.{name}", value)
     for name in minillm.__all__:
         yield from (f"{name} is a {base.__name__}" for base in getattr(getattr(minillm, name), "__mro__", ()))
-    for function in (minillm.load, minillm.Model, minillm.Logprob, standin):
+    for function in (minillm.load, minillm.Logprob, standin):
         yield from parameters(function.__name__, function)
     yield from (f"Options[{key}]" for key in minillm.Options.__optional_keys__)
 

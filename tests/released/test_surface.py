@@ -35,10 +35,9 @@ def test_nothing_released_is_gone_or_changed(tmp_path, part):
 
 
 def test_a_program_that_uses_every_name(tmp_path):
-    path = tiny_model(tmp_path)
-    with minillm.load(path, backend="cpu", threads=1, context=64, device=None, chat_template=None) as model:
+    path, template = tiny_model(tmp_path), "{{ messages[0].content }}"
+    with minillm.load(path, backend="cpu", threads=1, context=64, device=None, chat_template=template) as model:
         assert (model.context, repr(model)) == (64, f"<minillm.Model {str(path)!r} on cpu>")
-        model.chat_template = "{{ messages[0].content }}"
         ids = minillm.Tokenizer.from_gguf(path).encode("once", bos=True, special=False)
         assert model.tokenizer.decode(ids, special=False).strip() == "once" and len(model.tokenizer) == 512
 

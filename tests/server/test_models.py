@@ -14,6 +14,7 @@ from starlette.testclient import TestClient
 import minillm
 from minillm.files.gguf import read_gguf
 from minillm.runtime.model_file import ModelFile
+from minillm.runtime.worker import Worker
 from minillm.server import PROTOCOLS
 from minillm.server.app import App
 from minillm.server.catalogue import Catalogue
@@ -200,7 +201,7 @@ def in_process(policy, failure=None):
     service = SimpleNamespace(runtime=SimpleNamespace(failure=failure))
     catalogue = Catalogue({"m": minillm.storage.cache_folder()}, lambda *_: service, lambda _: Footprint(0, 0), 1)
     catalogue.acquire("m")
-    return TestClient(App(catalogue, PROTOCOLS, policy).router, "http://localhost")
+    return TestClient(App(catalogue, PROTOCOLS, policy, Worker(policy.parallel)).router, "http://localhost")
 
 
 def test_keys_and_the_queue_guard_every_route():

@@ -15,14 +15,14 @@ PROMPT, OPTIONS = list(range(300, 360)), {"max_tokens": 3, "seed": 3, "logit_bia
 @pytest.mark.parametrize("capacity", [1, 4])
 def test_another_owners_prompt_is_neither_reused_nor_waited_for(tmp_path, family, capacity):
     with minillm.load(tiny_model(tmp_path, family), backend="cpu") as model:
-        scheduler, steps = runtime_of(model).scheduler, record_steps(model)
-        scheduler.capacity = capacity
+        runtime, steps = runtime_of(model), record_steps(model)
+        runtime.scheduler.slots.capacity = capacity
         requests = [runtime_of(model.generate(PROMPT, **OPTIONS)) for _ in range(4)]
         for request, owner in zip(requests, (0, 1, 2, 2), strict=True):
             request.owner = owner
-        list(scheduler.completed(requests[:2], 2))
+        list(runtime.completed(requests[:2], 2))
         assert [span.start for span in steps[0]] == [0, 0]
-        list(scheduler.completed(requests[2:], 1))
+        list(runtime.completed(requests[2:], 1))
         assert [request.cached_tokens for request in requests] == [0, 0, 0, len(PROMPT) - 1]
         assert all(request.logprobs == requests[0].logprobs for request in requests)
 

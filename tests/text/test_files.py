@@ -17,10 +17,12 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, monkeypatch, encod
     assert read_text(tmp_path / "prompt.txt") == read_text("-") == TEXT
 
 
-@pytest.mark.parametrize(("encoding", "place"), [("cp1252", "line 2 has the byte 0xFC"), ("utf-16", "line 1")])
-def test_another_encoding_is_refused_with_the_place(tmp_path, encoding, place):
+@pytest.mark.parametrize(
+    ("encoding", "cause"), [("cp1252", "it has the byte 0xFC"), ("utf-16", "it has the byte 0xFF")]
+)
+def test_another_encoding_is_refused_with_the_byte(tmp_path, encoding, cause):
     (tmp_path / "prompt.txt").write_bytes("Hi\nGrüße".encode(encoding))
-    with pytest.raises(InputError, match=f"prompt.txt is not UTF-8 text: {place}"):
+    with pytest.raises(InputError, match=f"prompt.txt is not UTF-8 text: {cause}"):
         read_text(tmp_path / "prompt.txt")
 
 
@@ -29,18 +31,19 @@ def test_wide_text_with_no_byte_order_mark_is_refused(tmp_path, monkeypatch, enc
     (tmp_path / "prompt.txt").write_bytes(data := "Hi\nthere".encode(encoding))
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
     for source in (tmp_path / "prompt.txt", "-"):
-        with pytest.raises(InputError, match="is not UTF-8 text: line 1 has the byte 0x00; save it as UTF-8"):
+        with pytest.raises(InputError, match="is not UTF-8 text: it has a NUL character; save it as UTF-8"):
             read_text(source)
 
 
 def test_a_character_or_a_line_end_may_straddle_two_reads(tmp_path, monkeypatch):
     monkeypatch.setattr("minillm.text.files._READ_BYTES", 1)
     (path := tmp_path / "prompt.txt").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
-    assert read_text(path, len(TEXT)) == TEXT
+    length = len(TEXT) + TEXT.count("\n")
+    assert read_text(path, length) == TEXT
     with pytest.raises(ContextError, match="too long"):
-        read_text(path, len(TEXT) - 1)
+        read_text(path, length - 1)
     path.write_bytes(b"a\nb\nc\xc3")
-    with pytest.raises(InputError, match="line 3 has the byte 0xC3"):
+    with pytest.raises(InputError, match="it has the byte 0xC3"):
         read_text(path)
 
 

@@ -1,7 +1,6 @@
 import pytest
 
 from minillm.errors import InputError
-from minillm.text import lines
 from minillm.text.lines import read_lines
 
 
@@ -14,7 +13,7 @@ def read(tmp_path, data, longest=8):
 
 @pytest.fixture(autouse=True, params=[1, 2, 5, 1000])
 def _read_size(request, monkeypatch):
-    monkeypatch.setattr(lines, "_READ_BYTES", request.param)
+    monkeypatch.setattr("minillm.text.files._READ_BYTES", request.param)
 
 
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
@@ -22,7 +21,7 @@ def _read_size(request, monkeypatch):
 @pytest.mark.parametrize("closed", [True, False])
 def test_marks_and_line_ends_change_nothing(tmp_path, mark, end, closed):
     texts = ["é 猫", "", "a\u2028b\x0c", " ", "a\rb", "last"]
-    found = read(tmp_path, (mark + end.join(texts) + end * closed).encode())
+    found = read(tmp_path, (mark + end.join(texts) + end * closed).encode(), longest=10)
     assert [(line.number, line.text(), line.cut) for line in found] == [(n, t, False) for n, t in enumerate(texts, 1)]
 
 
@@ -34,12 +33,15 @@ def test_a_file_whose_lines_end_in_cr_is_not_taken_for_one_line(tmp_path, data):
 
 def test_a_long_line_is_cut_and_the_next_keeps_its_number(tmp_path):
     found = read(tmp_path, b"12345678\n" + b"x" * 30 + b"\nb\n" + b"y" * 9)
-    assert found == [(1, "12345678", False), (2, "x" * 8, True), (3, "b", False), (4, "y" * 8, True)]
+    assert found == [(1, b"12345678", False), (2, b"x" * 8, True), (3, b"b", False), (4, b"y" * 8, True)]
+    assert read(tmp_path, "猫猫猫".encode())[0].text() == "猫猫"
 
 
-@pytest.mark.parametrize(("data", "byte"), [(b"caf\xe9", "E9"), ("ab".encode("utf-16-le"), "00"), (b"\xe7\x8c", "E7")])
+@pytest.mark.parametrize(
+    ("data", "byte"), [(b"caf\xe9", "0xE9"), ("ab".encode("utf-16-le"), "NUL"), (b"\xe7\x8c", "0xE7")]
+)
 def test_only_the_line_that_is_not_utf8_is_refused(tmp_path, data, byte):
     good, bad = read(tmp_path, b"fine\n" + data)
     assert good.text() == "fine"
-    with pytest.raises(InputError, match=f"line 2 is not UTF-8 text: it has the byte 0x{byte}"):
+    with pytest.raises(InputError, match=f"line 2 is not UTF-8 text: .*{byte}"):
         bad.text()

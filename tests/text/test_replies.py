@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from minillm.text.dialects import call_style
-from minillm.text.replies import Reply
-from minillm.text.tools import Toolbox, ToolChoice
+from minillm.text.chat.dialects import call_style
+from minillm.text.chat.replies import Reply
+from minillm.text.chat.tools import Toolbox, ToolChoice
 
 HERMES, LLAMA = "<tool_call>", "<|start_header_id|> tool_calls"
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}, "metric": {"type": "boolean"}}

@@ -3,8 +3,8 @@ import tracemalloc
 import pytest
 
 from minillm import MinillmError, ModelError
-from minillm.text import sandbox
-from minillm.text.template import ChatTemplate
+from minillm.text.chat import sandbox
+from minillm.text.chat.template import ChatTemplate
 from tests.text.conversations import ASK, say
 from tests.text.vocabularies import make_tokenizer
 

@@ -19,8 +19,8 @@ import pytest
 from minillm.errors import InputError
 from minillm.runtime.grammar import Constraint, Guide
 from minillm.runtime.settings import Settings
-from minillm.text.dialects import CALL_STYLES
-from minillm.text.tools import Toolbox, ToolChoice, write_calls
+from minillm.text.chat.dialects import CALL_STYLES
+from minillm.text.chat.tools import Toolbox, ToolChoice, write_calls
 from tests.text.test_tools import TOKENIZER, guide, tool, walk  # noqa: F401
 from tests.text.vocabularies import make_tokenizer
 

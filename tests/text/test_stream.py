@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minillm.text.stream import TextStream
+from minillm.text.chat.stream import TextStream
 from tests.text.vocabularies import make_tokenizer
 
 TOKENIZERS = {name: make_tokenizer(name) for name in ("spm-unprefixed", "qwen2")}

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minillm import InputError, ModelError
-from minillm.text.template import ChatTemplate
+from minillm.text.chat.template import ChatTemplate
 from tests.text.conversations import ASK, CONVERSATIONS, WEATHER, call, observe, say
 from tests.text.vocabularies import CONTROL, FRAGMENTS, fields, make_tokenizer
 
@@ -245,7 +245,7 @@ def test_bad_messages_are_refused(source, messages, message):
 
 
 @pytest.mark.parametrize(
-    ("source", "wishes", "cause"),
+    ("source", "choices", "cause"),
     [
         (CHATML, {"tools": [WEATHER]}, "no place for tools"),
         (CHATML, {"reasoning": True}, "cannot be turned on"),
@@ -253,6 +253,6 @@ def test_bad_messages_are_refused(source, messages, message):
         (CHATML + "{{ enable_thinking }}", {"reasoning": "off"}, "True, False or None"),
     ],
 )
-def test_a_wish_that_the_template_would_ignore_is_refused(source, wishes, cause):
+def test_a_choice_that_the_template_would_ignore_is_refused(source, choices, cause):
     with pytest.raises(InputError, match=cause):
-        ChatTemplate(source, QWEN).require(**wishes)
+        ChatTemplate(source, QWEN).require(**choices)

@@ -9,7 +9,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from minillm import InputError, ModelError, Tokenizer
-from minillm.text.merging import Merger, RankedMerges, SentencePiece
+from minillm.text.tokenizer.merging import Merger, RankedMerges, SentencePiece
 from tests.text.vocabularies import FRAGMENTS, NAMES, TEXTS, fields, make_tokenizer, observe, write_vocabulary
 
 RECORDED = json.loads((Path(__file__).parent / "recorded" / "tokenizers.json").read_text())

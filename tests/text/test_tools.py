@@ -13,11 +13,11 @@ import pytest
 from minillm.errors import InputError
 from minillm.runtime.grammar import Constraint, Guide
 from minillm.runtime.settings import Settings
-from minillm.text.arguments import read_arguments
-from minillm.text.dialects import CALL_STYLES, call_style
-from minillm.text.replies import Reply
-from minillm.text.template import ChatTemplate
-from minillm.text.tools import Toolbox, ToolChoice, write_calls
+from minillm.text.chat.arguments import read_arguments
+from minillm.text.chat.dialects import CALL_STYLES, call_style
+from minillm.text.chat.replies import Reply
+from minillm.text.chat.template import ChatTemplate
+from minillm.text.chat.tools import Toolbox, ToolChoice, write_calls
 from tests.talk import user
 from tests.text.vocabularies import fields, make_tokenizer
 

@@ -13,9 +13,9 @@ import gguf
 import numpy as np
 
 from minillm.files.metadata import Metadata
-from minillm.text.merging import BYTE_LETTERS
-from minillm.text.pretokenizers import PRETOKENIZERS
 from minillm.text.tokenizer import Tokenizer
+from minillm.text.tokenizer.merging import BYTE_LETTERS
+from minillm.text.tokenizer.pretokenizers import PRETOKENIZERS
 
 NAMES = ["spm", "spm-unprefixed", "phi-3", "gemma4", *sorted(PRETOKENIZERS)]
 

@@ -1,6 +1,7 @@
 """One file a family, named as GGUF names its architecture, with _ for -.
 
-Its `read` makes a ModelSpec of a file's keys, and its `RECIPE` says how its safetensors checkpoints convert.
+Its `read` makes a ModelSpec of a file's keys, with a forward pass of its own unless the plain transformer is right.
+Its `RECIPE` says how its safetensors checkpoints convert.
 """
 
 from importlib import import_module

@@ -1,18 +1,44 @@
 """BERT and XLM-RoBERTa: learned positions, LayerNorm after each branch, and a feed-forward with no gate."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from minillm.arch.keys import RANKING, Keys
+from minillm.arch.blocks import attention, head, mlp
+from minillm.arch.keys import MAX_COUNT, RANKING, Keys
+from minillm.arch.parameters import Layer, Parameters
 from minillm.arch.recipe import Config, Recipe, encoder_keys
-from minillm.arch.spec import ModelSpec
+from minillm.arch.spec import AttentionSpec, ModelSpec
 from minillm.errors import ModelError
+from minillm.program import Add, Affine, Embed, Op
 
 
 def read(keys: Keys) -> ModelSpec:
     mixers = [keys.attention(layer, neox=True, causal=False, rope=None) for layer in keys.layers]
-    return keys.model(
-        mixers, layer_norms=True, segments=keys.segments(), learned_positions=True, gated=False, activation="exact_gelu"
-    )
+    return encoder(keys, mixers, partial(mlp, activation="exact_gelu"))
+
+
+def encoder(keys: Keys, mixers: list[AttentionSpec], feed_forward: Layer) -> ModelSpec:
+    spec = keys.model(mixers, partial(_forward, segments=keys.segments(), feed_forward=feed_forward), "layer_norm")
+    if spec.pooling and (ranking := keys.tensors.get("cls.output.weight")):
+        # llama.cpp's converter marks a BERT that ranks by nothing but its head.
+        labels = ("score",) * (*ranking.shape, 1)[1] if ranking.size <= MAX_COUNT else ()
+        return replace(spec, pooling=replace(spec.pooling, kind="first", labels=spec.pooling.labels or labels))
+    return spec
+
+
+def _forward(model: Parameters, segments: int, feed_forward: Layer) -> Op:
+    def layer(x: Op, block: Parameters) -> Op:
+        x = block.layer_norm("attn_output_norm", Add(x, attention(x, block)))
+        return block.layer_norm("layer_output_norm", Add(x, feed_forward(x, block)))
+
+    x = model.embed("token_embd")
+    if segments and "token_types.weight" in model:  # a row for which text of a pair the token is in
+        table = model.small_table("token_types", x.width, segments)
+        x = Add(x, Embed(table, "segment")) if segments > 1 else Affine(x, bias=table.to_floats()[0])
+    if not model.attention.rope:
+        x = Add(x, Embed(model.small_table("position_embd", x.width, model.spec.context), "position"))
+    return head(model.stack(model.layer_norm("token_embd_norm", x), layer), model)
 
 
 def _keys(config: Config) -> dict[str, Any]:
@@ -46,6 +72,7 @@ RECIPE = Recipe(
         "ffn_down": "output.dense",
         "layer_output_norm": "output.LayerNorm",
     },
+    activations=(),
     tokenizer="bert",
     classes="(Model|MaskedLM|PreTraining|SequenceClassification)$",
     layer_prefix="encoder.layer.{}.",

@@ -1,36 +1,84 @@
-"""Gemma 4: two head sizes, late layers that borrow an earlier layer's cache, and an embedding for each layer."""
+"""Gemma 4: two head sizes, late layers that share an earlier layer's KV cache, and an embedding for each layer."""
 
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from minillm.arch.blocks import attend, experts, gated_mlp, kv_cache, qkv
 from minillm.arch.families import gemma2, gemma3
 from minillm.arch.keys import Keys
+from minillm.arch.parameters import Parameters, scaled
 from minillm.arch.recipe import Config, Source, head_keys
 from minillm.arch.spec import ModelSpec
 from minillm.errors import ModelError
+from minillm.program import Add, KVCache, Norm, Op, Slice
 
 
 def read(keys: Keys) -> ModelSpec:
-    depth = len(keys.layers)
-    first_borrower = depth - keys.count("attention.shared_kv_layers", 0, least=0, most=depth - 1)
-    lenders: dict[bool, int] = {}  # the last layer with a cache of its own, sliding or not
-    mixers = []
+    depth, mixers = len(keys.layers), []
     for layer in keys.layers:
         slides = keys.slides(layer, period=6)
-        attention = keys.attention(layer, neox=True, suffix="_swa" if slides else "", scale=1.0)
-        attention = replace(attention, head_norms=True, value_norm=True, keys_as_values=not slides)
-        if layer < first_borrower:
-            lenders[slides] = layer
-        elif slides in lenders:
-            attention = replace(attention, borrows=lenders[slides])
-        else:
-            raise ModelError(f"the model's layer {layer} shares keys and values, but no layer of its kind has any")
+        attention = keys.attention(layer, neox=True, suffix="_swa" if slides else "", scale=1.0, head_norms=True)
         mixers.append(gemma3.sliding(keys, attention) if slides else attention)
-    layer_embedding = keys.count("embedding_length_per_layer_input", least=0)
-    model = gemma2.model(keys, mixers, softcap=30.0).with_experts(beside_dense=True)
-    return replace(model, layer_embedding=layer_embedding)
+    own_caches = depth - keys.count("attention.shared_kv_layers", 0, least=0, most=depth - 1)
+    size, softcap = keys.count("embedding_length_per_layer_input", least=0), keys.number("final_logit_softcapping", 30)
+    return keys.model(mixers, partial(_forward, own_caches=own_caches, size=size, softcap=softcap))
+
+
+def _forward(model: Parameters, own_caches: int, size: int, softcap: float) -> Op:
+    """The first `own_caches` layers have a KV cache. `size` is the width of each layer's embedding."""
+    x, caches = gemma2.embedding(model), dict[bool, KVCache]()
+    embeddings = _layer_embeddings(x, model, size) if size else None
+
+    def layer(x: Op, block: Parameters) -> Op:
+        mixed = _attention(block.norm("attn_norm", x), block, caches, shares=block.index >= own_caches)
+        x = Add(x, block.norm("post_attention_norm", mixed))
+        x = Add(x, block.norm("post_ffw_norm", _feed_forward(x, block)))
+        if embeddings:  # remind the layer of which token this is
+            own = Slice(embeddings, block.index * size, (block.index + 1) * size)
+            gated = gemma2.geglu(block.project("inp_gate", x, size), own)
+            x = Add(x, block.norm("post_norm", block.project("proj", gated, x.width)))
+        return scaled(x, block.multiplier("layer_output_scale.weight"))
+
+    return gemma2.capped_head(model.stack(x, layer), model, softcap)
+
+
+def _layer_embeddings(x: Op, model: Parameters, size: int) -> Op:
+    """Side by side: one part looked up, and one projected from the main embedding."""
+    looked_up = scaled(model.embed("per_layer_token_embd", size * len(model.spec.layers)), size**0.5)
+    projected = scaled(model.project("per_layer_model_proj", x, looked_up.width), x.width**-0.5)
+    return scaled(Add(model.norm("per_layer_proj_norm", projected, size), looked_up), 0.5**0.5)
+
+
+def _attention(x: Op, block: Parameters, caches: dict[bool, KVCache], shares: bool) -> Op:
+    """`caches` has the latest of a layer that slides, and of one that does not."""
+    size, slides = block.attention.head_size, block.attention.window > 0
+    # A layer that shares a cache may still carry tensors for its own, and a full layer's keys may be its values too.
+    linears = qkv(x, block, optional=["attn_k", "attn_v"] if shares else [] if slides else ["attn_v"])
+    if shares:
+        block.optional("attn_k_norm.weight", size)
+        if slides not in caches:
+            raise ModelError(
+                f"the model's layer {block.index} shares keys and values, but no layer of its kind has any"
+            )
+    else:
+        keys = linears["attn_k"](x)
+        values = linears["attn_v"](x) if "attn_v" in linears else keys
+        caches[slides] = kv_cache(keys, Norm(values, np.ones(size, np.float32), block.spec.epsilon), block)
+    return block.project("attn_output", attend(linears["attn_q"](x), caches[slides], block), x.width)
+
+
+def _feed_forward(x: Op, block: Parameters) -> Op:
+    """Where there are experts, they run beside the dense network, and each branch and the router has its own norms."""
+    normed = block.norm("ffn_norm", x)
+    if not block.layer.experts:
+        return gated_mlp(normed, block, block.layer.hidden, gemma2.geglu)
+    to_route = Norm(x, block.vector("ffn_gate_inp.scale", x.width) * x.width**-0.5, block.spec.epsilon)
+    logits = block.linear("ffn_gate_inp", x.width, block.layer.experts.count, scalable=False)(to_route)
+    routed = experts(block.norm("pre_ffw_norm_2", x), block, logits, gemma2.geglu)
+    dense = gated_mlp(normed, block, block.layer.hidden, gemma2.geglu)
+    return Add(block.norm("post_ffw_norm_1", dense), block.norm("post_ffw_norm_2", routed))
 
 
 def _keys(config: Config) -> dict[str, Any]:
@@ -40,8 +88,8 @@ def _keys(config: Config) -> dict[str, Any]:
     size = full.integer("head_dim", config.integer("global_head_dim", config.head_size))
     kv_heads = keys["attention.head_count_kv"]
     older = config.integer("num_global_key_value_heads", kv_heads) if config.get("attention_k_eq_v") else kv_heads
-    borrowers = config.integer("num_kv_shared_layers", 0)
-    doubled = (np.arange(len(slides))[::-1] < borrowers) & config.flag("use_double_wide_mlp", False)
+    sharing = config.integer("num_kv_shared_layers", 0)
+    doubled = (np.arange(len(slides))[::-1] < sharing) & config.flag("use_double_wide_mlp", False)
     return (
         keys
         | head_keys(size)
@@ -51,7 +99,7 @@ def _keys(config: Config) -> dict[str, Any]:
             "rope.dimension_count_swa": config.head_size,
             "attention.head_count_kv": np.where(slides, kv_heads, full.integer("num_key_value_heads", older)),
             "attention.sliding_window_pattern": slides,
-            "attention.shared_kv_layers": borrowers,
+            "attention.shared_kv_layers": sharing,
             "feed_forward_length": config.integer("intermediate_size") * (1 + doubled),
             "embedding_length_per_layer_input": config.integer("hidden_size_per_layer_input", 0),
             "expert_count": keys.get("expert_count") if config.get("enable_moe_block") else None,

@@ -1,23 +1,33 @@
 """Granite: Llama with multipliers on the embedding, the scores, each branch and the logits."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from minillm.arch.blocks import attention, feed_forward, head
 from minillm.arch.keys import TINY, Keys
+from minillm.arch.parameters import Parameters, scaled
 from minillm.arch.recipe import Config, Recipe, Source, decoder_keys, neighbouring_pairs
 from minillm.arch.spec import ModelSpec
+from minillm.program import Add, Op
 
 
 def read(keys: Keys) -> ModelSpec:
     mixers = [keys.attention(layer, neox=False) for layer in keys.layers]
     if not keys.flag("rope.scaling.finetuned", True):  # this family's switch for RoPE
-        mixers = [replace(attention, rope=None) for attention in mixers]
-    return keys.model(
-        mixers,
-        embedding_scale=keys.number("embedding_scale", 0.0) or 1.0,
-        residual_scale=keys.number("residual_scale", 0.0) or 1.0,
-        logit_scale=1 / keys.number("logit_scale", least=TINY),
-    )
+        mixers = [replace(mixer, rope=None) for mixer in mixers]
+    embedding, residual = (keys.number(f"{name}_scale", 0.0) or 1.0 for name in ("embedding", "residual"))
+    logits = 1 / keys.number("logit_scale", least=TINY)
+    return keys.model(mixers, partial(_forward, embedding=embedding, residual=residual, logits=logits))
+
+
+def _forward(model: Parameters, embedding: float, residual: float, logits: float) -> Op:
+    def layer(x: Op, block: Parameters) -> Op:
+        x = Add(x, scaled(attention(block.norm("attn_norm", x), block), residual))
+        return Add(x, scaled(feed_forward(block.norm("ffn_norm", x), block), residual))
+
+    x = model.stack(scaled(model.embed("token_embd"), embedding), layer)
+    return scaled(head(model.norm("output_norm", x), model), 1 if model.spec.pooling else logits)
 
 
 def _keys(config: Config) -> dict[str, Any]:

@@ -1,12 +1,22 @@
 """LFM2 and LFM2.5: a gated short convolution in the layers that have no key heads."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from minillm.arch.blocks import attention, feed_forward, head
 from minillm.arch.keys import MAX_TAPS, Keys
+from minillm.arch.parameters import Parameters
 from minillm.arch.recipe import Config, Recipe, decoder_keys, gated_names
-from minillm.arch.spec import ConvSpec, Mixer, ModelSpec
+from minillm.arch.spec import Mixer, ModelSpec
+from minillm.program import Add, Gate, Op, ShortConv
+
+
+@dataclass(frozen=True)
+class ConvSpec(Mixer):
+    kind = "conv"
+    taps: int
 
 
 def read(keys: Keys) -> ModelSpec:
@@ -18,7 +28,25 @@ def read(keys: Keys) -> ModelSpec:
         else convolution
         for layer in keys.layers
     ]
-    return keys.model(mixers, output_norm="token_embd_norm")
+    return keys.model(mixers, _forward)
+
+
+def _forward(model: Parameters) -> Op:
+    return head(model.norm("token_embd_norm", model.stack(model.embed("token_embd"), _layer)), model)
+
+
+def _layer(x: Op, block: Parameters) -> Op:
+    mixer, normed = block.layer.mixer, block.norm("attn_norm", x)
+    x = Add(x, _convolution(normed, block, mixer) if isinstance(mixer, ConvSpec) else attention(normed, block))
+    return Add(x, feed_forward(block.norm("ffn_norm", x), block))
+
+
+def _convolution(x: Op, block: Parameters, spec: ConvSpec) -> Op:
+    """Blend each column with its last few values, between two gates."""
+    linears = block.linear("shortconv.in_proj", x.width, 3 * x.width).split(x.width, x.width, x.width)
+    before, after, values = (linear(x) for linear in linears)
+    blended = ShortConv(Gate(before, values, "identity"), block.taps("shortconv.conv", spec.taps, x.width), "identity")
+    return block.project("shortconv.out_proj", Gate(after, blended, "identity"), x.width)
 
 
 def checkpoint_keys(config: Config) -> dict[str, Any]:

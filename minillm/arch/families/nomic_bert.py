@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from minillm.arch.blocks import feed_forward
 from minillm.arch.families import bert
 from minillm.arch.keys import Keys
 from minillm.arch.recipe import Config, encoder_keys, gated_names
@@ -9,8 +10,7 @@ from minillm.arch.spec import ModelSpec
 
 
 def read(keys: Keys) -> ModelSpec:
-    mixers = [keys.attention(layer, neox=True, causal=False) for layer in keys.layers]
-    return keys.model(mixers, layer_norms=True, segments=keys.segments())
+    return bert.encoder(keys, [keys.attention(layer, neox=True, causal=False) for layer in keys.layers], feed_forward)
 
 
 def _keys(config: Config) -> dict[str, Any]:
@@ -37,6 +37,7 @@ RECIPE = bert.RECIPE._replace(
         **gated_names("", "mlp", "fc12 fc11 fc2"),
         "layer_output_norm": "norm2",
     },
+    activations=("silu", "swish"),
     classes="Model$",
     layer_prefix="encoder.layers.{}.",
 )

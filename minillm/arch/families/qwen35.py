@@ -1,18 +1,39 @@
 """Qwen3.5: three gated delta-net layers to each layer of gated attention."""
 
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from minillm.arch.blocks import attend, feed_forward, kv_cache, qkv
 from minillm.arch.keys import MAX_TAPS, Keys
+from minillm.arch.parameters import Layer, Parameters
 from minillm.arch.recipe import Config, Order, Recipe, decoder_keys
-from minillm.arch.spec import DeltaNetSpec, Mixer, ModelSpec
+from minillm.arch.spec import Mixer, ModelSpec
+from minillm.arch.transformer import transformer
 from minillm.errors import ModelError
+from minillm.program import Add, Affine, DeltaNet, Gate, Norm, Op, ShortConv
 
 _MAX_STATE_SIZE = 256  # a head's memory is its square, which the size of the file does not bound
 
 
-def read(keys: Keys) -> ModelSpec:
+@dataclass(frozen=True)
+class DeltaNetSpec(Mixer):
+    kind = "linear_attention"
+    key_heads: int
+    value_heads: int
+    head_size: int
+    taps: int
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of the queries, the keys and the values."""
+        keys = self.key_heads * self.head_size
+        return keys, keys, self.value_heads * self.head_size
+
+
+def read(keys: Keys, feed_forward: Layer = feed_forward) -> ModelSpec:
     delta_net = DeltaNetSpec(
         key_heads=keys.count("ssm.group_count"),
         value_heads=keys.count("ssm.time_step_rank"),
@@ -23,10 +44,49 @@ def read(keys: Keys) -> ModelSpec:
     mixers: list[Mixer] = [
         delta_net
         if keys.marked(layer, "attention.recurrent_layers", "full_attention_interval", period=4)
-        else keys.attention(layer, neox=True, head_norms=True, gated=True)
+        else keys.attention(layer, neox=True, head_norms=True)
         for layer in keys.layers
     ]
-    return keys.model(mixers, ffn_norm="post_attention_norm")
+    return keys.model(mixers, partial(transformer, layer=partial(_layer, feed_forward=feed_forward)))
+
+
+def _layer(x: Op, block: Parameters, feed_forward: Layer) -> Op:
+    mixer, normed = block.layer.mixer, block.norm("attn_norm", x)
+    x = Add(x, _delta_net(normed, block, mixer) if isinstance(mixer, DeltaNetSpec) else _gated_attention(normed, block))
+    return Add(x, feed_forward(block.norm("post_attention_norm", x), block))
+
+
+def _gated_attention(x: Op, block: Parameters) -> Op:
+    """Each query head's rows are followed by those of a gate for its output."""
+    both, to_keys, to_values = qkv(x, block, query_parts=2).values()
+    rows = np.arange(both.weights.rows).reshape(block.attention.heads, 2, -1)
+    queries, gate = (both.take(rows[:, part].ravel())(x) for part in range(2))
+    mixed = attend(queries, kv_cache(to_keys(x), to_values(x), block), block)
+    return block.project("attn_output", Gate(gate, mixed, "sigmoid"), x.width)
+
+
+def _delta_net(x: Op, block: Parameters, spec: DeltaNetSpec) -> Op:
+    """In place of a growing cache, each head keeps a matrix from keys to values and corrects it with every token."""
+    size, widths = spec.head_size, spec.widths
+    linears = block.linears("attn_qkv_gate", x.width, attn_qkv=sum(widths), attn_gate=widths[2])
+    linears |= block.linears("ssm_beta_alpha", x.width, ssm_beta=spec.value_heads, ssm_alpha=spec.value_heads)
+
+    # Blend each column with its last few values.
+    taps = np.split(block.taps("ssm_conv1d", spec.taps, sum(widths)), np.cumsum(widths[:2]), axis=1)
+    queries, keys, values = (
+        ShortConv(linear(x), own_taps.copy(), "silu")
+        for linear, own_taps in zip(linears["attn_qkv"].split(*widths), taps, strict=True)
+    )
+
+    def with_length(heads: Op, length: float) -> Op:
+        return Norm(heads, np.full(size, length * size**-0.5, np.float32), block.spec.epsilon / size)
+
+    decay = Affine(linears["ssm_alpha"](x), bias=block.vector("ssm_dt.bias", spec.value_heads))
+    strength, decay_rate = linears["ssm_beta"](x), block.vector("ssm_a", spec.value_heads)
+    mixed = DeltaNet(
+        with_length(queries, size**-0.5), with_length(keys, 1), values, decay, strength, decay_rate, spec.key_heads
+    )
+    return block.project("ssm_out", Gate(linears["attn_gate"](x), block.norm("ssm_norm", mixed, size), "silu"), x.width)
 
 
 def checkpoint_keys(config: Config) -> dict[str, Any]:

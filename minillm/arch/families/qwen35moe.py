@@ -1,16 +1,26 @@
 """Qwen3.5 with experts, and a shared one that has a gate."""
 
+from functools import partial
 from typing import Any
 
+from minillm.arch.blocks import feed_forward, gated_mlp
 from minillm.arch.families import qwen35
 from minillm.arch.keys import Keys
+from minillm.arch.parameters import Linear, Parameters
 from minillm.arch.recipe import Config, gated_names
 from minillm.arch.spec import ModelSpec
+from minillm.program import Add, Combine, Op, Route
 
 
 def read(keys: Keys) -> ModelSpec:
     shared = keys.count("expert_shared_feed_forward_length", 0, least=0) or keys.count("feed_forward_length")
-    return qwen35.read(keys).with_experts(shared=shared, shared_gate=True)
+    return qwen35.read(keys, partial(_feed_forward, shared=shared)).with_experts(shared=0)
+
+
+def _feed_forward(x: Op, block: Parameters, shared: int) -> Op:
+    routed, common = feed_forward(x, block), gated_mlp(x, block, shared, suffix="_shexp")
+    logit = block.adapted("ffn_gate_inp_shexp", Linear(block.matrix("ffn_gate_inp_shexp.weight", x.width)))(x)
+    return Add(routed, Combine(common, Route(logit, 1, "sigmoid", normalised=False)))  # a route with one choice
 
 
 def _keys(config: Config) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from minillm.backends.base import Engine, Span, TrialEngine
+from minillm.backends.base import Engine, Outputs, TrialEngine
 from minillm.backends.cpu.codegen import Kernel
 from minillm.backends.cpu.matrices.choice import TileChooser
 from minillm.backends.cpu.matrices.store import WeightStore
@@ -16,6 +16,7 @@ from minillm.backends.cpu.plan import Plan
 from minillm.backends.cpu.schedule import Schedule
 from minillm.backends.cpu.state import CpuState, StateLayout
 from minillm.backends.cpu.step import Step
+from minillm.backends.spans import Span
 from minillm.program import Op, Program
 from minillm.quant.weights import Floats
 
@@ -36,20 +37,22 @@ class CpuEngine(Engine):
             plan.results[op] = OPERATIONS[type(op)].lower(plan, op, *(plan.results[source] for source in op.inputs))
             self.kernels |= {kernel: op for piece in plan.work[done:] for kernel in (WALKER, *piece.kernels)}
         self._schedule = Schedule(plan.work, team.library, self.batch, reuse=self.reuses_buffers)
-        self._output = plan.results[program.output].floats(program.output.width)
+        self._outputs = {name: plan.results[op].floats(op.width) for name, op in program.outputs.items()}
 
     def new_state(self) -> CpuState:
-        return CpuState(
-            StateLayout(self.plan.pools, self.plan.page_bytes, self.plan.rope_tables, self.plan.memory_bytes)
-        )
+        return CpuState(StateLayout(self.plan.pools, self.plan.page_bytes, self.plan.memory_bytes))
 
-    def _run(self, spans: Sequence[Span]) -> Floats:
-        outputs = self.plan.step.fill(spans, self.program.pooled)
+    def _fill(self, spans: Sequence[Span]) -> int:
+        self.inputs.write(spans, self.plan.step.inputs)
+        return self.plan.step.fill(spans, self.program.pooled)
+
+    def _run(self, spans: Sequence[Span]) -> Outputs:
+        count = self._fill(spans)
         self._team.run(self._schedule.stages, len(self._schedule.labels))
-        return self._output[:outputs].copy()
+        return {name: rows[:count].copy() for name, rows in self._outputs.items()}
 
     def profile(self, spans: Sequence[Span]) -> dict[str, float]:
-        self.plan.step.fill(spans, self.program.pooled)
+        self._fill(spans)
         seconds: dict[str, float] = defaultdict(float)
         for index, label in enumerate(self._schedule.labels):
             seconds[label] += self._team.time(self._schedule.stages + index * Stage.dtype().itemsize, 1)
@@ -57,7 +60,7 @@ class CpuEngine(Engine):
 
 
 class CpuTrial(TrialEngine, CpuEngine):
-    def _run(self, spans: Sequence[Span]) -> Floats:
+    def _run(self, spans: Sequence[Span]) -> Outputs:
         for buffer in self._schedule.buffers:
             buffer[:] = 0xFF  # NaN
         return super()._run(spans)

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from minillm import program as ops
 from minillm.backends.cpu.codegen import Kernel, Operand, declaration
 from minillm.backends.cpu.codegen.vector import F32
 from minillm.backends.cpu.matrices.choice import TileChooser
@@ -26,14 +25,13 @@ class Plan:
         self.work: list[Work] = []
         self.results: dict[Op, Buffer] = {}
         self.shared: dict[Any, Any] = {}  # what an operation leaves for later ones, under keys of its own
-        self.pools = sorted({0, *program.windows.values()})  # these four make a StateLayout
+        self.pools = sorted({0, *program.windows.values()})  # these three make a StateLayout
         self.page_bytes = [0] * len(self.pools)
-        self.rope_tables: dict[Rotation, int] = {}
         self.memory_bytes = 0
         # What no cache or memory depends on serves only the output rows. That is over half of a small Gemma 4.
         self.for_all_rows: set[Op] = set()
         for op in reversed(program.ops):
-            if op in self.for_all_rows or isinstance(op, ops.KVCache | ops.ShortConv | ops.DeltaNet) or program.pooled:
+            if op in self.for_all_rows or op.position_bytes or op.memory_floats or program.pooled:
                 self.for_all_rows.update([op, *op.inputs])
 
     def buffer(self, op: Op) -> Buffer:
@@ -44,7 +42,7 @@ class Plan:
         """The Extent of the rows that an operation computes."""
         if op in self.program.output_only:
             return self.step.output_rows
-        return self.step.all_rows if op in self.for_all_rows else self.step.late_rows
+        return self.step.all_rows if op in self.for_all_rows else self.step.tail_rows
 
     def by_row(self, op: Op, function: Callable[..., None], *settings: Any, parts: int = 0, **arguments: Any) -> Buffer:
         """Call a kernel for each row; with `parts`, for each part of each sequence's rows in order.
@@ -64,14 +62,20 @@ class Plan:
         out.over = next((each for each in spent if each.stride == out.stride), None)
         return out
 
+    def input_rows(self, key: str | Rotation, width: int) -> Operand:
+        """A row of floats for each token, which comes with the step."""
+        rows = self.step.inputs.setdefault(key, np.zeros((self.step.batch, width), np.float32))
+        return Operand(rows, rows.strides[0])
+
     def in_page(self, size: int, pool: int = 0) -> int:
         """The offset of `size` new bytes in every page of a pool."""
         offset = self.page_bytes[pool]
         self.page_bytes[pool] += round_up(size, LINE)
         return offset
 
-    def in_memory(self, floats: int) -> Operand:
-        offset, self.memory_bytes = self.memory_bytes, self.memory_bytes + round_up(floats * F32.size, LINE)
+    def in_memory(self, op: Op) -> Operand:
+        """The operation's recurrent state, in each row's sequence."""
+        offset, self.memory_bytes = self.memory_bytes, self.memory_bytes + round_up(op.memory_floats * F32.size, LINE)
         return Operand(offset, 1, self.step.memories)
 
 

@@ -1,24 +1,21 @@
 """What a sequence keeps between steps: pages of keys and values, and recurrent memory."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from minillm.backends.base import REWIND, State
 from minillm.backends.cpu.memory import address, allocate
-from minillm.program import Rotation
 from minillm.rounding import ceil_div
 
 PAGE = 256  # positions
 
 
 class StateLayout(NamedTuple):
-    """Layers with one window share a pool of pages. The first pool is for those with none, and the RoPE tables."""
+    """Layers with one window share a pool of pages. The first pool is for those with none."""
 
     windows: list[int]
     page_bytes: list[int]
-    rope_tables: Mapping[Rotation, int]  # offsets in a page
     memory_bytes: int
 
 
@@ -44,7 +41,7 @@ class CpuState(State):
         if new := [key for key in keys if key not in self.pages]:
             try:
                 self._forget(start)
-                self.pages |= {key: self._new_page(*key) for key in new}
+                self.pages |= {key: allocate(self._layout.page_bytes[key[1]], dense=True) for key in new}
             finally:
                 self._update_table()
         return self._table
@@ -55,13 +52,6 @@ class CpuState(State):
             needed = {index for at in self.pinned for index in _pages(at - REWIND - window, at)}
             for index in set(range((start - REWIND - window) // PAGE)) - needed:
                 self.pages.pop((index, pool), None)
-
-    def _new_page(self, index: int, pool: int) -> np.ndarray:
-        page = allocate(self._layout.page_bytes[pool], dense=True)
-        for rotation, offset in () if pool else self._layout.rope_tables.items():
-            table = rotation.table(index * PAGE + np.arange(PAGE)).ravel()
-            page[offset : offset + 4 * table.size].view(np.float32)[:] = table
-        return page
 
     def _update_table(self) -> None:
         table = np.zeros((max(self.pages, default=(-1,))[0] + 1, len(self._layout.windows)), np.int64)

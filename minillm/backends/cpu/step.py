@@ -6,7 +6,6 @@ from itertools import pairwise
 
 import numpy as np
 
-from minillm.backends.base import Span
 from minillm.backends.cpu.codegen import Record
 from minillm.backends.cpu.codegen.flow import FloatPointer, Pointer
 from minillm.backends.cpu.codegen.vector import F32, Int
@@ -14,6 +13,8 @@ from minillm.backends.cpu.memory import address, allocate
 from minillm.backends.cpu.native.stages import SHARE_BYTES
 from minillm.backends.cpu.state import PAGE
 from minillm.backends.cpu.work import Extent, Place
+from minillm.backends.spans import Span
+from minillm.program import Rotation
 from minillm.rounding import ceil_div, round_up
 
 RUN_TOKENS = 20  # tokens whose queries share one pass over the cache
@@ -27,6 +28,7 @@ class Run(Record):
     rows: Int
     position: Int
     stop: Int  # the position after the span's last
+    causal: Int
     pages: Pointer  # the sequence's table, with an entry for each page: its address in each pool
     entry_bytes: Int
 
@@ -51,18 +53,19 @@ class Step:
         self.batch, self._threads = batch, threads
         self.tile_scratch = allocate(threads * TILE_SCRATCH_BYTES)
         self.places = np.array([(row, 0) for row in range(batch)], Place.dtype())  # of a product with no experts
-        self.token_readers: list[Callable[[list[int]], None]] = []  # each is given every step's tokens
-        self._table = np.zeros((7, batch), np.int64)
-        self.tokens, self.slots, self.pages, self.entries, self.memories, self.positions, self.segments = self._table
+        self.inputs: dict[str | Rotation, np.ndarray] = {}  # each has an entry a row
+        self.readers: list[Callable[[int], None]] = []  # each is told the number of rows, once the inputs are written
+        self._table = np.zeros((3, batch), np.int64)
+        self.slots, self.entries, self.memories = self._table
         self.output_sources, self.first_rows = np.zeros((2, batch), np.int64)  # by output row, and by span
         self._runs, self._finished = np.zeros(batch, Run.dtype()), allocate(2 * threads * SHARE_BYTES)
         self.workspace = np.zeros(1, Workspace.dtype())
         self.workspace[["runs", "finished"]] = address(self._runs), address(self._finished)
         self.workspace["partials_count"] = 2 * threads
         self._page_count = self.workspace["page_count"]
-        # Late rows and runs are those from the first output row on. Output rows are moved together.
+        # The tail's rows and runs are those from the first output row on. Output rows are moved together.
         self._extents = np.zeros(6 + batch, Extent.dtype())
-        self.all_rows, self.late_rows, self.output_rows, self.all_runs, self.late_runs = self._extents[:5, None]
+        self.all_rows, self.tail_rows, self.output_rows, self.all_runs, self.tail_runs = self._extents[:5, None]
         self.spans = self._extents[5:]  # their number, and then each one's rows
         self._scratch_floats = self._page_floats = self._page_room = 0
 
@@ -77,32 +80,28 @@ class Step:
         outputs: list[int] = []
         runs: list[tuple[int, ...]] = []
         page_count = 0
-        for index, (state, start, tokens, output_count, second, _) in enumerate(spans):
+        for index, (state, start, tokens, output_count, _, causal, _) in enumerate(spans):
             first_row, stop = len(rows), start + len(tokens)
             page_table = state.prepare(start, stop)
             if start == 0:
                 state.memory[:] = 0
             table, entry_bytes, memory = address(page_table), page_table.strides[0], state.memory_address
-            for at, token in enumerate(tokens, start):
-                page, slot = divmod(at, PAGE)
-                rows.append(
-                    (token, slot, page_table.item(page, 0), table + page * entry_bytes, memory, at, at >= second)
-                )
-            outputs += range(len(rows) - output_count, len(rows))
+            rows += [(at % PAGE, table + at // PAGE * entry_bytes, memory) for at in range(start, stop)]
+            outputs += range(len(rows) - (1 if pooled else output_count), len(rows))
             self.spans[1 + index] = first_row, len(rows)
-            self.first_rows[index] = first_row
+            self.first_rows[index] = len(rows) - output_count
             first_output = start if pooled else stop - output_count
-            edges = [*range(start, first_output, RUN_TOKENS), *range(first_output, stop, RUN_TOKENS), stop]
-            runs += [(first_row + at - start, end - at, at, stop, table, entry_bytes) for at, end in pairwise(edges)]
+            edges = pairwise([*range(start, first_output, RUN_TOKENS), *range(first_output, stop, RUN_TOKENS), stop])
+            runs += [(first_row + at - start, end - at, at, stop, causal, table, entry_bytes) for at, end in edges]
             page_count = max(page_count, ceil_div(stop, PAGE))
-        for read in self.token_readers:
-            read([row[0] for row in rows])
+        for read in self.readers:
+            read(len(rows))
         self._table.T[: len(rows)] = rows
         self.output_sources[: len(outputs)] = outputs
         self._runs[: len(runs)] = runs
-        late_row = outputs[0] if outputs else len(rows)
-        row_extents = (0, len(rows)), (late_row, len(rows)), (0, len(outputs))
-        run_extents = (0, len(runs)), (bisect_left(runs, (late_row,)), len(runs))
+        tail = outputs[0] if outputs else len(rows)
+        row_extents = (0, len(rows)), (tail, len(rows)), (0, len(outputs))
+        run_extents = (0, len(runs)), (bisect_left(runs, (tail,)), len(runs))
         self._extents[:6] = [*row_extents, *run_extents, (0, len(spans))]
         self._page_count[0] = page_count
         if page_count > self._page_room:

@@ -1,11 +1,11 @@
-"""What a program keeps on the device for good: packed matrices, small vectors and RoPE tables."""
+"""What a program keeps on the device for good: packed matrices and small vectors."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from minillm import program as ops
-from minillm.backends.vulkan.device import Arena, Buffer, Device, Region
+from minillm.backends.vulkan.device import Arena, Device, Region
 from minillm.backends.vulkan.dispatch import upload
 from minillm.backends.vulkan.layout import layout_of
 from minillm.backends.vulkan.matrix import Matrix
@@ -56,7 +56,6 @@ class Constants:
         self._matrices: dict[object, Matrix] = {}
         self._stacks: dict[object, tuple[Matrix, Region | None]] = {}
         self._vectors: dict[int, Region] = {}
-        self._turns: dict[ops.Rotation, tuple[int, Region]] = {}
 
     def matrix(self, tensors: Sequence[Weights], interleaved: bool = False) -> Matrix:
         key = (*map(_identity, tensors), interleaved)
@@ -86,10 +85,3 @@ class Constants:
                 self._device, values.astype(np.float32), self._arena.take(4 * values.size)
             )
         return self._vectors.get(id(values))
-
-    def turns(self, rotation: ops.Rotation, positions: int) -> Region:
-        """The table grows with use. Earlier recordings keep the shorter ones alive."""
-        if self._turns.get(rotation, (0,))[0] < positions:
-            table = rotation.table(np.arange(positions)).astype(np.float32)
-            self._turns[rotation] = positions, upload(self._device, table, Buffer(self._device, table.nbytes).whole())
-        return self._turns[rotation][1]

@@ -164,9 +164,9 @@ class Device:
     def memory_type(self, allowed: int, host: bool) -> int:
         reachable = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
         on_host = [reachable | vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT, reachable]
-        wishes = on_host if host else [vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 0]
+        preferences = on_host if host else [vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 0]
         offers = [(index, flags) for index, flags in enumerate(self._memory_flags) if allowed >> index & 1]
-        return next(index for wanted in wishes for index, flags in offers if flags & wanted == wanted)
+        return next(index for wanted in preferences for index, flags in offers if flags & wanted == wanted)
 
     @cached_property
     def staging(self) -> tuple[Region, Region]:

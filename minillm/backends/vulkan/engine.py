@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minillm.backends.base import Engine, Span, TrialEngine
+from minillm.backends.base import Engine, Outputs, TrialEngine
+from minillm.backends.spans import Span
 from minillm.backends.vulkan.attention import SHALLOW, AttentionShape
 from minillm.backends.vulkan.constants import Constants
 from minillm.backends.vulkan.device import Buffer, Device
@@ -18,16 +19,15 @@ from minillm.backends.vulkan.pacing import Submissions
 from minillm.backends.vulkan.products import ADD_SLICES
 from minillm.backends.vulkan.spirv import Kernel
 from minillm.backends.vulkan.state import BATCH, StatePlan, VulkanState
-from minillm.program import Input, Program
+from minillm.program import Program, Rotation
 from minillm.quant.weights import Floats
-from minillm.rounding import round_up
 
 _KEPT_STEPS = 32
 
 
 class _Step(NamedTuple):
     submissions: Submissions
-    output: Floats  # lies in host memory that the last stage writes
+    outputs: Outputs  # lie in host memory that the last stage writes
 
 
 class VulkanEngine(Engine):
@@ -45,25 +45,17 @@ class VulkanEngine(Engine):
         tasks = [task for level in levels for task in level]
         widest = max(sum(op.width for op in (t.matmuls if isinstance(t, Product) else t.outputs)) for t in tasks)
         super().__init__(program, context, batch=max(1, min(BATCH, device.info.buffer_bytes // (4 * padded(widest)))))
-        # Rows that come with a step lie after its tables.
-        self._given_at = round_up(self.batch * (TOKEN_BYTES + 8 * len(plan)), 256)
-        self._given_stride = sum(padded(op.width) for op in program.ops if isinstance(op, Input))
-        size = self._given_at + 4 * self.batch * self._given_stride
-        self._inputs = Buffer(device, size, host=True).whole()
-        self._outputs = Buffer(device, 4 * padded(program.output.width), host=True).whole()
-        constants, inputs = Constants(device, program), Buffer(device, size).whole()
+        # The host writes these, and a step begins by copying them to the device.
+        self._tokens = Buffer(device, self.batch * (TOKEN_BYTES + 8 * len(plan)), host=True).whole()
+        words: dict[str | Rotation, int] = {name: padded(width) for name, width in program.rows.items()}
+        words |= {each: 2 * len(each.frequencies) for each in program.rotations} | dict.fromkeys(program.indices, 1)
+        self._inputs = {key: Buffer(device, 4 * self.batch * count, host=True).whole() for key, count in words.items()}
+        self._input_arrays = {key: self._as_array(key, region.mapped) for key, region in self._inputs.items()}
+        self._outputs = {name: Buffer(device, 4, host=True).whole() for name in program.outputs}
+        tokens, *inputs = (Buffer(device, each.size).whole() for each in (self._tokens, *self._inputs.values()))
+        constants, named = Constants(device, program), dict(zip(words, inputs, strict=True))
         self._setup = Setup(
-            device,
-            program,
-            levels,
-            constants,
-            plan,
-            choose,
-            inputs,
-            inputs.part(self._given_at),
-            [],
-            self.reuses_buffers,
-            attention,
+            device, program, levels, constants, plan, choose, tokens, named, [], self.reuses_buffers, attention
         )
         # Pooled texts keep nothing, so those of a step lie end to end in one cache.
         self._shared = VulkanState(device, plan, self.batch) if program.pooled else None
@@ -73,74 +65,72 @@ class VulkanEngine(Engine):
         if self.reuses_buffers:
             admit(kernels_in(first.stages))
 
+    def _as_array(self, key: str | Rotation, memory: np.ndarray) -> np.ndarray:
+        memory[:] = 0  # shaders read a row's padding
+        if key in self.program.indices:
+            return memory.view(np.uint32)
+        rows = memory.view(np.float32).reshape(self.batch, -1)
+        return rows if isinstance(key, Rotation) else rows[:, : self.program.rows[key]]
+
     def new_state(self) -> VulkanState:
         return VulkanState(self._setup.device, self._setup.plan, self.context)
 
-    def _run(self, spans: Sequence[Span]) -> Floats:
+    def _run(self, spans: Sequence[Span]) -> Outputs:
         shape = self._write_inputs(spans)
         step = self.steps[shape] = self.steps.pop(shape) if shape in self.steps else self._record(shape)
         if len(self.steps) > _KEPT_STEPS:
             del self.steps[next(iter(self.steps))]
         step.submissions.run(_filled(spans, shape))
-        return step.output.copy()
+        return {name: rows.copy() for name, rows in step.outputs.items()}
 
     def _write_inputs(self, spans: Sequence[Span]) -> StepShape:
-        ids: list[int] = []
-        positions: list[int] = []
-        segments: list[bool] = []
-        ends: list[int] = []
-        output_rows: list[int] = []
-        span_starts = []
+        self.inputs.write(spans, self._input_arrays)
+        fields: list[list[int]] = [[] for _ in range(TOKEN_BYTES // 4)]
+        positions, ends, causal, output_rows, pooled, span_starts = fields
         if self._shared:
             self._shared.reserve(sum(len(span.tokens) for span in spans))
-        for state, start, tokens, outputs, second, _ in spans:
-            stop = start + len(tokens)
+        for span in spans:
             if self._shared:
-                state.share_of(self._shared, len(ids))
+                span.state.share_of(self._shared, len(positions))
             else:
-                state.prepare(start, stop)
-            span_starts.append(len(ids))
-            ids.extend(tokens)
-            positions.extend(range(start, stop))
-            segments.extend(position >= second for position in range(start, stop))
-            ends.extend([stop] * len(tokens))
-            output_rows.extend(range(len(ids) - outputs, len(ids)))
-        mapped = self._inputs.mapped
-        table = mapped[: TOKEN_BYTES * len(ids)].view(np.uint32).reshape(len(ids), -1)
-        fields: list[Sequence[int]] = [ids, positions, segments, ends, output_rows, span_starts]
+                span.state.prepare(span.start, span.stop)
+            span_starts.append(len(positions))
+            positions += range(span.start, span.stop)
+            ends += [span.stop] * len(span.tokens)
+            causal += [span.causal] * len(span.tokens)
+            output_rows += range(len(positions) - (1 if self._shared else span.outputs), len(positions))
+            pooled.append(span.outputs)
+        mapped = self._tokens.mapped
+        table = mapped[: TOKEN_BYTES * len(positions)].view(np.uint32).reshape(len(positions), -1)
         for field, values in enumerate(fields):
             table[: len(values), field] = values
         addresses = spans[0].state.addresses
         if len(spans) > 1:
             addresses = np.stack([span.state.addresses for span in spans for _ in span.tokens], axis=1).ravel()
         mapped[table.nbytes : table.nbytes + addresses.nbytes] = addresses.view(np.uint8)
-        if self._given_stride:
-            given = np.concatenate([span.given for span in spans if span.given is not None])
-            rows = mapped[self._given_at :].view(np.float32).reshape(self.batch, -1)[: len(ids)]
-            rows[:, : given.shape[1]], rows[:, given.shape[1] :] = given, 0
-        return StepShape(len(ids), len(output_rows), len(spans), max(SHALLOW, 1 << max(positions).bit_length()))
+        return StepShape(len(positions), len(output_rows), len(spans), max(SHALLOW, 1 << max(positions).bit_length()))
 
     def _record(self, shape: StepShape, timed: bool = False) -> _Step:
-        setup, width = self._setup, self.program.output.width
-        lowering = Lowering(setup, shape)
-        used = TOKEN_BYTES * shape.tokens + 8 * len(setup.plan) * (shape.tokens if shape.spans > 1 else 1)
-        stages = [Stage("transfer", self._opening(used, lowering)), *lowering.stages]
-        if size := 4 * shape.tokens * self._given_stride:
-            stages.insert(0, Stage("transfer", [Copy(self._inputs.part(self._given_at, size), setup.given)]))
-        output = np.empty((0, width), np.float32)
-        if shape.outputs:
-            region, stride = lowering.results[self.program.output]
-            size = 4 * ((shape.outputs - 1) * stride + width)
-            if size > self._outputs.size:
+        setup, lowering = self._setup, Lowering(self._setup, shape)
+        stages = [Stage("transfer", self._opening(shape, lowering)), *lowering.stages]
+        outputs, copies = {name: np.empty((0, op.width), np.float32) for name, op in self.program.outputs.items()}, []
+        for name, op in self.program.outputs.items() if shape.outputs else ():
+            region, stride = lowering.results[op]
+            size = 4 * ((shape.outputs - 1) * stride + op.width)
+            if size > self._outputs[name].size:
                 self.steps.clear()  # so that the smaller buffer is freed
-                self._outputs = Buffer(setup.device, size, host=True).whole()
-            stages.append(Stage("transfer", [Copy(region.part(0, size), self._outputs)]))
-            output = np.ndarray((shape.outputs, width), np.float32, self._outputs.mapped, strides=(4 * stride, 4))
+                self._outputs[name] = Buffer(setup.device, size, host=True).whole()
+            copies.append(Copy(region.part(0, size), target := self._outputs[name]))
+            outputs[name] = np.ndarray((shape.outputs, op.width), np.float32, target.mapped, strides=(4 * stride, 4))
+        stages += [Stage("transfer", copies)] * bool(copies)
         self._admit(kernels_in(stages))
-        return _Step(Submissions(setup.device, stages, timed), output)
+        return _Step(Submissions(setup.device, stages, timed), outputs)
 
-    def _opening(self, used: int, lowering: Lowering) -> list[Copy | Poison]:
-        return [Copy(self._inputs.part(0, used), self._setup.inputs)]
+    def _opening(self, shape: StepShape, lowering: Lowering) -> list[Copy | Poison]:
+        setup, count = self._setup, shape.tokens
+        used = TOKEN_BYTES * count + 8 * len(setup.plan) * (count if shape.spans > 1 else 1)
+        rows = [Copy(x.part(0, x.size // self.batch * count), setup.inputs[key]) for key, x in self._inputs.items()]
+        return [Copy(self._tokens.part(0, used), setup.tokens), *rows]
 
     def profile(self, spans: Sequence[Span]) -> dict[str, float]:
         totals: dict[str, float] = defaultdict(float)
@@ -153,7 +143,7 @@ class VulkanEngine(Engine):
         return dict(totals)
 
     def close(self) -> None:
-        for holder in ("steps", "_setup", "_shared", "_inputs", "_outputs"):
+        for holder in ("steps", "_setup", "_shared", "_input_arrays", "_tokens", "_inputs", "_outputs"):
             vars(self).pop(holder, None)
 
 
@@ -163,8 +153,8 @@ def _filled(spans: Sequence[Span], shape: StepShape) -> float:
 
 
 class VulkanTrial(TrialEngine, VulkanEngine):
-    def _opening(self, used: int, lowering: Lowering) -> list[Copy | Poison]:
-        return [*super()._opening(used, lowering), *(Poison(buffer.whole()) for buffer in lowering.taken)]
+    def _opening(self, shape: StepShape, lowering: Lowering) -> list[Copy | Poison]:
+        return [*super()._opening(shape, lowering), *(Poison(buffer.whole()) for buffer in lowering.taken)]
 
     def partials(self) -> Floats | None:
         *_, step = self.steps.values()

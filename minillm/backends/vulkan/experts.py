@@ -14,7 +14,7 @@ from minillm.picker.cost import Shape
 from minillm.rounding import ceil_div
 
 ROUTE, SORT = Kernel("route", (THREADS,)), Kernel("sort", (THREADS,))
-_TILE_HEADER = 2  # words, as in seats.glsl
+_TILE_HEADER = 2  # words, as in assignments.glsl
 
 
 def typical_shape(stack: Matrix, tokens: int, used: int) -> Shape:
@@ -34,12 +34,14 @@ def expert_stages(
 ) -> list[Stage]:
     stack, x, y, tokens, gain, epsilon, activation, _ = operands
     used, slots = op.route.used, op.x.width // stack.columns
-    prepare, seats, tiles = [], route, tokens * used
+    prepare, entries, tiles = [], route, tokens * used
     if variant.tokens > 1:
-        chosen = min(stack.experts, tiles)  # a tile can be opened for one seat, but only once for each expert
+        chosen = min(stack.experts, tiles)  # a tile can be opened for one entry, but only once for each expert
         tiles = chosen + (tiles - chosen) // variant.tokens
-        seats = scratch(4 * tiles * (_TILE_HEADER + variant.tokens))
-        prepare.append(Dispatch(SORT, (1, 1, 1), (route, seats), (tokens, used, stack.experts, tiles, variant.tokens)))
+        entries = scratch(4 * tiles * (_TILE_HEADER + variant.tokens))
+        prepare.append(
+            Dispatch(SORT, (1, 1, 1), (route, entries), (tokens, used, stack.experts, tiles, variant.tokens))
+        )
 
     down = ceil_div(stack.rows, variant.rows)
     if isinstance(variant, MatVec):
@@ -57,7 +59,7 @@ def expert_stages(
         *(x.stride // unit, slot_stride // unit * (slots > 1), y.stride),
         *(ACTIVATIONS.index(activation), epsilon, limit),
     )
-    addresses = (x.region, gain, seats, affine, y.region)
+    addresses = (x.region, gain, entries, affine, y.region)
     work = variant.rows * variant.tokens * stack.columns
     multiply = [
         Dispatch(kernel, grid, (weights, *addresses), (*stack.arguments, first_quad, quads, *numbers), work)

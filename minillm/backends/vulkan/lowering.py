@@ -48,8 +48,8 @@ class Setup(NamedTuple):
     constants: Constants
     plan: StatePlan
     choose: Chooser
-    inputs: Region  # each token's Token; then, for each of a state's buffers, its address for each token
-    given: Region  # the rows of an Input
+    tokens: Region  # each token's Token; then, for each of a state's buffers, its address for each token
+    inputs: dict[str | ops.Rotation, Region]  # each has an entry a token
     pool: list[Buffer]  # for results; recordings run one at a time, so all can use it
     reuse: bool  # whether a buffer may hold several results in turn
     attention: AttentionShape | None  # in place of the one that would be chosen
@@ -58,7 +58,7 @@ class Setup(NamedTuple):
 class Lowering:
     def __init__(self, setup: Setup, shape: StepShape) -> None:
         self._setup, self._shape, self._info = setup, shape, setup.device.info
-        self._constants, self._tokens = setup.constants, setup.inputs
+        self._constants, self._tokens = setup.constants, setup.tokens
         self._free = sorted(setup.pool, key=lambda buffer: buffer.size)
         self.taken: set[Buffer] = set()
         self.results: dict[Op, Rows] = {}
@@ -90,7 +90,7 @@ class Lowering:
             case Heads():
                 return [Stage("norm and rope", [self._heads(task)])]
             case Single(ops.Input() as op):
-                self.results[op] = Rows(self._setup.given, padded(op.width))
+                self.results[op] = Rows(self._setup.inputs[op.name], padded(op.width))
                 return []
             case Single(ops.Embed() as op):
                 return [Stage("embed", self._embed(op))]
@@ -178,9 +178,9 @@ class Lowering:
         table, y = self._constants.matrix([op.table]), self._allocate(op)
         kernel = Kernel("embed", (THREADS, *table.layout.constants))
         grid = (ceil_div(table.octets, THREADS), self._shape.tokens, 1)
-        by = ("token", "position", "segment").index(op.by)
+        rows = self._setup.inputs[op.by]
         return [
-            Dispatch(kernel, grid, (region, self._tokens, y.region), (*table.arguments, first, quads, table.octets, by))
+            Dispatch(kernel, grid, (region, rows, y.region), (*table.arguments, first, quads, table.octets))
             for first, quads, region in table.parts
         ]
 
@@ -223,18 +223,17 @@ class Lowering:
         if task.affine:
             bias, scale = self._constants.vector(task.affine.bias), float(task.affine.scale)
         (gain, epsilon), (added, added_stride) = self._norm(task.norm), self._optional(task.residual)
-        turns, pairs, neox = None, 0, False
+        angles, pairs, neox = None, 0, False
         if task.rope:
             rotation = task.rope.rotation
-            turns = self._constants.turns(rotation, self._shape.depth)
-            pairs, neox = len(rotation.frequencies), rotation.neox
+            angles, pairs, neox = self._setup.inputs[rotation], len(rotation.frequencies), rotation.neox
         rounded = isinstance(op, ops.KVCache) and op.type == "q8_0"
         threads = 32 if task.size <= 64 else 128 if task.size <= 256 else min(512, self._info.most_threads)
         shape = (task.size, runs, pairs, neox, bool(task.norm and task.norm.centred))
         return Dispatch(
             Kernel("heads", (threads, task.size * rounded, rounded and task.cache_side == 0)),
             (runs, self._row_count(op), 1),
-            (x.region, bias, gain, turns, added, self._tokens, caches, y),
+            (x.region, bias, gain, angles, added, self._tokens, caches, y),
             (*shape, x.stride, added_stride, y_stride, *self._cache_places(op), scale, epsilon),
         )
 
@@ -249,7 +248,7 @@ class Lowering:
         regions = (x.region, self._constants.vector(op.sinks), self._tokens, *caches, partials, y.region)
         reach = (op.window or 2**31) - 1
         numbers = (
-            *(shape.tokens, heads, op.cache.heads, parts, reach, 0 if op.causal else reach),
+            *(shape.tokens, heads, op.cache.heads, parts, reach, op.causal),
             *(x.stride, y.stride, *self._cache_places(op.cache), float(op.scale), float(op.softcap)),
         )
         work = 2 * cut.heads * cut.tokens * size * (past if op.causal else min(2 * past, shape.depth)) // parts

@@ -1,7 +1,5 @@
 """A sequence's KV cache and recurrent memory, on the device."""
 
-import math
-
 import numpy as np
 
 from minillm import program as ops
@@ -38,10 +36,9 @@ class StatePlan:
                 ] * 2
                 self._most_positions += [self.rings.get(op, 2**32)] * 2
         for op in program.ops:
-            if isinstance(op, ops.ShortConv | ops.DeltaNet):
+            if op.memory_floats:
                 self.slots[op] = len(self)
-                floats = op.taps[1:].size if isinstance(op, ops.ShortConv) else math.prod(op.memory_shape)
-                self.memory_bytes.append(4 * floats)
+                self.memory_bytes.append(4 * op.memory_floats)
 
     def __len__(self) -> int:
         return len(self.position_bytes) + len(self.memory_bytes)

@@ -27,7 +27,7 @@ from minillm.server.fields import Part
 from minillm.server.ollama.models import timestamp
 from minillm.server.protocol import Answer, Json, Ready, new_id
 from minillm.server.service import Reader, Service
-from minillm.text.replies import Delta
+from minillm.text.chat.replies import Delta
 
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _AMOUNT = rf"(\d+(?:\.\d*)?|\.\d+)({'|'.join(_UNITS)}|$)"
@@ -87,8 +87,8 @@ class Generating(Kept, Sampling):
 
     def reader(self, service: Service, messages: list[Json], functions: list[Function]) -> Reader:
         level = effort_variables(self.think if isinstance(self.think, str) else None)
-        wish = None if self.think is None else bool(self.think)
-        return service.readers(service.turn(messages, self.chosen(), functions, reasoning=wish, variables=level))[0]
+        thinking = None if self.think is None else bool(self.think)
+        return service.readers(service.turn(messages, self.chosen(), functions, reasoning=thinking, variables=level))[0]
 
 
 class Called(Part):

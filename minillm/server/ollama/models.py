@@ -16,7 +16,7 @@ from minillm.runtime.model_file import ModelFile
 from minillm.server.bodies import Body
 from minillm.server.catalogue import Catalogue, Offer
 from minillm.server.protocol import Answer, Json, Ready
-from minillm.text.dialects import call_style, reasoning_style
+from minillm.text.chat.dialects import call_style, reasoning_style
 from minillm.text.infill import infill_prompt
 
 _NEVER = 2**33  # seconds: in the 23rd century, as Ollama says of a model that stays loaded

@@ -14,8 +14,8 @@ from minillm.server.errors import ApiError
 from minillm.server.openai.bodies import ChatBody, CompletionBody, EmbeddingsBody, Sampled, reasoning_of
 from minillm.server.protocol import EVENTS, Answer, Json, Ready, events, new_id
 from minillm.server.service import Reader, Service
-from minillm.text.replies import Delta
-from minillm.text.stream import is_tag
+from minillm.text.chat.replies import Delta
+from minillm.text.chat.stream import is_tag
 
 
 def error_body(error: ApiError) -> Json:

@@ -21,7 +21,7 @@ from minillm.server.bodies import (
     without_lone_surrogates,
 )
 from minillm.server.fields import Part
-from minillm.text.tools import ToolChoice
+from minillm.text.chat.tools import ToolChoice
 
 MAX_CHOICES = 32
 

@@ -13,7 +13,7 @@ from minillm.server.fields import Part
 from minillm.server.openai.bodies import Arguments, Effort, Role, reasoning_of
 from minillm.server.protocol import Block, Blocks, Json, new_id
 from minillm.server.service import Service
-from minillm.text.tools import ToolChoice
+from minillm.text.chat.tools import ToolChoice
 
 _TEXT_KINDS = {"content": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
 

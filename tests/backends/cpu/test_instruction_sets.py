@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from minillm import program as ops
-from minillm.backends.base import Span
 from minillm.backends.cpu.backend import CpuBackend
 from minillm.backends.cpu.codegen import Kernel, compiler
 from minillm.backends.cpu.codegen.flow import FloatPointer, Strip, strips
@@ -19,6 +18,7 @@ from minillm.backends.cpu.ops import attention
 from minillm.backends.cpu.ops.matmul import probe_of_type
 from minillm.backends.cpu.schedule import for_rows
 from minillm.backends.harness import Samples, given, run
+from minillm.backends.spans import Span
 from minillm.errors import BackendError
 from minillm.quant.formats import BLOCK_FORMATS, BLOCK_TYPES, FAST_TYPES
 from minillm.quant.random import random_weights

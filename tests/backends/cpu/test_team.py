@@ -12,11 +12,11 @@ import pytest
 
 import minillm
 from minillm import program as ops
-from minillm.backends.base import Span
 from minillm.backends.cpu import quotas
 from minillm.backends.cpu.backend import CpuBackend
 from minillm.backends.cpu.state import PAGE
 from minillm.backends.reference import ReferenceBackend
+from minillm.backends.spans import Span
 from minillm.errors import InputError
 from minillm.quant.random import random_weights
 from tests.models import tiny_model

@@ -1,8 +1,8 @@
 import numpy as np
 
 from minillm import program as ops
-from minillm.backends.base import Span
 from minillm.backends.reference import ReferenceBackend
+from minillm.backends.spans import Span
 from minillm.quant.weights import Weights
 
 

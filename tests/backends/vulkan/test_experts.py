@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from minillm import program as ops
-from minillm.backends.base import Span
 from minillm.backends.harness import given
 from minillm.backends.reference import ReferenceBackend
+from minillm.backends.spans import Span
 from minillm.errors import BackendError
 from minillm.quant.formats import FAST_TYPES
 from minillm.quant.random import random_weights

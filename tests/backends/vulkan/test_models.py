@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from minillm.arch import build_program, read_spec
-from minillm.backends.base import Span
 from minillm.backends.reference import ReferenceBackend
+from minillm.backends.spans import Span
 from minillm.files.gguf import read_gguf
 from tests.backends.vulkan.compare import error, error_against_reference, named, run
 from tests.models import tiny_model

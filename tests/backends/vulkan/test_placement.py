@@ -7,9 +7,9 @@ import pytest
 
 import minillm
 from minillm import backends
-from minillm.backends import race
-from minillm.backends.base import Span
+from minillm.backends.placement import race
 from minillm.backends.reference import ReferenceBackend
+from minillm.backends.spans import Span
 from minillm.errors import BackendError, InputError
 from tests.backends.vulkan.compare import error
 from tests.backends.vulkan.test_backend import pretend  # noqa: F401

@@ -43,7 +43,7 @@ class Heads(Record):
     stride: Int  # floats, of both
     group: Int
     window: Int
-    ahead: Int  # later positions that a query sees
+    causal: Int
     scale: Float
     cap: Float
     sinks: FloatPointer  # in powers of 2
@@ -99,8 +99,9 @@ class _Head:
         )
         self.cache, self.size, self.floats = job.cache, job.cache.padded_size, job.cache.padded_size + _SUMMARY
         self.count = run.rows * job.group
+        self.ahead = select(job.causal * run.causal < 1, job.window - 1, 0)  # later positions that a query sees
         self.first_page = maximum(run.position + 1 - job.window, 0) // PAGE
-        self.stop_page = ceil_div(minimum(run.position + run.rows + job.ahead, run.stop), PAGE)
+        self.stop_page = ceil_div(minimum(run.position + run.rows + self.ahead, run.stop), PAGE)
         # `_scratch_floats` adds these up.
         self.scores = job.workspace.scratch.after(thread * job.workspace.scratch_stride)
         self.weights = self.scores.after(_MOST_QUERIES * PAGE)
@@ -118,7 +119,7 @@ class _Head:
     def _visible(self, query: Int, page: Int) -> tuple[Int, Int]:
         """The slots of a page that a query sees."""
         after = self.run.position + query // self.job.group + 1
-        first, stop = after - self.job.window, minimum(after + self.job.ahead, self.run.stop)
+        first, stop = after - self.job.window, minimum(after + self.ahead, self.run.stop)
         return maximum(first - page * PAGE, 0), minimum(stop - page * PAGE, PAGE)
 
     def _summary(self, results: FloatPointer, query: Int) -> FloatPointer:
@@ -270,7 +271,7 @@ def lower(plan: Plan, op: ops.Attention, queries: Buffer, stored: Buffer) -> Buf
     step, out, cache, most = plan.step, plan.buffer(op), plan.shared[op.cache], RUN_TOKENS * op.group
     step.reserve(_scratch_floats(cache.padded_size, most), most * (cache.padded_size + _SUMMARY))
     heads = Heads(
-        runs=step.all_runs if op in plan.for_all_rows else step.late_runs,
+        runs=step.all_runs if op in plan.for_all_rows else step.tail_runs,
         workspace=step.workspace,
         cache=cache,
         out=out,
@@ -278,7 +279,7 @@ def lower(plan: Plan, op: ops.Attention, queries: Buffer, stored: Buffer) -> Buf
         stride=out.stride // F32.size,
         group=op.group,
         window=op.window or 2**31 - 1,
-        ahead=0 if op.causal else (op.window or 2**31) - 1,
+        causal=int(op.causal),
         scale=op.scale,
         cap=op.softcap,
         sinks=as_floats([_LOWEST] * (cache.heads * op.group) if op.sinks is None else op.sinks / math.log(2)),

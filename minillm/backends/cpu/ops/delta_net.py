@@ -48,7 +48,7 @@ def lower(plan: Plan, op: ops.DeltaNet, *inputs: Buffer) -> Buffer:
     heads, key_size, value_size = op.memory_shape
     arguments: dict = dict(zip(("queries", "keys", "values", "decays", "strengths"), inputs, strict=True))
     arguments |= {"key_heads": op.key_heads, "key_size": key_size, "value_size": value_size}
-    arguments |= {"decay_rates": as_floats(op.decay_rate), "memories": plan.in_memory(op.width * key_size)}
+    arguments |= {"decay_rates": as_floats(op.decay_rate), "memories": plan.in_memory(op)}
     return plan.by_row(op, delta_net, parts=heads, **arguments)
 
 

@@ -1,6 +1,5 @@
 """Embed: each token's row of a table, dequantised."""
 
-from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -49,12 +48,13 @@ def embed(isa: Isa, type_name: str, *, out: FloatPointer, row: Pointer, width: I
 
 def lower(plan: Plan, op: ops.Embed) -> Buffer:
     table = op.table
-    by_row = {"token": plan.step.tokens, "position": plan.step.positions, "segment": plan.step.segments}[op.by]
+    by_row = plan.step.inputs.setdefault(op.by, np.zeros(plan.step.batch, np.int64))
     row = Operand(table.data, table.data.shape[1], by_row)
     # A table of tokens may be too large to copy, and its file may be overwritten.
     if op.by == "token" and (file := table.mapping):
         row = Operand(np.zeros((plan.step.batch, row.stride), np.uint8), row.stride)
-        plan.step.token_readers.append(partial(file.read_rows, file.offset_of(table.data), out=row.base))
+        start, out = file.offset_of(table.data), row.base
+        plan.step.readers.append(lambda count: file.read_rows(start, by_row[:count].tolist(), out))
     return plan.by_row(op, embed, table.type.name, row=row)
 
 

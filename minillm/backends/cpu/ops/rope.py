@@ -1,11 +1,10 @@
 """Rope: each pair of a head's columns, turned by its position's angle."""
 
 from minillm import program as ops
-from minillm.backends.cpu.codegen import Isa, Operand
+from minillm.backends.cpu.codegen import Isa
 from minillm.backends.cpu.codegen.flow import FloatPointer, Strip, loop, strips
-from minillm.backends.cpu.codegen.vector import F32, Int
+from minillm.backends.cpu.codegen.vector import Int
 from minillm.backends.cpu.plan import Plan
-from minillm.backends.cpu.state import PAGE
 from minillm.backends.cpu.work import Buffer
 from minillm.backends.harness import Samples
 
@@ -16,14 +15,11 @@ def rope(
     *,
     out: FloatPointer,
     x: FloatPointer,
-    table: FloatPointer,
-    slot: Int,
+    cosines: FloatPointer,
     width: Int,
     head_size: Int,
     pairs: Int,
 ) -> None:
-    """`table` has a row of cosines and sines for each slot of the token's page."""
-    cosines = table.after(slot * pairs * 2)
     sines = cosines.after(pairs)
     for head in loop(width, head_size):
         source, target = x.after(head), out.after(head)
@@ -44,10 +40,8 @@ def rope(
 
 def lower(plan: Plan, op: ops.Rope, x: Buffer) -> Buffer:
     pairs = len(op.rotation.frequencies)
-    if op.rotation not in plan.rope_tables:
-        plan.rope_tables[op.rotation] = plan.in_page(PAGE * 2 * pairs * F32.size)
-    table, slot = Operand(plan.rope_tables[op.rotation], 1, plan.step.pages), Operand(0, 1, plan.step.slots)
-    return plan.by_row(op, rope, op.rotation.neox, x=x, table=table, slot=slot, head_size=op.head_size, pairs=pairs)
+    cosines = plan.input_rows(op.rotation, 2 * pairs)
+    return plan.by_row(op, rope, op.rotation.neox, x=x, cosines=cosines, head_size=op.head_size, pairs=pairs)
 
 
 def probe(op: ops.Rope, samples: Samples) -> ops.Op:

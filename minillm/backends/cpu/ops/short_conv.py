@@ -40,7 +40,7 @@ def short_conv(
 
 def lower(plan: Plan, op: ops.ShortConv, x: Buffer) -> Buffer:
     past, parts = len(op.taps) - 1, ceil_div(op.width, CONV_PART)
-    taps, history = as_floats(op.taps), plan.in_memory(past * op.width)
+    taps, history = as_floats(op.taps), plan.in_memory(op)
     return plan.by_row(op, short_conv, op.activation, parts=parts, x=x, taps=taps, history=history, past=past)
 
 

@@ -127,7 +127,8 @@ void main() {
     uvec2 keys = p.keys.at[TOKEN(0) * p.cache_step], values = p.values.at[TOKEN(0) * p.cache_step];
     load_queries();
     uint oldest = position - min(p.behind, position);
-    uint end = min(position + TOKENS + p.ahead, p.tokens.at[TOKEN(0)].span_end);
+    uint ahead = p.causal * p.tokens.at[TOKEN(0)].causal != 0 ? 0 : p.behind;
+    uint end = min(position + TOKENS + ahead, p.tokens.at[TOKEN(0)].span_end);
     uint part_size = ceil_div(end - oldest, p.parts * THREADS) * THREADS;
     oldest += gl_WorkGroupID.z * part_size;
     end = min(end, oldest + part_size);
@@ -147,7 +148,7 @@ void main() {
         UNROLLED(q, QUERIES) {
             if (p.cap > 0) scores[q] = softcap(scores[q], p.cap);
             int age = int(position + q / HEADS - mine);
-            if (mine >= end || age > int(p.behind) || -age > int(p.ahead)) scores[q] = NO_SCORE;
+            if (mine >= end || age > int(p.behind) || -age > int(ahead)) scores[q] = NO_SCORE;
         }
         weigh();
         add_values(values, first, min(THREADS, end - first));

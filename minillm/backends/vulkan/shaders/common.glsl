@@ -29,11 +29,11 @@ readonly ARRAY(uvec2, 8, Addresses);
 
 // What changes between replays of one recording. There is an entry for each token of the step.
 struct Token {
-    uint id;
-    uint position;
-    uint segment;     // which of a pair of texts it is in
+    uint position;    // in its sequence's cache
     uint span_end;    // the position after its span's last
-    uint output_row;  // entry i names the token that gives row i of the output
+    uint causal;      // whether its span is
+    uint output_row;  // entry i names the last token of those that give row i of the output
+    uint pooled;      // entry i counts the tokens that are pooled into row i
     uint span_start;  // entry i names the first token of span i
 };
 readonly ARRAY(Token, 8, Tokens);

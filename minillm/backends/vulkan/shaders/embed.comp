@@ -5,19 +5,18 @@
 layout(push_constant) uniform Arguments {
     uvec2 first_group;
     ConstUvec4s weights;
-    Tokens tokens;
+    ConstWords rows;  // of the table, for each token
     Vec4s y;
     uint quad_words, high_at, scales_at, d_at;
     uint first_quad, quads;  // of this part of the table
-    uint octets, by;         // the row is the id, the position or the segment
+    uint octets;
 } p;
 
 #include "weights.glsl"
 
 void main() {
     load_code_values();
-    Token token = p.tokens.at[GROUP.y];
-    uint octet = GROUP.x * THREADS + THREAD, id = uvec3(token.id, token.position, token.segment)[p.by];
+    uint octet = GROUP.x * THREADS + THREAD, id = p.rows.at[GROUP.y];
     uint quad = id / 4 - p.first_quad;
     if (octet >= p.octets || quad >= p.quads) return;
     Cell cell;

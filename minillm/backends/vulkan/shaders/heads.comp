@@ -13,7 +13,7 @@ shared vec4 to_round[(Q8_SIZE + 7) / 8 * 2 + 1];
 layout(push_constant) uniform Arguments {
     uvec2 first_group;
     ConstFloats x, bias, gain;
-    ConstFloats turns;  // (positions, cosine or sine, pairs)
+    ConstFloats angles;  // (tokens, cosine or sine, pairs)
     ConstFloats residual;
     Tokens tokens;
     Addresses caches;
@@ -37,13 +37,13 @@ float gained(uint column) {
     return x;
 }
 
-float turned(uint column, uint position) {
+float turned(uint column) {
     if (column >= p.size) return 0;
     if (column >= 2 * p.pairs) return gained(column);
     bool second = p.neox != 0 ? column >= p.pairs : column % 2 == 1;
     uint apart = p.neox != 0 ? p.pairs : 1, first = second ? column - apart : column;
-    uint at = position * 2 * p.pairs + (p.neox != 0 ? first : first / 2);
-    float cosine = p.turns.at[at], sine = p.turns.at[at + p.pairs], left = gained(first), right = gained(first + apart);
+    uint at = GROUP.y * 2 * p.pairs + (p.neox != 0 ? first : first / 2);
+    float cosine = p.angles.at[at], sine = p.angles.at[at + p.pairs], left = gained(first), right = gained(first + apart);
     return second ? left * sine + right * cosine : left * cosine - right * sine;
 }
 
@@ -92,7 +92,7 @@ void main() {
         norm = inversesqrt(sum_and_max(vec2(squares)).x / float(p.size) + p.epsilon);
     }
     for (uint column = 2 * THREAD; column < padded; column += 2 * THREADS) {
-        vec2 y = norm * vec2(turned(column, position), turned(column + 1, position));
+        vec2 y = norm * vec2(turned(column), turned(column + 1));
         if (Q8_SIZE > 0) {
             UNROLLED(i, 2) unmixed[column + i] = unpackHalf2x16(to_halves(y))[i];
         } else if (PRESENT(p.caches)) {

@@ -2,7 +2,7 @@
 // y = softcap(clamp(activation(gate) * x * scale + bias + residual)), where every part but x is optional.
 // Without a gate, the activation is of x.
 #include "common.glsl"
-#include "seats.glsl"
+#include "assignments.glsl"
 
 layout(push_constant) uniform Arguments {
     uvec2 first_group;
@@ -21,7 +21,7 @@ void main() {
     if (column >= p.width) return;
     if (PRESENT(p.tokens)) {
         x_row = p.tokens.at[row].output_row;
-        uint earlier = p.tokens.at[x_row].position;  // a pooled text starts at 0, and its last token is the output
+        uint earlier = p.tokens.at[row].pooled - 1;
         if (p.pooling == MEAN || p.pooling == FIRST) x_row -= earlier;
         if (p.pooling == MEAN) count += earlier;
     }

@@ -4,7 +4,7 @@
 // every share NaN.
 #include "common.glsl"
 #include "reduce.glsl"
-#include "seats.glsl"
+#include "assignments.glsl"
 
 layout(push_constant) uniform Arguments {
     uvec2 first_group;

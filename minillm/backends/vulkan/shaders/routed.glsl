@@ -1,13 +1,13 @@
 // Stands in for product.glsl where the matrix is a stack of experts. A workgroup serves one expert, and its "tokens"
-// are seats: each holds one slot of one token. A tile of one seat reads the route itself, and others read it sorted.
-#include "seats.glsl"
+// are entries: each holds one slot of one token. A tile of one entry reads the route itself, and others read it sorted.
+#include "assignments.glsl"
 
 layout(push_constant) uniform Arguments {
     uvec2 first_group;
     ConstUvec4s weights;
     ConstUvec4s x;      // floats for matvec, and halves for matmul
     ConstVec4s gain;    // matvec: of the norm that is fused before it; matmul: undoes the scaling of each row of x
-    ConstWords seats;
+    ConstWords entries;
     ConstVec4s affine;  // (experts, quads, scale or bias)
     Floats y;
     uint quad_words, high_at, scales_at, d_at;
@@ -23,47 +23,47 @@ layout(push_constant) uniform Arguments {
 #define SLICES 1
 #define COLUMNS p.columns
 
-uint expert, first_seat, seats_taken;
-uint record, only_seat;  // the first where tiles are sorted, or else the second
+uint expert, first_entry, entries_taken;
+uint record, only_entry;  // the first where tiles are sorted, or else the second
 
 uint in_part(uint quad) { return expert * p.quads + quad - p.part_start; }  // wraps around for an earlier part's
 
 // Whether the workgroup has anything to do.
 bool find_work(uint tile, uint size, uint first_quad, uint quads) {
-    first_seat = tile * size;
+    first_entry = tile * size;
     if (size == 1) {
         uint token = tile / p.used, slot = tile % p.used;
-        expert = uint(ConstFloats(p.seats).at[token * route_stride(p.used) + slot]);
-        record = 0, seats_taken = 1, only_seat = token * MOST_USED + slot;
+        expert = uint(ConstFloats(p.entries).at[token * route_stride(p.used) + slot]);
+        record = 0, entries_taken = 1, only_entry = token * MOST_USED + slot;
     } else {
         record = tile * (TILE_HEADER + size) + TILE_HEADER;
-        expert = p.seats.at[record - 2], seats_taken = p.seats.at[record - 1];
+        expert = p.entries.at[record - 2], entries_taken = p.entries.at[record - 1];
     }
-    return seats_taken > 0 && in_part(first_quad) + quads - 1 < p.part_quads + quads - 1;
+    return entries_taken > 0 && in_part(first_quad) + quads - 1 < p.part_quads + quads - 1;
 }
 
 // The token, and its slot.
-uvec2 occupant(uint seat) {
-    uint both = record == 0 ? only_seat : p.seats.at[record + min(seat - first_seat, seats_taken - 1)];
+uvec2 occupant(uint entry) {
+    uint both = record == 0 ? only_entry : p.entries.at[record + min(entry - first_entry, entries_taken - 1)];
     return uvec2(both / MOST_USED, both % MOST_USED);
 }
 
 uint weight_quad(uint quad) { return min(in_part(quad), p.part_quads - 1); }
 
-uint x_start(uint seat) { return occupant(seat).x * p.x_stride + occupant(seat).y * p.slot_stride; }
+uint x_start(uint entry) { return occupant(entry).x * p.x_stride + occupant(entry).y * p.slot_stride; }
 
-float x_scale(uint seat) {
-    uvec2 place = occupant(seat);
+float x_scale(uint entry) {
+    uvec2 place = occupant(entry);
     return ConstFloats(p.gain).at[p.slot_stride > 0 ? place.x * p.used + place.y : place.x];
 }
 
-bool is_result(uint quad, uint seat) {
-    return quad < p.quads && in_part(quad) < p.part_quads && seat - first_seat < seats_taken;
+bool is_result(uint quad, uint entry) {
+    return quad < p.quads && in_part(quad) < p.part_quads && entry - first_entry < entries_taken;
 }
 
-vec4 load_residual(uint quad, uint seat) { return vec4(0); }
+vec4 load_residual(uint quad, uint entry) { return vec4(0); }
 
-void store_result(uint quad, uint seat, vec4 sums) {
+void store_result(uint quad, uint entry, vec4 sums) {
     uint at = 2 * (expert * p.quads + quad), count = 4;
     if (PRESENT(p.affine)) sums = sums * p.affine.at[at] + p.affine.at[at + 1];
     if (p.activation != NO_ACTIVATION) {
@@ -74,7 +74,7 @@ void store_result(uint quad, uint seat, vec4 sums) {
         sums.xy = vec2(activate(sums.x, p.activation), activate(sums.z, p.activation)) * sums.yw;
         count = 2;
     }
-    uvec2 place = occupant(seat);
+    uvec2 place = occupant(entry);
     at = place.x * p.y_stride + place.y * p.width + count * quad;
     if (count == 4 && p.width % 4 == 0) Vec4s(p.y).at[at / 4] = sums;
     else UNROLLED(i, 4) if (i < count && count * quad + i < p.width) p.y.at[at + i] = sums[i];

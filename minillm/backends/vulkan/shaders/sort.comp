@@ -1,25 +1,25 @@
 #version 460
-// Seats every slot of every token in a tile of its expert, by a counting sort in one workgroup. The order within an
-// expert varies between runs, but no seat's result depends on its neighbours.
+// Puts every slot of every token in a tile of its expert, by a counting sort in one workgroup. The order within an
+// expert varies between runs, but no entry's result depends on its neighbours.
 #include "common.glsl"
-#include "seats.glsl"
+#include "assignments.glsl"
 
 layout(push_constant) uniform Arguments {
     uvec2 first_group;
     ConstFloats route;
-    Words seats;
+    Words entries;
     uint tokens, used, experts;
-    uint tiles, size;  // enough for any route, and the seats in each
+    uint tiles, size;  // enough for any route, and the entries in each
 } p;
 
-shared uint counts[MOST_EXPERTS], next_seats[MOST_EXPERTS];
+shared uint counts[MOST_EXPERTS], next_entries[MOST_EXPERTS];
 shared uint tiles_taken;
 
 uint expert_of(uint i) { return min(uint(p.route.at[i / p.used * route_stride(p.used) + i % p.used]), p.experts - 1); }
 
 void write_header(uint tile, uint expert, uint taken) {
-    p.seats.at[tile * (TILE_HEADER + p.size)] = expert;
-    p.seats.at[tile * (TILE_HEADER + p.size) + 1] = taken;
+    p.entries.at[tile * (TILE_HEADER + p.size)] = expert;
+    p.entries.at[tile * (TILE_HEADER + p.size) + 1] = taken;
 }
 
 void main() {
@@ -31,7 +31,7 @@ void main() {
     for (uint expert = THREAD; expert < p.experts; expert += THREADS) {
         uint tile = 0;
         for (uint earlier = 0; earlier < expert; earlier++) tile += counts[earlier] + p.size - 1 >> shift;
-        next_seats[expert] = tile * p.size;
+        next_entries[expert] = tile * p.size;
         for (uint first = 0; first < counts[expert]; first += p.size) {
             write_header(tile++, expert, min(p.size, counts[expert] - first));
         }
@@ -40,7 +40,7 @@ void main() {
     barrier();
     for (uint tile = tiles_taken + THREAD; tile < p.tiles; tile += THREADS) write_header(tile, 0, 0);
     for (uint i = THREAD; i < p.tokens * p.used; i += THREADS) {
-        uint seat = atomicAdd(next_seats[expert_of(i)], 1);
-        p.seats.at[seat + ((seat >> shift) + 1) * TILE_HEADER] = i / p.used * MOST_USED + i % p.used;
+        uint entry = atomicAdd(next_entries[expert_of(i)], 1);
+        p.entries.at[entry + ((entry >> shift) + 1) * TILE_HEADER] = i / p.used * MOST_USED + i % p.used;
     }
 }

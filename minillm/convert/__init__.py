@@ -1,0 +1,1 @@
+"""Hugging Face checkpoints and PEFT adapters, converted to GGUF."""

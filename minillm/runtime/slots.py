@@ -1,0 +1,92 @@
+"""The sequences that a model keeps, and which of them a request runs on."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice, pairwise
+from weakref import WeakKeyDictionary
+
+from minillm.runtime.request import Request
+from minillm.runtime.sequence import Runner, Sequence
+
+_USUAL_SLOTS = 4
+_LEAST_BYTES = 256 << 20  # that they may take together, however short the context
+_WORTH_SHARING = 16  # tokens. Fewer cost less than the extra step that sharing them takes.
+_USER_HEADER = re.compile(r"\s*<[^<>]+> ?user(?!.{0,20}<tool_response>)", re.DOTALL)
+
+
+class SlotPool:
+    """Every running request has a slot. Idle ones are kept for their prefixes, the most recently used first."""
+
+    def __init__(self, runner: Runner, capacity: int | None) -> None:
+        """With no `capacity`, a few are kept, in no more memory than one that fills the context."""
+        self._runner, self.capacity = runner, capacity or _USUAL_SLOTS
+        self._most_bytes = (
+            float("inf") if capacity else max(_LEAST_BYTES, runner.engine.context * runner.position_bytes)
+        )
+        self.sequences: list[Sequence] = []  # least recently started first
+        self.held: WeakKeyDictionary[Request, Sequence] = WeakKeyDictionary()  # dropping a request frees its slot
+
+    def assign(self, requests: list[Request]) -> list[tuple[Request, Sequence]]:
+        """Those that can run now. One waits while another is about to compute a prefix that they share."""
+        running = [(each, sequence) for each in requests if (sequence := self.held.get(each))]
+        for request in (each for each in requests if each not in self.held):
+            prompt, ahead = request.prompt, [each for _, each in running if each.pending >= _WORTH_SHARING]
+            if ahead and not request.scoring:
+                leader = max(ahead, key=lambda sequence: sequence.shared(prompt))
+                shared, cached = leader.shared(prompt), max(each.reusable(prompt) for each in self.sequences)
+                if leader.computed < shared and cached + _WORTH_SHARING <= shared:
+                    leader.mark(shared)
+                    continue
+            sequence = self._start(request)
+            self.held[request] = sequence
+            running.append((request, sequence))
+        return running
+
+    def _start(self, request: Request) -> Sequence:
+        """A sequence that holds the prompt, starting from the longest prefix of it that any has computed."""
+        self.held = WeakKeyDictionary({each: held for each, held in self.held.items() if not each.finish_reason})
+        # Scoring needs the logits of every token.
+        prompt = request.prompt._replace(tokens=request.history[:1]) if request.scoring else request.prompt
+        busy = list(self.held.values())
+        idle = [sequence for sequence in self.sequences if sequence not in busy]
+        source = max(idle + busy, key=lambda sequence: sequence.reusable(prompt), default=None)
+        fork = max((other.shared(prompt) for other in self.sequences), default=0)
+        continued = [source] if source in idle and source.reusable(prompt) >= source.last_message else []
+        evicted = list(self._evicted([each for each in idle if each not in continued], continued, request))
+        sequence = next(iter(continued + evicted), None) or Sequence(self._runner)
+        sequence.start(prompt, source or sequence, _snapshot_marks(request))
+        sequence.extend(request.history[len(prompt.tokens) :])
+        # Where two prompts part, a third is likely to.
+        sequence.mark(fork if fork >= sequence.computed + _WORTH_SHARING else sequence.computed)
+        self.sequences = [other for other in self.sequences if other not in continued + evicted] + [sequence]
+        request.cached_tokens = min(sequence.computed, request.prompt_tokens - 1)
+        return sequence
+
+    def _evicted(self, idle: list[Sequence], continued: list[Sequence], request: Request) -> Iterator[Sequence]:
+        """As many of the oldest as leave room for the request."""
+        others = [each for each in self.sequences if each not in continued]
+        needed = len(request.history) * self._runner.position_bytes
+        for oldest in idle:
+            if len(others) >= self.capacity or needed + sum(each.bytes for each in others) > self._most_bytes:
+                others.remove(oldest)
+                yield oldest
+
+    def clear(self) -> None:
+        with self._runner.lock:
+            self.sequences.clear()
+            self.held.clear()
+
+
+def _snapshot_marks(request: Request) -> list[int]:
+    """Where a later prompt is likely to part from this one.
+
+    Another conversation parts after the first message, and a retry at the last token. The next turn parts after the
+    last message if the template rewrites the answer, as those that drop its reasoning do. Those rewrite all the rounds
+    of tool calls since the user last spoke, too.
+    """
+    prompt, tokenizer = request.history, request.tokenizer
+    message_ends = [at + 1 for at, token in enumerate(prompt[:-1]) if at and token in tokenizer.end_ids]
+    messages = reversed(list(pairwise(message_ends)))
+    headers = ((end, [token for token in prompt[start:end][:48] if token < len(tokenizer)]) for start, end in messages)
+    user_ends = (end for end, ids in headers if _USER_HEADER.match(tokenizer.decode(ids, special=True)))
+    return sorted({*message_ends[:1], *islice(user_ends, 1), *message_ends[-1:], len(prompt) - 1})
