@@ -1,6 +1,7 @@
 """What continuous batching and speculation gain, as median ratios of runs that alternate.
 
 python benchmarks/features.py batching
+python benchmarks/features.py threads
 python benchmarks/features.py speculation [MODEL]
 python benchmarks/features.py batch-file [MODEL]
 """
@@ -77,6 +78,26 @@ def batching(model: Model = None, requests: int = 8, threads: int = 2, tokens: i
     one, many = map(median, zip(*pairs, strict=True))
     print(f"one request {one:.1f} tokens/s; {requests} together {many:.1f}, each with the text it gives alone")
     print(f"{requests} against one: {summary([many / one for one, many in pairs])}")
+
+
+@app.command("threads")
+def python_threads(model: Model = None, callers: int = 4, threads: int = 2, tokens: int = 24, rounds: int = 5) -> None:
+    """Python threads that generate together, against the same work in turn. The default model is the Q8_0 stand-in."""
+    with minillm.load(model or standin(quant="Q8_0"), backend="cpu", threads=threads) as loaded:
+
+        def answer(index: int) -> str:
+            return "".join(loaded.generate([1, 300 + index], max_tokens=tokens, seed=index, speculate=False))
+
+        def timed(workers: int) -> tuple[float, list[str]]:
+            began = time.perf_counter()
+            with ThreadPoolExecutor(workers) as pool:
+                texts = list(pool.map(answer, range(callers)))
+            return time.perf_counter() - began, texts
+
+        pairs = [(timed(1), timed(callers)) for _ in range(rounds)]
+    if any(alone != together for (_, alone), (_, together) in pairs):
+        sys.exit("a thread's text changed in company")
+    print(f"{callers} together against in turn: {summary([a[0] / b[0] for a, b in pairs])}, with the same text")
 
 
 @app.command()
