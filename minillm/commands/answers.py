@@ -184,9 +184,8 @@ class Answer(Completion):
         return turn if len(turn.prompt) <= room else None
 
     def _turn_from(self, first: int) -> Turn:
-        return prepare_chat(
-            self.runtime, self._asked._replace(first=first).seen, self._settings, reasoning=self._reasoning
-        )
+        messages = self._asked._replace(first=first).seen
+        return prepare_chat(self.runtime, messages, self._settings, reasoning=self._reasoning)
 
     def _drop(self, room: int) -> Turn:
         """Drop what does not fit in `room` tokens.

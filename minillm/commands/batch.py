@@ -13,7 +13,6 @@ import typer
 
 from minillm.commands import options as shared
 from minillm.commands.meter import meter
-from minillm.commands.sampling import DEFAULTS, Sampling
 from minillm.commands.terminal import counted, note
 from minillm.text.files import read_text
 from minillm.text.lines import read_lines
@@ -37,7 +36,7 @@ def batch(
     system: Annotated[str | None, typer.Option(help="The system message, for lines that have none.")] = None,
     template_file: shared.TemplateFile = None,
     reasoning: shared.Reasoning = "auto",
-    sampling: Sampling = DEFAULTS,
+    sampling: shared.Sampling = shared.SAMPLING,
     loading: shared.Loading = shared.LOADING,
 ) -> None:
     """Answer each line of a file, in OpenAI's Batch format.
@@ -84,7 +83,6 @@ def batch(
     if not quiet:
         note(f"{counted(work.answered, 'line')} answered{f', and {work.kept:,} kept from before' * bool(work.kept)}.")
     if work.failed:
-        note(
-            f"error: {counted(work.failed, 'line')} failed, each with an error record. The first is {work.first_error}"
-        )
+        failed = counted(work.failed, "line")
+        note(f"error: {failed} failed, each with an error record. The first is {work.first_error}")
         raise typer.Exit(1)

@@ -183,9 +183,8 @@ def _profile_rows(runtime: "Runtime", tests: "list[Test]", _: int) -> Iterator[R
     from minillm.measure.benchmark import Trial
 
     for test in tests:
-        yield from (
-            {"n_threads": runtime.backend.threads} | row for row in Trial(runtime.own_runner.engine, test).profile()
-        )
+        for row in Trial(runtime.own_runner.engine, test).profile():
+            yield {"n_threads": runtime.backend.threads} | row
 
 
 def _readable(row: Row) -> Row:

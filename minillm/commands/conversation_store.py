@@ -132,7 +132,6 @@ def _drop_old_one_offs(newest: Path) -> None:
 
 
 def _bytes(path: Path) -> bytes | None:
-    try:
+    with suppress(FileNotFoundError):
         return path.read_bytes()
-    except FileNotFoundError:
-        return None
+    return None

@@ -7,15 +7,7 @@ from pathlib import Path
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.application import get_app
-from prompt_toolkit.completion import (
-    CompleteEvent,
-    Completer,
-    Completion,
-    DummyCompleter,
-    NestedCompleter,
-    PathCompleter,
-    WordCompleter,
-)
+from prompt_toolkit.completion import CompleteEvent, Completion, NestedCompleter, PathCompleter, WordCompleter
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition
 from prompt_toolkit.history import FileHistory, InMemoryHistory
@@ -35,10 +27,7 @@ def open_editor(usages: Iterable[str], settings: Iterable[str], saving: bool) ->
     for bind in (keys.add("escape", "enter"), keys.add("enter", filter=in_block)):
         bind(lambda event: event.current_buffer.insert_text("\n"))
     arguments = {"FILE": PathCompleter(expanduser=True), "NAME": WordCompleter([*settings], WORD=True)}
-    commands: dict[str, Completer | None] = {
-        name: arguments.get(argument, DummyCompleter())
-        for name, argument, *_ in (f"{each} -".split() for each in usages)
-    }
+    commands = {usage.split()[0]: arguments.get(usage.partition(" ")[2].partition(" ")[0]) for usage in usages}
     return PromptSession(
         "> ",
         history=_History(data_folder() / "chat-history") if saving else InMemoryHistory(),

@@ -15,15 +15,11 @@ from minillm.commands import options as shared
 from minillm.commands.conversation import Conversation, Setup, excerpt
 from minillm.commands.conversation_store import ConversationFile, complete_id, find
 from minillm.commands.prompts import STDIN, Document, compose, read_document
-from minillm.commands.sampling import DEFAULTS, Sampling
 from minillm.commands.terminal import counted, note, show
 from minillm.errors import InputError
 from minillm.text.files import read_text
 
-_MODEL_HELP = (
-    "A GGUF file, a model folder, a Hugging Face user/repo[:QUANT], or part of a name in `minillm list`. "
-    "A conversation that is continued needs none."
-)
+_MODEL_HELP = f"{shared.MODEL_HELP} A conversation that is continued needs none."
 _RESUME_HELP = "Go on with this conversation, of those that `minillm conversations` lists."
 _PROMPT_HELP = "The question, for scripts: stdin is left unread, and no conversation is started."
 _FILE_HELP = "A UTF-8 file to ask about; - for stdin. With no question, it is the prompt. May be repeated."
@@ -51,7 +47,7 @@ def run(
     template_file: shared.TemplateFile = None,
     reasoning: shared.Reasoning = "auto",
     print_prompt: Annotated[bool, typer.Option("--print-prompt", help="Print the final prompt and exit.")] = False,
-    sampling: Sampling = DEFAULTS,
+    sampling: shared.Sampling = shared.SAMPLING,
     speculate: shared.Speculate = True,
     loading: shared.Loading = shared.LOADING,
 ) -> None:
@@ -119,9 +115,8 @@ def run(
             )
         settings, raw = runtime.defaults.updated(options), raw or runtime.chat_template is None
         thinking = None if raw else runtime.reasoning(wanted, settings)
-        setup = Setup(
-            full_name(model_name), [f"{full_name(name)}:{x}" for name, x in load.lora], load.context, template
-        )
+        adapters = [f"{full_name(name)}:{scale}" for name, scale in load.lora]
+        setup = Setup(full_name(model_name), adapters, load.context, template)
         if interactive:
             from minillm.commands.chat import Chat
 

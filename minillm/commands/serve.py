@@ -63,9 +63,8 @@ def serve(
     from minillm.runtime.runtime import Runtime
     from minillm.runtime.worker import Worker
     from minillm.server import PROTOCOLS
-    from minillm.server.catalogue import Catalogue
+    from minillm.server.catalogue import Catalogue, Footprint, capped_context, footprint
     from minillm.server.guards import Policy
-    from minillm.server.loading import Footprint, capped_context, footprint
     from minillm.server.service import Service
 
     try:

@@ -11,12 +11,9 @@ Rows = Sequence[Mapping[str, Any]]
 
 def markdown(rows: Rows) -> str:
     """Columns of numbers are aligned to the right."""
-    cells = [
-        list(rows[0]),
-        *([" ".join(str(cell).replace("|", "\\|").split()) for cell in row.values()] for row in rows),
-    ]
+    cells = [[" ".join(str(cell).replace("|", "\\|").split()) for cell in row.values()] for row in rows]
     columns = []
-    for column in zip(*cells, strict=True):
+    for column in zip(rows[0], *cells, strict=True):
         width = max(3, *map(len, column))
         numeric = all(cell[:1].isdigit() or not cell for cell in column[1:])
         head, *body = (cell.rjust(width) if numeric else cell.ljust(width) for cell in column)

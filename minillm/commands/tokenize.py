@@ -44,14 +44,11 @@ def tokenize(
     if only_ids:
         print(json.dumps(ids))
     elif output == "json":
-        print(json.dumps([_describe(token, pieces[token]) for token in ids]))
+        texts = {token: piece.decode(errors="replace") for token, piece in pieces.items()}
+        print(json.dumps([{"id": token, "piece": texts[token], "bytes": list(pieces[token])} for token in ids]))
     else:
         show("".join(f"{token:>6} -> {_quote(pieces[token])}\n" for token in ids))
         note(counted(len(ids), "token"))
-
-
-def _describe(token: int, piece: bytes) -> dict[str, object]:
-    return {"id": token, "piece": piece.decode(errors="replace"), "bytes": list(piece)}
 
 
 def _quote(piece: bytes) -> str:

@@ -8,18 +8,7 @@ from pydantic import BeforeValidator, Field
 
 from minillm.errors import InputError
 from minillm.runtime.chat import Turn
-from minillm.server.bodies import (
-    MAX_TOOLS,
-    Body,
-    Format,
-    Function,
-    Message,
-    Sampling,
-    Text,
-    effort_variables,
-    past_call,
-    with_schema,
-)
+from minillm.server.bodies import MAX_TOOLS, Body, Format, Function, Message, Sampling, Text, past_call
 from minillm.server.errors import ApiError
 from minillm.server.fields import Part
 from minillm.server.protocol import Answer, Block, Blocks, Json, Protocol, Ready, Route, new_id
@@ -27,6 +16,7 @@ from minillm.server.service import Service
 from minillm.text.chat.tools import ToolChoice
 
 _ERRORS = {400: "invalid_request", 401: "authentication", 403: "permission", 404: "not_found", 429: "rate_limit"}
+_DELTAS = {"reasoning": ("thinking", "thinking"), "content": ("text", "text"), "call": ("input_json", "partial_json")}
 
 
 def error_body(error: ApiError) -> Json:
@@ -131,7 +121,7 @@ class MessagesBody(Body, Sampling):
         messages = [{"role": "system", "content": self.system}] * bool(self.system)
         messages += [each for message in self.messages for each in message.for_template()]
         choice, stop = self.tool_choice, [*self.stop_sequences, *(self.stop or ())]
-        options = with_schema(self.options(), self.output_config.format.wanted(), self.output_format.wanted())
+        options = self.options(self.output_config.format.wanted(), self.output_format.wanted())
         return service.turn(
             messages,
             options | {"stop": stop or None},
@@ -139,7 +129,8 @@ class MessagesBody(Body, Sampling):
             ToolChoice((), choice.type in ("any", "tool"), choice.name, not choice.disable_parallel_tool_use),
             reasoning={"enabled": True, "disabled": False}.get(self.thinking.type or ""),
             usually=self.thinking.type == "adaptive",
-            variables=effort_variables(self.output_config.effort) | self.chat_template_kwargs,
+            effort=self.output_config.effort,
+            variables=self.chat_template_kwargs,
         )
 
 
@@ -169,9 +160,7 @@ class MessageAnswer(Blocks):
         yield {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
 
     def grew(self, block: Block, text: str) -> Iterator[Json]:
-        kind, key = {"reasoning": ("thinking",) * 2, "content": ("text",) * 2}.get(
-            block.kind, ("input_json", "partial_json")
-        )
+        kind, key = _DELTAS[block.kind]
         yield {"type": "content_block_delta", "index": block.index, "delta": {"type": f"{kind}_delta", key: text}}
 
     def closed(self, block: Block) -> Iterator[Json]:
@@ -187,12 +176,8 @@ class MessageAnswer(Blocks):
 
 def _content(block: Block) -> Json:
     if block.kind == "call":
-        return {
-            "type": "tool_use",
-            "id": f"toolu_{block.id}",
-            "name": block.name,
-            "input": json.loads(block.text or "{}"),
-        }
+        arguments = json.loads(block.text or "{}")
+        return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
     return {"type": "text", "text": block.text}
@@ -203,7 +188,6 @@ def count_tokens(service: Service, body: MessagesBody) -> Answer:
 
 
 PROTOCOL = Protocol(
-    pages={},
     answers={
         "/v1/messages": Route(MessagesBody, MessageAnswer),
         "/v1/messages/count_tokens": Route(MessagesBody, count_tokens),

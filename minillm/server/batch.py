@@ -32,7 +32,6 @@ class Job:
     format1_key: int  # differs for a line that repeats an earlier one
     custom_id: Any
     answer: Answer | None = None
-    unfinished: int = 0  # requests
 
 
 def jobs_of(lines: Iterable[Line]) -> Iterator[Job]:
@@ -79,17 +78,15 @@ class Batch:
         def requests() -> Iterator[Request]:
             for job in self._started(jobs):
                 assert job.answer
-                job.unfinished = len(job.answer.requests)
                 owners.update(dict.fromkeys(job.answer.requests, job))
-                if not job.unfinished:
+                if not job.answer.requests:
                     self._finish(job)
                 yield from job.answer.requests
 
         runtime = self._service.runtime
         for request in runtime.completed(requests(), parallel) if runtime.file.spec.causal else requests():
             job = owners.pop(request)
-            job.unfinished -= 1
-            if not job.unfinished:
+            if all(other is not job for other in owners.values()):
                 self._finish(job)
 
     def _started(self, jobs: Iterable[Job]) -> Iterator[Job]:
@@ -120,7 +117,7 @@ class Batch:
                     )
             body = job.answer.whole()
         if body:
-            self._output.write(job.key, job.custom_id, body)
+            self._output(job.key, job.custom_id, body, None)
             self.answered += 1
             self._advance(1, len(job.line.raw) + 1)
 
@@ -210,6 +207,6 @@ class Batch:
             details = openai.PROTOCOL.error_body(refusal)["error"]
             message = f"line {number}: {str(refusal).removeprefix(f'line {number} ')}"
             record = {"code": details["code"] or details["type"], "message": message, "line": number}
-            self._output.write(job.key, job.custom_id, None, record)
+            self._output(job.key, job.custom_id, None, record)
             self.failed, self.first_error = self.failed + 1, self.first_error or message
             self._advance(1, len(job.line.raw) + 1)

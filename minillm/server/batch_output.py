@@ -7,7 +7,8 @@ import json
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -39,26 +40,22 @@ class Stored(NamedTuple):
 
 
 Kept = Mapping[int, tuple[int, Any]]  # by an answer's stored key: the key and the custom_id that its line has now
-
-
-class Output:
-    def __init__(self, stream: BinaryIO, run: Run) -> None:
-        self._stream, self._run = stream, run
-
-    def write(self, key: int, custom_id: object, body: Json | None, error: Json | None = None) -> None:
-        identity = _identity(self._run, key)
-        response = body and {"status_code": 200, "request_id": identity, "body": body}
-        self._stream.write(_line({"id": identity, "custom_id": custom_id, "response": response, "error": error}))
-        self._stream.flush()
+Output = Callable[[int, Any, Json | None, Json | None], None]  # takes a key, a custom_id, and a body or an error
 
 
 @contextmanager
 def open_output(path: Path, run: Run, choose: Callable[[dict[int, Stored]], Kept]) -> Iterator[Output]:
     """The answers that `choose` picks stay. The rest, errors and a half-written record go, to be tried again."""
     if str(path) == "-":
-        yield Output(sys.stdout.buffer, run)
+        yield partial(_write, sys.stdout.buffer, run)
         return
-    with _alone(path):
+    with ExitStack() as held:
+        try:
+            held.enter_context(FileLock(lock_path(path), timeout=0))
+        except Timeout:
+            raise InputError(f"another minillm batch is writing {path}; wait for it, or stop it") from None
+        except OSError:  # a cache that cannot be written costs only this guard
+            pass
         if path.is_file():
             stored, is_clean = _survey(path)
             kept = choose(stored)
@@ -66,23 +63,14 @@ def open_output(path: Path, run: Run, choose: Callable[[dict[int, Stored]], Kept
             if not (is_clean and all(same)):
                 _rewrite(path, run, kept)
         with path.open("ab") as stream:
-            yield Output(stream, run)
+            yield partial(_write, stream, run)
 
 
-@contextmanager
-def _alone(path: Path) -> Iterator[None]:
-    lock = FileLock(lock_path(path), timeout=0)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise InputError(f"another minillm batch is writing {path}; wait for it, or stop it") from None
-    except OSError:  # a cache that cannot be written costs only this guard
-        pass
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            lock.release()
+def _write(stream: BinaryIO, run: Run, key: int, custom_id: Any, body: Json | None, error: Json | None) -> None:
+    identity = _identity(run, key)
+    response = body and {"status_code": 200, "request_id": identity, "body": body}
+    stream.write(_line({"id": identity, "custom_id": custom_id, "response": response, "error": error}))
+    stream.flush()
 
 
 def _identity(run: Run, key: int) -> str:
@@ -117,9 +105,8 @@ def _answers(path: Path) -> Iterator[tuple[int, Stored, Json, bytes]]:
     unreadable = 0
     with path.open("rb") as stream:
         for number, head in enumerate(iter(lambda: stream.readline(_HEAD_BYTES), b""), 1):
-            if not _OPENING.startswith(
-                "".join(next(decode([head], f"line {number} of {path}"), "").split())[: len(_OPENING)]
-            ):
+            opening = "".join(next(decode([head], f"line {number} of {path}"), "").split())
+            if not _OPENING.startswith(opening[: len(_OPENING)]):
                 raise _foreign(path, number)
             line = head if head.endswith(b"\n") else head + stream.readline()
             if not line.strip():

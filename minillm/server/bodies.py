@@ -49,9 +49,13 @@ class Sampling(Part):
     json_schema: dict[str, Any] | None = None
     grammar: str | None = None
 
-    def options(self) -> dict[str, Any]:
-        """Those that were given."""
+    def options(self, *schemas: dict[str, Any] | None) -> dict[str, Any]:
+        """Those that were given. A protocol may have other places for a schema too, and none may hide another."""
+        given = [schema for schema in (self.json_schema, *schemas) if schema is not None]
+        if any(schema != given[0] for schema in given):
+            raise InputError("the request has two formats for its answer; give one schema")
         options = {name: getattr(self, name) for name in Options.__annotations__ if name in Sampling.model_fields}
+        options["json_schema"] = given[0] if given else None
         return {name: value for name, value in options.items() if value is not None}
 
 
@@ -97,20 +101,6 @@ class Format(Part):
     def wanted(self) -> dict[str, Any] | None:
         schema = (self.json_schema or self).value
         return {"type": "object"} if schema is None and self.type == "json_object" else schema
-
-
-def with_schema(options: dict[str, Any], *schemas: dict[str, Any] | None) -> dict[str, Any]:
-    """A protocol may have several places for a schema, and none may hide another."""
-    given = [schema for schema in (options.get("json_schema"), *schemas) if schema is not None]
-    if any(schema != given[0] for schema in given):
-        raise InputError("the request has two formats for its answer; give one schema")
-    return options | {"json_schema": given[0]} if given else options
-
-
-def effort_variables(effort: str | None) -> dict[str, Any]:
-    """For the chat template. Only gpt-oss has levels, and it has three."""
-    levels = {"minimal": "low", "xhigh": "high", "max": "high"}
-    return {"reasoning_effort": levels.get(effort, effort)} if effort else {}
 
 
 def join_parts(content: Any) -> Any:

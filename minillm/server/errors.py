@@ -21,7 +21,6 @@ def as_api_error(error: Exception) -> ApiError:
         # Each kind that a field may be has its own complaint. The one that got furthest is the one that was meant.
         worst = max(error.errors(), key=lambda each: (each["type"] == "value_error", len(each["loc"])))
         field = ".".join(str(step) for step in worst["loc"] if "[" not in str(step))[:200]
-        return ApiError(
-            400, f"{field or 'the request body'}: {worst['msg'].removeprefix('Value error, ')}", field or None
-        )
+        problem = worst["msg"].removeprefix("Value error, ")
+        return ApiError(400, f"{field or 'the request body'}: {problem}", field or None)
     return ApiError(400 if isinstance(error, InputError) else 500, str(error) or "out of memory", cause=error)

@@ -76,11 +76,8 @@ class Infill(Answer):
         snippets = [(each.filename, each.text) for each in body.input_extra]
         prompt = service.infill(body.input_prefix, body.input_suffix, body.prompt, snippets)
         self.requests = service.complete(prompt, service.settings(body.options()))
-        self.stream_type, self._name, self._reader = (
-            EVENTS if body.stream else None,
-            service.name,
-            Reader(self.requests[0]),
-        )
+        self.stream_type = EVENTS if body.stream else None
+        self._name, self._reader = service.name, Reader(self.requests[0])
 
     def _text(self) -> Json:
         delta = self._reader.read()
@@ -92,18 +89,10 @@ class Infill(Answer):
         timings = {"cache_n": request.cached_tokens}
         timings |= _timings("prompt", request.prompt_tokens - request.cached_tokens, request.prompt_seconds)
         timings |= _timings("predicted", len(request.tokens), request.generation_seconds)
-        counts = {
-            "evaluated": request.prompt_tokens,
-            "predicted": len(request.tokens),
-            "cached": len(request.history) - 1,
-        }
+        counts = {"tokens_evaluated": request.prompt_tokens, "tokens_predicted": len(request.tokens)}
+        counts["tokens_cached"] = len(request.history) - 1
         ending = {"stop": True, "stop_type": kind, "stopping_word": request.stop_string or "", "truncated": False}
-        return (
-            text
-            | ending
-            | {f"tokens_{name}": n for name, n in counts.items()}
-            | {"model": self._name, "timings": timings}
-        )
+        return text | ending | counts | {"model": self._name, "timings": timings}
 
     def news(self) -> str:
         return events(text for text in [self._text()] if text["content"])
@@ -141,7 +130,6 @@ def rerank(service: Service, body: RerankBody) -> Answer:
 
 
 PROTOCOL = Protocol(
-    pages={},
     answers={
         "/tokenize": Route(TokenizeBody, tokenize),
         "/detokenize": Route(DetokenizeBody, detokenize),

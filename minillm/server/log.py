@@ -22,10 +22,8 @@ class Entry:
         parts = [f"{time.strftime('%H:%M:%S')} {ascii(self.route[:200])[1:-1]} {self.status}", self.model]
         if requests := self.answer.requests if self.answer else ():
             prompt, cached = sum(each.prompt_tokens for each in requests), sum(each.cached_tokens for each in requests)
-            count, seconds = (
-                sum(len(each.tokens) for each in requests),
-                max(each.generation_seconds for each in requests),
-            )
+            count = sum(len(each.tokens) for each in requests)
+            seconds = max(each.generation_seconds for each in requests)
             speed = f", {(count - len(requests)) / seconds:.1f} tokens/s" if seconds else ""
             parts += [f"prompt: {prompt} tokens, {cached} cached", f"generation: {count} tokens{speed}"]
         elif self.answer and self.answer.other_tokens:

@@ -54,9 +54,9 @@ class Route(NamedTuple):
 
 
 class Protocol(NamedTuple):
-    pages: Mapping[str, Callable[..., Json]]  # GET routes, called with the Catalogue and the path's parameters
     answers: Mapping[str, Route]  # POST routes
     error_body: Callable[[ApiError], Json]
+    pages: Mapping[str, Callable[..., Json]] = {}  # GET routes, called with the Catalogue and the path's parameters
 
 
 def new_id(prefix: str) -> str:

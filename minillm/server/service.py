@@ -17,6 +17,8 @@ from minillm.text.chat.template import Objects
 from minillm.text.chat.tools import ToolChoice
 from minillm.text.infill import Snippets, infill_prompt
 
+_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}  # only gpt-oss has levels, and it has three
+
 
 class Reader:
     """Follows one request, which another thread advances."""
@@ -69,11 +71,14 @@ class Service:
         choice: ToolChoice | None = None,
         reasoning: bool | None = None,
         usually: bool | None = None,
+        effort: str | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> Turn:
         """`usually` is whether the protocol's clients expect reasoning, where neither they nor the server say."""
         source = (self.runtime.tool_template if functions else self.runtime.template).source
-        for name, value in (variables or {}).items():
+        level = {"reasoning_effort": _EFFORTS.get(effort, effort)} if effort else {}
+        variables = {**level, **(variables or {})}
+        for name, value in variables.items():
             # Clients send each family's switches for reasoning to every model, and `prepare_chat` judges them.
             if value and name not in source and "think" not in name and "reason" not in name:
                 raise InputError(f"chat_template_kwargs.{name[:80]}: the chat template does not use it; leave it out")
@@ -93,10 +98,8 @@ class Service:
 
     def embed(self, texts: Any, truncate: bool, dimensions: int | None) -> tuple[Floats, int]:
         """A vector for each text, and the number of tokens. `texts` may also be one text, or one list of ids."""
-        embedder, is_one = (
-            self.runtime.embedder("embedding"),
-            isinstance(texts, str) or (texts and type(texts[0]) is int),
-        )
+        embedder = self.runtime.embedder("embedding")
+        is_one = isinstance(texts, str) or (texts and type(texts[0]) is int)
         framed = []
         for at, text in _counted([texts] if is_one else texts):
             if not (isinstance(text, str) or self._are_own_ids(text)):

@@ -17,9 +17,8 @@ from minillm.runtime.model_file import ModelFile
 from minillm.runtime.worker import Worker
 from minillm.server import PROTOCOLS
 from minillm.server.app import App
-from minillm.server.catalogue import Catalogue
+from minillm.server.catalogue import Catalogue, Footprint
 from minillm.server.guards import Policy
-from minillm.server.loading import Footprint
 from tests.models import ENCODERS, tiny_model
 from tests.server.serving import serving
 

@@ -10,18 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from minillm.errors import InputError
-from minillm.server.bodies import (
-    EMBEDDING_OPTIONS,
-    MAX_TOOLS,
-    Body,
-    Function,
-    Message,
-    Reasoning,
-    Sampling,
-    effort_variables,
-    past_call,
-    with_schema,
-)
+from minillm.server.bodies import EMBEDDING_OPTIONS, MAX_TOOLS, Body, Function, Message, Reasoning, Sampling, past_call
 from minillm.server.errors import ApiError
 from minillm.server.fields import Part
 from minillm.server.ollama.models import timestamp
@@ -80,15 +69,16 @@ class Generating(Kept, Sampling):
     think: bool | Literal["low", "medium", "high"] | None = None
 
     def chosen(self) -> dict[str, Any]:
-        options = self.options() | self.sampling.options()
+        merged = self.model_copy(update=self.sampling.options())
+        options = merged.options({"type": "object"} if self.format == "json" else self.format or None)
         if options.get("max_tokens", 0) < 0:  # -2 is to fill the context
             options["max_tokens"] = -1
-        return with_schema(options, {"type": "object"} if self.format == "json" else self.format or None)
+        return options
 
     def reader(self, service: Service, messages: list[Json], functions: list[Function]) -> Reader:
-        level = effort_variables(self.think if isinstance(self.think, str) else None)
+        effort = self.think if isinstance(self.think, str) else None
         thinking = None if self.think is None else bool(self.think)
-        return service.readers(service.turn(messages, self.chosen(), functions, reasoning=thinking, variables=level))[0]
+        return service.readers(service.turn(messages, self.chosen(), functions, reasoning=thinking, effort=effort))[0]
 
 
 class Called(Part):

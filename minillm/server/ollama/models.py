@@ -39,9 +39,8 @@ def running(catalogue: Catalogue) -> Json:
     for each in catalogue.loaded():
         runtime = each.service.runtime
         memory = {"size": each.size, "size_vram": each.size * (runtime.backend.name == "vulkan")}
-        entries.append(
-            _entry(each.offer) | memory | {"expires_at": timestamp(each.expires), "context_length": runtime.context}
-        )
+        lifetime = {"expires_at": timestamp(each.expires), "context_length": runtime.context}
+        entries.append(_entry(each.offer) | memory | lifetime)
     return {"models": entries}
 
 
@@ -80,10 +79,8 @@ def show(offer: Offer, _: ShowBody) -> Answer:
         raise file.problems[0]
     template = file.chat_template or ""
     can = {"completion": file.spec.causal, "embedding": file.purpose == "embedding", "insert": False}
-    can |= {
-        "tools": bool(call_style(file.tool_template or template)),
-        "thinking": bool(reasoning_style(template).opening),
-    }
+    can["tools"] = bool(call_style(file.tool_template or template))
+    can["thinking"] = bool(reasoning_style(template).opening)
     with suppress(ValueError):
         can["insert"] = bool(infill_prompt(file.tokenizer, gguf.metadata, "", ""))
     plain = ((key, value) for key, value in gguf.metadata.items() if isinstance(value, str | int | float))

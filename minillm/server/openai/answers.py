@@ -151,7 +151,8 @@ class Choices(Answer):
 
 
 def completion(service: Service, body: CompletionBody) -> Answer:
-    settings, prompts = service.settings(body.options()), body.prompts()
+    options = body.options(body.response_format.wanted()) | {"logprobs": body.logprobs}
+    settings, prompts = service.settings(options), body.prompts()
     settings = replace(settings, prompt_logprobs=body.echo and body.logprobs is not None)
     if body.suffix and not all(isinstance(prompt, str) for prompt in prompts):
         raise InputError("with a suffix, the prompt must be text")
@@ -163,10 +164,11 @@ def completion(service: Service, body: CompletionBody) -> Answer:
 def chat(service: Service, body: ChatBody) -> Answer:
     turn = service.turn(
         [message.for_template() for message in body.messages],
-        body.options(),
+        body.chosen(),
         [tool.function for tool in body.tools if body.tool_choice != "none"],
         body.choice(),
-        **reasoning_of(body.reasoning_effort, body.chat_template_kwargs),
+        variables=body.chat_template_kwargs,
+        **reasoning_of(body.reasoning_effort),
     )
     choices = [*map(ChatChoice, service.readers(turn, body.n))]
     return Choices(service, body, choices, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")

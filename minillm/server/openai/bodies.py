@@ -15,9 +15,7 @@ from minillm.server.bodies import (
     Reasoning,
     Sampling,
     Text,
-    effort_variables,
     past_call,
-    with_schema,
     without_lone_surrogates,
 )
 from minillm.server.fields import Part
@@ -36,11 +34,9 @@ Arguments = Annotated[  # templates take an object
 ]
 
 
-def reasoning_of(effort: Effort, variables: dict[str, Any]) -> dict[str, Any]:
+def reasoning_of(effort: Effort) -> dict[str, Any]:
     """For `Service.turn`."""
-    if effort in (None, "none"):
-        return {"reasoning": effort and False, "variables": variables}
-    return {"reasoning": True, "variables": effort_variables(effort) | variables}
+    return {"reasoning": False} if effort == "none" else {"reasoning": True, "effort": effort} if effort else {}
 
 
 class CalledFunction(Part):
@@ -87,9 +83,6 @@ class Sampled(Body, Sampling):
     stream_options: StreamOptions = StreamOptions()
     response_format: Format = Format()
 
-    def options(self) -> dict[str, Any]:
-        return with_schema(super().options(), self.response_format.wanted())
-
 
 class CompletionBody(Sampled):
     INSTEAD = dict.fromkeys(("system", "messages", "tools"), "/v1/chat/completions")
@@ -98,9 +91,6 @@ class CompletionBody(Sampled):
     suffix: str = ""
     logprobs: int | None = None
     echo: bool = False
-
-    def options(self) -> dict[str, Any]:
-        return super().options() | {"logprobs": self.logprobs}
 
     def prompts(self) -> list[Any]:
         several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
@@ -127,10 +117,10 @@ class ChatBody(Sampled):
     reasoning_effort: Effort = None
     chat_template_kwargs: dict[str, Any] = Field({})
 
-    def options(self) -> dict[str, Any]:
+    def chosen(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs needs logprobs to be true")
-        return super().options() | {"logprobs": self.top_logprobs if self.logprobs else None}
+        return self.options(self.response_format.wanted()) | {"logprobs": self.top_logprobs if self.logprobs else None}
 
     def choice(self) -> ToolChoice:
         only = self.tool_choice.function.name if isinstance(self.tool_choice, Tool) else None

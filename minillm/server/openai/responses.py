@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from minillm.server.bodies import MAX_TOOLS, Body, Format, Function, Message, Sampling, Text, past_call, with_schema
+from minillm.server.bodies import MAX_TOOLS, Body, Format, Function, Message, Sampling, Text, past_call
 from minillm.server.errors import ApiError
 from minillm.server.fields import Part
 from minillm.server.openai.bodies import Arguments, Effort, Role, reasoning_of
@@ -120,24 +120,21 @@ class ResponsesBody(Body, Sampling):
 
 class Response(Blocks):
     def __init__(self, service: Service, body: ResponsesBody) -> None:
-        options, choice = with_schema(body.options(), body.text.format.wanted()), body.tool_choice
+        options, choice = body.options(body.text.format.wanted()), body.tool_choice
         only = choice.name if isinstance(choice, Tool) else None
         turn = service.turn(
             body.messages(),
             options,
             body.tools if choice != "none" else (),
             ToolChoice((), choice not in ("auto", "none"), only, body.parallel_tool_calls),
-            **reasoning_of(body.reasoning.effort, body.chat_template_kwargs),
+            variables=body.chat_template_kwargs,
+            **reasoning_of(body.reasoning.effort),
         )
         super().__init__(service.readers(turn)[0], body.stream)
         echoed = body.model_dump(include={"instructions", "tools", "parallel_tool_calls"})
         echoed["max_output_tokens"] = body.max_tokens
-        self._head = {
-            "id": new_id("resp_"),
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": service.name,
-        }
+        self._head: Json = {"id": new_id("resp_"), "object": "response", "created_at": int(time.time())}
+        self._head["model"] = service.name
         self._head |= echoed | {"tool_choice": {"type": "function", "name": only} if only else choice, "store": False}
         self._head |= {"temperature": turn.settings.temperature, "top_p": turn.settings.top_p, "metadata": {}}
         self._head |= {"status": "in_progress", "output": [], "error": None, "incomplete_details": None, "usage": None}
@@ -146,21 +143,17 @@ class Response(Blocks):
     def body(self) -> Json:
         request, cut = self.request, self.request.finish_reason == "length"
         reasoning = "".join(block.text for block in self.blocks if block.kind == "reasoning")
+        reasoning_tokens = min(len(request.tokens), len(request.tokenizer.encode(reasoning)))
         usage = {
             "input_tokens": request.prompt_tokens,
             "input_tokens_details": {"cached_tokens": request.cached_tokens},
             "output_tokens": len(request.tokens),
-            "output_tokens_details": {
-                "reasoning_tokens": min(len(request.tokens), len(request.tokenizer.encode(reasoning)))
-            },
+            "output_tokens_details": {"reasoning_tokens": reasoning_tokens},
             "total_tokens": len(request.history),
         }
-        ending = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
-        return (
-            self._head
-            | {"output": [*map(_item, self.blocks)], "usage": usage}
-            | (ending if cut else {"status": "completed"})
-        )
+        unfinished = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        ending = unfinished if cut else {"status": "completed"}
+        return self._head | {"output": [*map(_item, self.blocks)], "usage": usage, **ending}
 
     def send(self, bodies: Iterable[Json]) -> str:
         return super().send(body | {"sequence_number": next(self._numbers)} for body in bodies)
@@ -192,19 +185,14 @@ class Response(Blocks):
 
 
 def _part(block: Block) -> Json:
-    return {"type": _TEXT_KINDS[block.kind], "text": block.text} | (
-        {"annotations": []} if block.kind == "content" else {}
-    )
+    annotations: Json = {"annotations": []} if block.kind == "content" else {}
+    return {"type": _TEXT_KINDS[block.kind], "text": block.text, **annotations}
 
 
 def _item(block: Block) -> Json:
+    item: Json
     if block.kind == "call":
-        item: Json = {
-            "type": "function_call",
-            "call_id": f"call_{block.id}",
-            "name": block.name,
-            "arguments": block.text,
-        }
+        item = {"type": "function_call", "call_id": f"call_{block.id}", "name": block.name, "arguments": block.text}
     elif block.kind == "reasoning":
         item = {"type": "reasoning", "summary": [], "content": [_part(block)]}
     else:
@@ -218,6 +206,5 @@ def _item_id(block: Block) -> str:
 
 def _event(block: Block, kind: str, **fields: Any) -> Json:
     place = {"item_id": _item_id(block), "output_index": block.index} | ({} if block.name else {"content_index": 0})
-    return {"type": f"response.{kind}", **place, **fields} | (
-        {"logprobs": []} if kind.startswith("output_text") else {}
-    )
+    logprobs: Json = {"logprobs": []} if kind.startswith("output_text") else {}
+    return {"type": f"response.{kind}", **place, **fields, **logprobs}
