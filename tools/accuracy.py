@@ -41,7 +41,7 @@ def our_logits(program, tokens, backend, batch, threads):
 def divergences(path, text, options):
     """For each cache type, minillm's and llama.cpp's."""
     file = read_gguf(path)
-    tokens = Tokenizer.from_metadata(file.metadata).encode(text, bos=True)[: options.tokens]
+    tokens = Tokenizer(file.metadata).encode(text, bos=True)[: options.tokens]
     spec, batch, threads, found = read_spec(file), options.batch, options.threads, []
     baseline = our_logits(build_program(spec, file), tokens, "reference", len(tokens), threads)
     for cache_type in options.cache_type:

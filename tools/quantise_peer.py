@@ -49,7 +49,7 @@ def main():
     parser.add_argument("-r", "--repeats", type=int, default=3)
     options = parser.parse_args()
 
-    tokenizer = Tokenizer.from_metadata(read_gguf(options.unrounded).metadata)
+    tokenizer = Tokenizer(read_gguf(options.unrounded).metadata)
     texts = [tokenizer.encode(path.read_text("utf-8-sig"), bos=True)[:512] for path in options.file]
 
     def logits(path):

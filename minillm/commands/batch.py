@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from minillm.commands import options as shared
-from minillm.commands.meter import meter
 from minillm.commands.terminal import counted, note
-from minillm.text.files import read_text
-from minillm.text.lines import read_lines
+from minillm.progress import meter
+from minillm.text.files import read_lines, read_text
 
 if TYPE_CHECKING:
     from minillm.server.batch import Job

@@ -27,7 +27,7 @@ def convert(
     from minillm.hub.sources import locate
 
     _check_output(output)
-    folder, name, quant = locate(source, safetensors=True)
+    folder, name, quant = locate(source, "safetensors")
     if not folder.is_dir():
         raise InputError(f"{source} is not a safetensors model with a config.json; a GGUF file runs as it is")
     conversion.convert(folder, output, converted_type(type_name or quant, name), name)

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from minillm.commands import options as shared
-from minillm.commands.meter import meter
 from minillm.commands.terminal import show
 from minillm.errors import ContextError, InputError
-from minillm.text.files import name_of
-from minillm.text.lines import Line, read_lines
+from minillm.progress import meter
+from minillm.text.files import Line, name_of, read_lines
 
 if TYPE_CHECKING:
     from minillm.runtime.embedding import Embedder

@@ -2,12 +2,11 @@
 
 from base64 import b64decode
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gguf import TokenType
 
 from minillm.convert.checkpoint import read_json
-from minillm.convert.tokens import Token, steps_of
 from minillm.errors import ModelError
 from minillm.text.files import read_text
 from minillm.text.tokenizer.vocabulary import SPACE
@@ -16,7 +15,19 @@ _BERT_TOKENS = {"bos": "[CLS]", "eos": "[SEP]", "unk": "[UNK]", "pad": "[PAD]", 
 _USUAL_WORDPIECE = {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
 _USUAL_WORDPIECE |= dict.fromkeys(("clean_text", "handle_chinese_chars", "tokenize_chinese_chars"), True)
 
+
+class Token(NamedTuple):
+    text: str
+    type: int = TokenType.NORMAL
+    score: float = 0.0
+
+
 Vocabulary = tuple[dict[int, Token], dict[str, Any]]
+
+
+def steps_of(stage: dict[str, Any] | None, sequence_key: str) -> list[dict[str, Any]]:
+    """A stage is nothing, one step, or a sequence of steps."""
+    return list(stage.get(sequence_key, [stage])) if stage else []
 
 
 def encoder_vocabulary(folder: Path, description: dict[str, Any], settings: dict[str, Any]) -> Vocabulary | None:
@@ -61,10 +72,8 @@ def _wordpiece(texts: dict[int, str], settings: dict[str, Any], lowered: bool | 
     tokens = {at: Token(text[2:] if text.startswith("##") else SPACE + text) for at, text in texts.items()}
     named = {role: at for at, text in texts.items() for role, usual in _BERT_TOKENS.items() if text == usual}
     tokens |= {at: Token(texts[at], TokenType.CONTROL) for at in named.values()}
-    lowercase, strip = (
-        bool(settings.get("do_lower_case", settings.get("lowercase", True))),
-        settings.get("strip_accents"),
-    )
+    lowercase = bool(settings.get("do_lower_case", settings.get("lowercase", True)))
+    strip = settings.get("strip_accents")
     keys = {"model": "bert", "pre": "default", "normalizer.lowercase": lowercase or bool(lowered)}
     keys["normalizer.strip_accents"] = lowercase if strip is None else bool(strip)
     roles = {"bos": "bos", "eos": "eos", "seperator": "eos", "unknown": "unk"}

@@ -17,9 +17,8 @@ from minillm.arch import tensor_shapes
 from minillm.arch.mixes import Shapes, is_head, mixed_type
 from minillm.backends.cpu.quotas import default_threads
 from minillm.convert.checkpoint import modules, read_json, read_tensors
-from minillm.convert.model_keys import Description, describe
+from minillm.convert.model_keys import Description, describe, sampling_keys
 from minillm.convert.pooling_keys import dense_tensors, pooling_keys, text_length
-from minillm.convert.sampling_keys import sampling_keys
 from minillm.convert.tensor_sources import Matrix, TensorSources
 from minillm.convert.tokenizer_keys import tokenizer_keys
 from minillm.errors import ModelError
@@ -34,9 +33,8 @@ _Encoder = Callable[[Floats], Weights]
 def convert(folder: Path, output: Path, type_name: str, name: str, threads: int | None = None) -> None:
     """Write the model whole or not at all. `type_name` is one of `conversions.CONVERTED_TYPES`."""
     with explained(str(folder)):
-        model = describe(
-            read_json(folder / "config.json"), name, bool(modules(folder)), partial(pooling_keys, folder, name)
-        )
+        config = read_json(folder / "config.json")
+        model = describe(config, name, bool(modules(folder)), partial(pooling_keys, folder, name))
         spec = model.spec
         sources = TensorSources(read_tensors(folder) | dense_tensors(folder), model.recipe, spec)
         sources.take("token_embd.weight", (spec.width, spec.vocabulary))  # bounds the list of tokens
@@ -118,9 +116,8 @@ def _stored_type(quant: str, model: Description, name: str, shapes: Shapes) -> s
     if name.startswith(("cls.", "dense_", *model.recipe.unrounded)):  # the first two are small, and used once a text
         quant = "F16"
     # The output head loses most from rounding, so beside the simple four-bit types it keeps eight bits.
-    return mixed_type(
-        "Q8_0" if quant in ("Q4_0", "Q4_1") and is_head(name, shapes) else quant, model.spec, name, shapes
-    )
+    quant = "Q8_0" if quant in ("Q4_0", "Q4_1") and is_head(name, shapes) else quant
+    return mixed_type(quant, model.spec, name, shapes)
 
 
 def _encoder(type_name: str, searches: bool) -> _Encoder:

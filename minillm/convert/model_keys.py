@@ -1,8 +1,9 @@
-"""Turns config.json into GGUF's keys by a family's recipe, or says why the model would not run as it was trained."""
+"""Turns a model's config files into GGUF's keys, or says why the model would not run as it was trained."""
 
 import math
 import re
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +15,16 @@ from minillm.arch.keys import RANKING
 from minillm.arch.recipe import Config, Recipe
 from minillm.arch.rope import DIVISOR_NAMES
 from minillm.arch.spec import AttentionSpec, ModelSpec
+from minillm.convert.checkpoint import read_json
 from minillm.errors import ModelError
 from minillm.files.metadata import Metadata
 
 # llama.cpp takes these for granted in most families, and would silently run another model.
 _USUAL_YARN = {"attention_factor": None, "mscale": None, "beta_fast": 32, "beta_slow": 1, "truncate": True}
 _NEVER_TURNS = 1e30  # as a divisor of a frequency
+# GGUF's name and transformers' default for each. minillm's own defaults would cut tokens that these leave.
+_SAMPLERS = {"temperature": ("temp", 1.0), "top_k": ("top_k", 50), "top_p": ("top_p", 1.0), "min_p": ("min_p", 0.0)}
+_LACKING = {"num_beams": 1, "no_repeat_ngram_size": 0, "typical_p": 1}  # with the value that turns each off
 
 
 class Description(NamedTuple):
@@ -149,3 +154,22 @@ def _divisors(rope: Metadata, size: int) -> dict[str, NDArray[np.floating]]:
             factors = {long: rope["long_factor"], short: rope["short_factor"]}
             return {name: np.array(values, float).reshape(len(pairs)) for name, values in factors.items()}
     return {}
+
+
+def sampling_keys(folder: Path, context: int) -> dict[str, Any]:
+    """A file that says nothing of sampling, as one that transformers made by itself, leaves minillm's defaults."""
+    stated = Metadata(read_json(folder / "generation_config.json"))
+    keys: dict[str, Any] = {}
+    if any(stated.get(name) is not None for name in ("do_sample", *_SAMPLERS)):
+        keys = {key: float(stated.number(name, default)) for name, (key, default) in _SAMPLERS.items()}
+        keys["top_k"] = max(0, int(keys["top_k"]))
+    # Publishers who state a temperature often omit do_sample, which other servers do not read.
+    if not stated.flag("do_sample", True):
+        keys["temp"] = 0.0
+    if (penalty := stated.number("repetition_penalty", 1.0)) != 1:
+        keys |= {"penalty_repeat": penalty, "penalty_last_n": context}  # transformers looks back on every token
+    keys |= {name: value for name, off in _LACKING.items() if (value := stated.number(name, off)) != off}
+    keys = {f"general.sampling.{key}": value for key, value in keys.items()}
+    if suppressed := stated.get("suppress_tokens"):
+        keys["tokenizer.ggml.suppress_tokens"] = [int(token) for token in suppressed]
+    return keys

@@ -53,10 +53,8 @@ def check_adapter_config(config: dict[str, Any], source: str) -> None:
         problems.append("trains the model's biases (bias)")
     if str(start := config.get("init_lora_weights")).lower() not in _KEEPS_THE_BASE:
         problems.append(f"was trained on a base that {start!r:.40} may have changed (init_lora_weights)")
-    known = _PLAIN_SETTINGS.split()
-    problems += [
-        f"sets {key!r:.40}, which may change how it acts" for key, value in config.items() if value and key not in known
-    ]
+    unknown = [key for key, value in config.items() if value and key not in _PLAIN_SETTINGS.split()]
+    problems += [f"sets {key!r:.40}, which may change how it acts" for key in unknown]
     if problems:
         raise ModelError(f"{source} {problems[0]}; minillm applies plain LoRA, so merge this one into its model")
 
@@ -79,12 +77,11 @@ def convert_adapter(folder: Path, output: Path, base: Metadata, name: str) -> No
             with explained(name):
                 b = half(b, source, 0) * _scale(config, stated, rank=len(a))
             rows, columns = naming.order(module)
-            if any(order is not None and len(order) != size for order, size in [(rows, len(b)), (columns, a.shape[1])]):
-                wanted = [
-                    size if order is None else len(order) for order, size in [(columns, a.shape[1]), (rows, len(b))]
-                ]
+            shape = [a.shape[1], len(b)]
+            wanted = [shape[0] if columns is None else len(columns), shape[1] if rows is None else len(rows)]
+            if shape != wanted:
                 raise ModelError(
-                    f"{name} is for another model: it makes tensor '{module}.weight' {[a.shape[1], len(b)]}, "
+                    f"{name} is for another model: it makes tensor '{module}.weight' {shape}, "
                     f"and this model's is {wanted}"
                 )
             a, b = a if columns is None else a[:, columns], b if rows is None else b[rows]
@@ -92,16 +89,11 @@ def convert_adapter(folder: Path, output: Path, base: Metadata, name: str) -> No
             tensors[f"{module}.weight.lora_b"] = b
     if unused:
         raise ModelError(f"{name} adapts {min(unused)!r}, which minillm cannot find in this {spec.architecture} model")
-    metadata = {"general.architecture": spec.architecture, "general.type": "adapter", "general.name": name}
-    metadata |= {"adapter.type": "lora"}
+    metadata: dict[str, Any] = {"general.architecture": spec.architecture, "general.type": "adapter"}
+    metadata |= {"general.name": name, "adapter.type": "lora", "adapter.lora.alpha": 0.0}
     shapes = {tensor: values.shape[::-1] for tensor, values in tensors.items()}
-    write_gguf(
-        output,
-        {**metadata, "adapter.lora.alpha": 0.0},
-        shapes,
-        dict.fromkeys(tensors, "F32"),
-        lambda tensor: [Weights.from_floats(tensors[tensor])],
-    )
+    types = dict.fromkeys(tensors, "F32")
+    write_gguf(output, metadata, shapes, types, lambda tensor: [Weights.from_floats(tensors[tensor])])
 
 
 def _read_factors(folder: Path, architecture: str, name: str) -> dict[str, tuple[str, Floats, Floats]]:

@@ -52,9 +52,8 @@ def pooling_keys(folder: Path, name: str) -> dict[str, Any]:
 def text_length(folder: Path, context: int) -> int:
     """The most tokens that sentence-transformers gives the model."""
     stated = read_json(folder / "sentence_bert_config.json").get("max_seq_length")
-    return int(
-        max(1, min(stated or read_json(folder / "tokenizer_config.json").get("model_max_length") or context, context))
-    )
+    stated = stated or read_json(folder / "tokenizer_config.json").get("model_max_length")
+    return int(max(1, min(stated or context, context)))
 
 
 def dense_tensors(folder: Path) -> dict[str, Tensor]:

@@ -9,8 +9,7 @@ from typing import Any
 from gguf import TokenType
 
 from minillm.convert.checkpoint import TEMPLATES, read_json
-from minillm.convert.encoder_tokens import encoder_vocabulary, frame_keys
-from minillm.convert.tokens import Token, steps_of
+from minillm.convert.encoder_tokens import Token, encoder_vocabulary, frame_keys, steps_of
 from minillm.errors import ModelError
 from minillm.files.gguf import identify
 from minillm.text.files import read_text
@@ -80,12 +79,9 @@ def _base_vocabulary(folder: Path, description: dict[str, Any], scheme: str) -> 
             f"{folder} has a {model.get('type')!r} tokenizer; minillm converts byte-level and SentencePiece BPE"
         )
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+    written = [" ".join(pair) for pair in merges]
     if byte_level:
-        keys = {
-            "model": "gpt2",
-            "pre": _pre_tokenizer_name(steps, model),
-            "merges": [" ".join(pair) for pair in merges],
-        }
+        keys = {"model": "gpt2", "pre": _pre_tokenizer_name(steps, model), "merges": written}
         return {index: Token(text) for text, index in model["vocab"].items()}, keys
     # SentencePiece merges the pair whose result scores highest, so a token's score is minus its first merge's rank.
     scores = {"".join(pair): -float(rank) for rank, pair in reversed(list(enumerate(merges)))}
@@ -95,7 +91,7 @@ def _base_vocabulary(folder: Path, description: dict[str, Any], scheme: str) -> 
         for text, index in model["vocab"].items()
     }
     if scheme == "gemma4":
-        return tokens, {"model": scheme, "merges": [" ".join(pair) for pair in merges], "add_space_prefix": False}
+        return tokens, {"model": scheme, "merges": written, "add_space_prefix": False}
     steps += steps_of(description.get("normalizer"), "normalizers")
     prefixed = any(
         step["type"] == "Prepend" or (step["type"] == "Metaspace" and step.get("prepend_scheme") != "never")
@@ -206,9 +202,8 @@ def _chat_template(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
     stated = settings.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
     template = read_text(path) if path.exists() else stated
     named = template if isinstance(template, list) else [{"name": "default", "template": template}]
-    named = named + [
-        {"name": each.stem, "template": read_text(each)} for each in sorted(folder.glob(f"{TEMPLATES}/[!.]*.jinja"))
-    ]
+    others = sorted(folder.glob(f"{TEMPLATES}/[!.]*.jinja"))
+    named = named + [{"name": each.stem, "template": read_text(each)} for each in others]
     return {
         f"tokenizer.chat_template.{entry['name']}".removesuffix(".default"): entry["template"]
         for entry in named

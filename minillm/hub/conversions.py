@@ -35,9 +35,8 @@ class Conversion(NamedTuple):
 def conversions() -> list[Conversion]:
     """The newest first."""
     paths = sorted((cache_folder() / "models").glob("*.gguf"), key=lambda path: -path.lstat().st_mtime_ns)
-    return [
-        Conversion(path, named[1], _repository(path)) for path in paths if (named := _FILE_NAME.fullmatch(path.name))
-    ]
+    matches = ((path, _FILE_NAME.fullmatch(path.name)) for path in paths)
+    return [Conversion(path, named[1], _repository(path)) for path, named in matches if named]
 
 
 def _repository(path: Path) -> str | None:

@@ -79,12 +79,9 @@ def downloaded(part: str = "") -> list[LocalModel]:
     part = part.lower()
     kept = conversions()
     names = {*cached_repositories(), *(each.repository for each in kept if each.repository)}
-    models = [
-        model
-        for name in names
-        if part in name.lower()
-        for model in _of_repository(Repository(name), [each for each in kept if each.repository == name])
-    ]
+    models: list[LocalModel] = []
+    for name in (name for name in names if part in name.lower()):
+        models += _of_repository(Repository(name), [each for each in kept if each.repository == name])
     for each in kept:
         if not each.repository:
             name = f"{each.path.stem.rpartition('-')[0]}:{each.type_name}"

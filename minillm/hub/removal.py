@@ -104,13 +104,11 @@ def delete(paths: Sequence[Path]) -> None:
                 path.unlink(missing_ok=True)
     remove_unfinished(_repositories(paths))
     for folder in _repositories(paths):
-        _remove_empty(folder / "snapshots")
-        emptied = {
-            path.relative_to(folder / "snapshots").parts[0] for path in paths if folder / "snapshots" in path.parents
-        }
+        _remove_empty(snapshots := folder / "snapshots")
+        emptied = {path.relative_to(snapshots).parts[0] for path in paths if snapshots in path.parents}
         for reference in filter(Path.is_file, folder.glob("refs/**/*")):
             revision = reference.read_text("latin-1").strip()
-            if revision in emptied and not (folder / "snapshots" / revision).exists():
+            if revision in emptied and not (snapshots / revision).exists():
                 reference.unlink()
         _remove_empty(folder)
 

@@ -43,12 +43,12 @@ class Repository:
 
         self.name = name
         self._endpoint = constants.ENDPOINT
-        self._folder = hub_cache() / f"models--{name.replace('/', '--')}"
-        self._default_path = cache_folder() / "defaults" / self._folder.name
+        self.folder = hub_cache() / f"models--{name.replace('/', '--')}"
+        self._default_path = cache_folder() / "defaults" / self.folder.name
 
     def snapshots(self) -> list[Path]:
         """The cached revisions: `main`, and then the most recently added to."""
-        folders, main = [path for path in self._folder.glob("snapshots/*") if path.is_dir()], self._main()
+        folders, main = [path for path in self.folder.glob("snapshots/*") if path.is_dir()], self._main()
         return sorted(folders, key=lambda path: (path.name != main, -path.stat().st_mtime_ns))
 
     def current_snapshots(self) -> list[Path]:
@@ -58,7 +58,7 @@ class Repository:
     def _main(self) -> str | None:
         """The revision that it was when the hub was last asked."""
         with suppress(OSError, ValueError):
-            return (self._folder / "refs" / "main").read_text("utf-8").strip()
+            return (self.folder / "refs" / "main").read_text("utf-8").strip()
         return None
 
     def refuse_if_stale(self, snapshot: Path, model: Path) -> None:
@@ -96,10 +96,10 @@ class Repository:
         if absent := [name for name in names if name not in sizes]:
             raise ModelError(f"the repository {self.name} lacks {absent[0]}")
         held = self.snapshots()  # revisions share the files that did not change
-        require_space(self._folder, sum(sizes[name] for name in names if not any((at / name).exists() for at in held)))
+        require_space(self.folder, sum(sizes[name] for name in names if not any((at / name).exists() for at in held)))
         with self._explained():
             for name in names:
-                path = hf_hub_download(self.name, name, endpoint=self._endpoint, cache_dir=self._folder.parent)
+                path = hf_hub_download(self.name, name, endpoint=self._endpoint, cache_dir=self.folder.parent)
         return Path(path).parents[name.count("/")]
 
     def complete(self, snapshot: Path, names: Iterable[str]) -> None:
@@ -110,7 +110,7 @@ class Repository:
             for name in names if snapshot in self.snapshots() else ():
                 with suppress(NotOnHubError), self._explained():
                     hf_hub_download(
-                        self.name, name, revision=snapshot.name, endpoint=self._endpoint, cache_dir=self._folder.parent
+                        self.name, name, revision=snapshot.name, endpoint=self._endpoint, cache_dir=self.folder.parent
                     )
 
     @contextmanager
@@ -128,7 +128,7 @@ class Repository:
             raise UnreachableError(f"cannot download {self.name} while HF_HUB_OFFLINE is set; unset it") from None
         except Exception as error:  # the classes depend on which HTTP library this version of the client uses
             if isinstance(error, OSError) and error.errno in _CANNOT_WRITE:
-                raise ModelError(f"cannot write to {self._folder}: {error.strerror}; HF_HOME moves the cache") from None
+                raise ModelError(f"cannot write to {self.folder}: {error.strerror}; HF_HOME moves the cache") from None
             status = _status(error)
             if status == 404:  # a mirror does not add the hub's own error codes
                 raise self._absent() from None

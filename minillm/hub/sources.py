@@ -24,7 +24,7 @@ from minillm.hub.conversions import CONVERTED_TYPES, conversions, converted, con
 from minillm.hub.library import find, mark_used, named
 from minillm.hub.ollama import SCHEME, WeightsPath
 from minillm.hub.removal import remove_unfinished
-from minillm.hub.repository import NotOnHubError, Repository, UnreachableError, hub_cache
+from minillm.hub.repository import NotOnHubError, Repository, UnreachableError
 
 _HUB_NAME = re.compile(
     r"(?P<host>(https?://)?(hf|huggingface)\.co/)?(?P<repository>\w[\w.-]*/\w[\w.-]*)/?(:(?P<quant>.+))?", re.ASCII
@@ -41,7 +41,7 @@ def resolve(source: str | os.PathLike[str], *, update: bool = False) -> Path:
     """Download and convert as needed. What is already cached is used without the network, unless to `update` it."""
     if isinstance(source, WeightsPath):  # the server resolves a name long before it loads the model
         return source
-    path, name, quant = _locate(source, "model", update)
+    path, name, quant = locate(source, "model", update)
     path = converted(path, quant, name) if path.is_dir() else path
     return path if os.path.isfile(source) else mark_used(path)
 
@@ -55,17 +55,13 @@ def full_name(source: str | os.PathLike[str]) -> str:
     return model.source if model else text
 
 
-def locate(source: str | os.PathLike[str], *, safetensors: bool = False) -> tuple[Path, str, str | None]:
-    """A GGUF file or a safetensors folder, the model's name, and the quant asked for. `safetensors` prefers those."""
-    return _locate(source, "safetensors" if safetensors else "model")
-
-
 def locate_adapter(source: str | os.PathLike[str]) -> Path:
     """A GGUF file or a PEFT folder, named as a model would be."""
-    return _locate(source, "adapter")[0]
+    return locate(source, "adapter")[0]
 
 
-def _locate(source: str | os.PathLike[str], kind: Kind, update: bool = False) -> tuple[Path, str, str | None]:
+def locate(source: str | os.PathLike[str], kind: Kind, update: bool = False) -> tuple[Path, str, str | None]:
+    """A GGUF file or a folder to convert, the model's name, and the quant asked for. `kind` is what to prefer."""
     text, noun = os.fspath(source), "adapter" if kind == "adapter" else "model"
     if not text:
         raise ModelError(f"the {noun}'s name is empty")
@@ -107,10 +103,10 @@ def _by_part(text: str, kind: Kind, update: bool) -> tuple[Path, str, str | None
     if model and not (update and model.origin == "huggingface"):
         return model.path(), model.stem, None
     if model:
-        return _locate(model.source, kind, update)
+        return locate(model.source, kind, update)
     others = [] if text.startswith(SCHEME) else named(part)
     if others and others[0].origin == "huggingface":  # a quant that is yet to be fetched or converted
-        return _locate(f"{others[0].stem}:{tag or 'latest'}", kind, update)
+        return locate(f"{others[0].stem}:{tag or 'latest'}", kind, update)
     if others and kind != "safetensors":
         raise ModelError(f"{text} is not on this machine, which has {', '.join(other.name for other in others)}")
     raise _unknown(text, kind)
@@ -160,9 +156,10 @@ def _on_hub(repository: Repository, quant: str | None, kind: Kind, update: bool)
         if update:
             warnings.warn(f"{error}. The copy on this machine stays", stacklevel=2)
         return cached
-    remove_unfinished([hub_cache() / f"models--{repository.name.replace('/', '--')}"])
+    remove_unfinished([repository.folder])
     models = gguf_models(sizes, quant)
     has_safetensors = "model.safetensors" in sizes or "model.safetensors.index.json" in sizes
+    only_by_conversion = quant and not matching(models, quant) and quant.upper() in CONVERTED_TYPES
     if kind == "adapter":
         if _is_peft(sizes, models, quant, repository.name):
             return _download_peft(repository, sizes)
@@ -170,9 +167,7 @@ def _on_hub(repository: Repository, quant: str | None, kind: Kind, update: bool)
         raise _adapter_as_model(repository.name)
     elif kind == "safetensors" and not has_safetensors:
         raise ModelError(f"{repository.name} has no safetensors weights to convert; a GGUF repository runs as it is")
-    elif has_safetensors and (
-        kind == "safetensors" or not models or (quant and not matching(models, quant) and _convertible(quant))
-    ):
+    elif has_safetensors and (kind == "safetensors" or not models or only_by_conversion):
         converted_type(quant, repository.name)
         return _download_safetensors(repository, sizes)
     chosen = choose(models, quant, repository.name)
@@ -216,7 +211,7 @@ def _in_snapshot(repository: Repository, snapshot: Path, quant: str | None, kind
         return snapshot
     if kind != "safetensors" and len(matches := matching(whole_models(snapshot, wanted_gguf), wanted_gguf)) == 1:
         return snapshot / matches[0]
-    converts = kind != "adapter" and (not quant or _convertible(quant))
+    converts = kind != "adapter" and (not quant or quant.upper() in CONVERTED_TYPES)
     return snapshot if converts and is_whole_checkpoint(snapshot) else None
 
 
@@ -246,7 +241,3 @@ def _download_peft(repository: Repository, sizes: dict[str, int]) -> Path:
 
 def _adapter_as_model(source: str) -> ModelError:
     return ModelError(f"{source} is a LoRA adapter; run its base model, and give this with --lora")
-
-
-def _convertible(quant: str) -> bool:
-    return quant.upper() in CONVERTED_TYPES

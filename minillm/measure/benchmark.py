@@ -138,9 +138,8 @@ def limit(program: Program, test: Test, limits: Limits) -> float:
 def bytes_a_token(program: Program, test: Test) -> float:
     """What generating one token reads, on average: the active weights and the KV cache."""
     length = test.n_depth + test.n_gen / 2
-    caches = sum(
-        op.cache.position_bytes * min(length, op.window or length) for op in program.ops if isinstance(op, Attention)
-    )
+    attention = (op for op in program.ops if isinstance(op, Attention))
+    caches = sum(op.cache.position_bytes * min(length, op.window or length) for op in attention)
     return caches + sum(w.rows * packed_type(w.type.name).row_bytes(w.columns) for _, w in program.active)
 
 
@@ -161,10 +160,9 @@ def compare_kernels(backend: KernelBackend, program: Program, counts: list[int],
         candidates = [candidate for candidate in backend.candidates(shape.type) if candidate.fits(shape.k)]
         predicted = costs.predict(candidates, shape.m, shape.n, shape.k, backend.workers)
         measured = backend.time_matmul(shape, candidates, rounds)
+        picked = int(predicted.argmin())
         for index, candidate in enumerate(candidates):
             prediction = float(1e6 * predicted[index]) if np.isfinite(predicted[index]) else None
             times = {"predicted_us": prediction, "measured_us": 1e6 * measured[index]}
-            rows.append(
-                shape._asdict() | {"kernel": candidate.name, **times, "picked": index == int(predicted.argmin())}
-            )
+            rows.append(shape._asdict() | {"kernel": candidate.name, **times, "picked": index == picked})
     return rows

@@ -103,10 +103,6 @@ def _guessed_costs(candidate: Candidate) -> Sequence[float]:
     multiply_add -= staged * 1e-11 / candidate.nr
     split = candidate.split_k > 1  # partial sums are written, and added in a second pass
     tile = 1e-8 + split * 4e-10 * candidate.mr * candidate.nr
-    return (
-        multiply_add * (0.95 if "aligned" in candidate.traits else 1),
-        tile,
-        1e-6 + split * 3e-6,
-        1e-11 + staged * 8e-11,
-        0,
-    )
+    multiply_add *= 0.95 if "aligned" in candidate.traits else 1
+    call, cold_byte = 1e-6 + split * 3e-6, 1e-11 + staged * 8e-11
+    return multiply_add, tile, call, cold_byte, 0

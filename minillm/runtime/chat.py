@@ -60,9 +60,8 @@ def prepare_chat(
     wanted = (variables or {}).get("enable_thinking") if reasoning is None else reasoning
     template.require(reasoning=wanted)
     wanted = settings.allow_reasoning(wanted)
-    prompt = template.encode(
-        messages, tools=tools, reasoning=default_reasoning if wanted is None else wanted, variables=variables
-    )
+    wanted = default_reasoning if wanted is None else wanted
+    prompt = template.encode(messages, tools=tools, reasoning=wanted, variables=variables)
     prompt_end = runtime.tokenizer.decode(prompt[-20:], special=True)
     if settings.constrained:  # such text is never reasoning, even where the template insists on opening it
         if content_opening and messages[-1]["role"] != "assistant":

@@ -78,9 +78,8 @@ class Settings:
         for name, expected in (("stop", Collection), ("logit_bias", Mapping), ("grammar", str | None)):
             if not isinstance(value := getattr(self, name), expected):
                 raise InputError(f"{name} cannot be of type {type(value).__name__}")
-        if len(self.stop) > MAX_STOPS or not all(
-            isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in self.stop
-        ):
+        fitting = (isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in self.stop)
+        if len(self.stop) > MAX_STOPS or not all(fitting):
             raise InputError(f"stop takes up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters")
         biases = self.logit_bias.values()
         if not all(isinstance(bias, Real) and (-1e6 <= bias <= 1e6 or bias == -math.inf) for bias in biases):

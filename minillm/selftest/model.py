@@ -74,6 +74,5 @@ def _logits(backend: KernelBackend, type_name: str, experts: ExpertsSpec | None,
 def _same_bits(backend: KernelBackend, experts: ExpertsSpec | None, rng: np.random.Generator) -> Result:
     """Token by token against one batch. NaN in both would prove nothing."""
     program = _program("Q4_0", experts, rng)
-    return compare(
-        run_program(backend, program, [1] * _TOKENS), np.nan_to_num(run_program(backend, program, [_TOKENS])), 0
-    )
+    together = np.nan_to_num(run_program(backend, program, [_TOKENS]))
+    return compare(run_program(backend, program, [1] * _TOKENS), together, 0)

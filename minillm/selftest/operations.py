@@ -140,10 +140,8 @@ def _layer_norm(rng: Generator, size: int, centred: bool) -> Case:
 def _pool(rng: Generator, pooling: ops.Pooling, longest: int = 600) -> Case:
     """Each step is a pair of texts, whose rows are looked up by token, position and segment. They are below 3."""
     position, segment = (Weights.from_floats(uniform(rng, rows, _WIDTH)) for rows in (longest + TOKENS, 2))
-    x = ops.Add(
-        given(uniform(rng, longest + TOKENS, _WIDTH)),
-        ops.Add(ops.Embed(position, "position"), ops.Embed(segment, "segment")),
-    )
+    placed = ops.Add(ops.Embed(position, "position"), ops.Embed(segment, "segment"))
+    x = ops.Add(given(uniform(rng, longest + TOKENS, _WIDTH)), placed)
     return Case(ops.OutputRows(x, pooling), 3 * (2 + longest / 2 * (pooling == "mean")) * ULP, steps=(longest, *STEPS))
 
 
@@ -205,9 +203,8 @@ def _attention(
     if cache == "q8_0":  # so that no rounding of the cache, which each backend does its own way, need be allowed for
         keys, values = (Samples(rng).exact_heads(kv_heads, head_size, tokens, mixed) for mixed in (True, False))
     sink_scores = np.linspace(-2, 8, heads, dtype=np.float32) if sinks else None
-    output = ops.Attention(
-        given(queries), ops.KVCache(keys, values, head_size, cache), scale, window, softcap, sink_scores, causal
-    )
+    kept = ops.KVCache(keys, values, head_size, cache)
+    output = ops.Attention(given(queries), kept, scale, window, softcap, sink_scores, causal)
     # Each share errs by its score's error and exp's, and so does their sum. Keys and values are at most 1.
     largest = 8 * scale * np.linalg.norm(queries.reshape(tokens, heads, -1), axis=2).max()  # as for a matmul's sums
     share_error = (head_size / 2 * largest + exp_ulps(2 * largest)) * ULP + 2 * softcap * _SIGMOID_ERROR

@@ -19,7 +19,7 @@ from minillm.server.errors import EXPECTED, as_api_error
 from minillm.server.log import Unused
 from minillm.server.protocol import Answer
 from minillm.server.service import Service
-from minillm.text.lines import Line
+from minillm.text.files import Line
 
 _ROUTES = openai.PROTOCOL.answers | {"/v1/rerank": llama_server.PROTOCOL.answers["/v1/rerank"]}  # type: ignore[operator]
 _EMBEDDED_AT_ONCE = 64  # lines, which share steps as the server's callers do

@@ -15,9 +15,8 @@ def infill_prompt(
     tokenizer: Tokenizer, metadata: Metadata, prefix: str, suffix: str, middle: str = "", snippets: Snippets = ()
 ) -> list[int]:
     """Laid out as llama-server does it, down to its made-up names, but never cut. `middle` is the part so far."""
-    before, after, between, repository, file = (
-        _marker(tokenizer, metadata, f"fim_{role}") for role in ("pre", "suf", "mid", "rep", "sep")
-    )
+    roles = ("fim_pre", "fim_suf", "fim_mid", "fim_rep", "fim_sep")
+    before, after, between, repository, file = (_marker(tokenizer, metadata, role) for role in roles)
     if not (before and after and between):
         raise InputError("the model has no fill-in-the-middle tokens, so it cannot take a suffix; use a model for code")
     encode = tokenizer.encode

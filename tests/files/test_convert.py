@@ -114,7 +114,7 @@ def test_the_tokenizer_and_template_carry_over(tmp_path):
     folder = checkpoint(tmp_path / "m")
     write_json(folder / "generation_config.json", {"eos_token_id": [259, 260]})
     file = convert(folder)
-    tokenizer = Tokenizer.from_metadata(file.metadata)
+    tokenizer = Tokenizer(file.metadata)
     assert tokenizer.encode("he he<think>", bos=True) == [256, 257, 261]
     assert (len(tokenizer), tokenizer.bos_id, tokenizer.end_ids) == (264, 258, {259, 260})
     assert tokenizer.control_ids == {258, 259, 260}
@@ -160,7 +160,7 @@ def write_fallback_bpe(folder, tokens, scores, kinds):
 def test_sentencepiece_vocabularies(tmp_path, write):
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "ab", "bc", "▁a", "▁", "a", "b", "c"]
     write(tmp_path, tokens, [0] * 259 + [-2, -1, -3, -4, -5, -6, -7], [2, 3, 3] + [6] * 256 + [1] * 7)
-    tokenizer = Tokenizer.from_metadata(Metadata(as_read(tokenizer_keys(tmp_path, 270, {"eos_token_id": 2}))))
+    tokenizer = Tokenizer(Metadata(as_read(tokenizer_keys(tmp_path, 270, {"eos_token_id": 2}))))
     assert [tokens[token] for token in tokenizer.encode("abc!</s>", special=True)] == ["▁a", "bc", "<0x21>", "</s>"]
 
 
@@ -173,7 +173,7 @@ def test_llama_2s_vocabulary_keeps_its_ids(tmp_path, shared, write):
     path = shared / "tokenizer-vectors" / "ggml-vocab-llama-spm.gguf"
     metadata = read_gguf(path).metadata
     write(tmp_path, *(metadata[f"tokenizer.ggml.{key}"] for key in ("tokens", "scores", "token_type")))
-    tokenizer = Tokenizer.from_metadata(Metadata(as_read(tokenizer_keys(tmp_path, 32000, {}))))
+    tokenizer = Tokenizer(Metadata(as_read(tokenizer_keys(tmp_path, 32000, {}))))
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     expected = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()]
     assert [tokenizer.encode(text) for text in texts] == expected

@@ -52,7 +52,7 @@ def load(path):
         file = read_gguf(path)
         facts = summarise(file)
         assert overview_lines(facts) + metadata_lines(facts)
-        tokenizer = Tokenizer.from_metadata(file.metadata)
+        tokenizer = Tokenizer(file.metadata)
         tokenizer.decode(tokenizer.encode("Hello, wörld<|im_end|>\n", bos=True, special=True))
         spec = read_spec(file)
         return spec, build_program(spec, file)

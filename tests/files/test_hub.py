@@ -265,7 +265,7 @@ def test_the_hubs_refusals_are_explained(hub, monkeypatch):
     with pytest.raises(ModelError, match=r"no Q4_K model.*m-Q4_K_M\.gguf"):
         resolve("user/repo:Q4_K")
     with pytest.raises(ModelError, match="no safetensors weights to convert"):
-        locate("user/repo", safetensors=True)
+        locate("user/repo", "safetensors")
     with pytest.raises(ModelError, match="neither a local path nor a repository"):
         resolve("user/other")
     hub.refusal = (403, "GatedRepo")

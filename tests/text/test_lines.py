@@ -1,7 +1,7 @@
 import pytest
 
 from minillm.errors import InputError
-from minillm.text.lines import read_lines
+from minillm.text.files import read_lines
 
 
 def read(tmp_path, data, longest=8):

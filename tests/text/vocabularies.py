@@ -86,7 +86,7 @@ def fields(name):
 def make_tokenizer(name, /, **changes):
     """A change of None removes the key."""
     values = fields(name) | {f"tokenizer.ggml.{key}": value for key, value in changes.items()}
-    return Tokenizer.from_metadata(Metadata({key: value for key, value in values.items() if value is not None}))
+    return Tokenizer(Metadata({key: value for key, value in values.items() if value is not None}))
 
 
 def write_vocabulary(path, name):

@@ -65,7 +65,5 @@ def _earlier(spans: Sequence[Span]) -> list[Span]:
 def _later(spans: Sequence[Span], crossing: Outputs) -> list[Span]:
     edges = pairwise(accumulate((len(span.tokens) for span in spans), initial=0))
     given = [{name: rows[first:stop] for name, rows in crossing.items()} for first, stop in edges]
-    return [
-        span._replace(state=_part(span, 1), inputs={**span.inputs, **own})
-        for span, own in zip(spans, given, strict=True)
-    ]
+    pairs = zip(spans, given, strict=True)
+    return [span._replace(state=_part(span, 1), inputs={**span.inputs, **own}) for span, own in pairs]

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from minillm import program as ops
 from minillm.backends.base import KernelBackend, Limits
 from minillm.backends.vulkan import timing
-from minillm.backends.vulkan.constants import packed_bytes
 from minillm.backends.vulkan.device import CompileError, open_device
 from minillm.backends.vulkan.engine import VulkanEngine, VulkanTrial
 from minillm.backends.vulkan.hardware import DeviceInfo, find_devices, free_memory
 from minillm.backends.vulkan.layout import padded
 from minillm.backends.vulkan.lowering import Chooser
+from minillm.backends.vulkan.matrix import packed_bytes
 from minillm.backends.vulkan.state import BATCH, StatePlan
 from minillm.backends.vulkan.trust import Verdicts
 from minillm.backends.vulkan.variants import Variant, variants_for
@@ -101,9 +101,8 @@ class VulkanBackend(KernelBackend):
             )
 
     def _variant(self, candidate: Candidate) -> Variant:
-        return next(
-            variant for known, variant in self._variants(candidate.type).items() if known.name == candidate.name
-        )
+        variants = self._variants(candidate.type).items()
+        return next(variant for known, variant in variants if known.name == candidate.name)
 
     def _pick(self, costs: CostModel, shape: Shape, routed: bool) -> Candidate:
         variants = self._variants(shape.type)
@@ -117,12 +116,8 @@ class VulkanBackend(KernelBackend):
         # F32 weights are chosen for their precision, which tiles would round away.
         exact = [c for c in fitting if "f16" not in c.traits] if shape.type == "F32" else []
         best = self._cheapest(costs, exact, shape, routed) or self._cheapest(costs, fitting, shape, routed)
-        if (
-            best
-            and "coopmat" in best.traits
-            and best.key not in costs.costs
-            and not self._matrices_pay(costs, shape.type)
-        ):
+        untimed = best and "coopmat" in best.traits and best.key not in costs.costs
+        if untimed and not self._matrices_pay(costs, shape.type):
             best = self._cheapest(costs, [c for c in fitting if "coopmat" not in c.traits], shape, routed) or best
         if not best:
             raise self._verdicts.wrong(f"gets no {shape.type} {'expert' if routed else 'matrix'} product right")
@@ -161,9 +156,7 @@ class VulkanBackend(KernelBackend):
             self.device.compile(kernel for _, variant in unchecked for kernel in variant.kernels(type_name, False))
         for pair in track(unchecked, f"Checking the driver's {type_name} kernels"):
             self._verdicts.product_is_right(*pair)
-        return [
-            candidate for candidate, variant in variants.items() if self._verdicts.product_is_right(candidate, variant)
-        ]
+        return [c for c, variant in variants.items() if self._verdicts.product_is_right(c, variant)]
 
     def activation_block(self, type_name: str) -> int:
         return 0

@@ -27,9 +27,7 @@ _ALIGNMENT = 256
 
 
 class CompileError(BackendError):
-    @property
-    def cause(self) -> str:
-        return str(self).partition(";")[0]
+    """The driver cannot compile a kernel."""
 
 
 class Buffer:

@@ -31,13 +31,11 @@ class Dispatch(NamedTuple):
         (x, y), (across, down, deep) = self.first, self.grid
         if across > down:
             cut = across // 2
-            return self._replace(grid=(cut, down, deep)), self._replace(
-                grid=(across - cut, down, deep), first=(x + cut, y)
-            )
+            second = self._replace(grid=(across - cut, down, deep), first=(x + cut, y))
+            return self._replace(grid=(cut, down, deep)), second
         cut = down // 2
-        return self._replace(grid=(across, cut, deep)), self._replace(
-            grid=(across, down - cut, deep), first=(x, y + cut)
-        )
+        second = self._replace(grid=(across, down - cut, deep), first=(x, y + cut))
+        return self._replace(grid=(across, cut, deep)), second
 
 
 class Copy(NamedTuple):

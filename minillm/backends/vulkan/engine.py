@@ -9,12 +9,12 @@ import numpy as np
 from minillm.backends.base import Engine, Outputs, TrialEngine
 from minillm.backends.spans import Span
 from minillm.backends.vulkan.attention import SHALLOW, AttentionShape
-from minillm.backends.vulkan.constants import Constants
 from minillm.backends.vulkan.device import Buffer, Device
 from minillm.backends.vulkan.dispatch import Copy, Dispatch, Poison, Stage, download, kernels_in
 from minillm.backends.vulkan.fusion import Product, fuse
 from minillm.backends.vulkan.layout import padded
 from minillm.backends.vulkan.lowering import TOKEN_BYTES, Chooser, Lowering, Setup, StepShape
+from minillm.backends.vulkan.matrix import Constants
 from minillm.backends.vulkan.pacing import Submissions
 from minillm.backends.vulkan.products import ADD_SLICES
 from minillm.backends.vulkan.spirv import Kernel

@@ -150,12 +150,8 @@ class _Fuser:
         def multiplies(op: Op) -> bool:
             return isinstance(op, ops.Matmul) or (isinstance(op, ops.ExpertMatmul) and op.experts[0].columns == x.width)
 
-        if (
-            isinstance(x, ops.Norm)
-            and not x.centred
-            and len(x.gain) == x.width
-            and all(map(multiplies, self._readers[x]))
-        ):
+        read_whole = all(map(multiplies, self._readers[x]))
+        if isinstance(x, ops.Norm) and not x.centred and len(x.gain) == x.width and read_whole:
             self._absorbed.add(x)
             return x.x, x
         return x, None

@@ -100,9 +100,8 @@ def layout_of(type_name: str) -> Layout:
         bits = 32 if type_name == "F32" else 16
         values = PackedField(16, tuple(_half(at) for at in range(0, bits, 2)))
         unscaled = (0, 0, 0, 0, 1, 1, *[0] * 8)
-        return Layout(
-            8, bits, (values, PackedField(), PackedField(), PackedField()), (_CODINGS.index(type_name), bits, *unscaled)
-        )
+        fields = (values, PackedField(), PackedField(), PackedField())
+        return Layout(8, bits, fields, (_CODINGS.index(type_name), bits, *unscaled))
 
     form = BLOCK_FORMATS[type_name]
     size, (low, high), scales = len(form.codes), _codes(form.codes), _scales(form)

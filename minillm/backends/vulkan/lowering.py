@@ -6,14 +6,22 @@ from typing import NamedTuple
 
 from minillm import program as ops
 from minillm.backends.vulkan.attention import AttentionShape, attention_shape
-from minillm.backends.vulkan.constants import Constants
 from minillm.backends.vulkan.device import Buffer, Device, Region
 from minillm.backends.vulkan.dispatch import Dispatch, Stage
-from minillm.backends.vulkan.experts import ROUTE, expert_stages, typical_shape
 from minillm.backends.vulkan.fusion import ExpertProduct, Heads, Mixture, Product, Single, Task
 from minillm.backends.vulkan.layout import padded
+from minillm.backends.vulkan.matrix import Constants
 from minillm.backends.vulkan.pointwise import Pointwise
-from minillm.backends.vulkan.products import ACTIVATIONS, THREADS, Operands, Rows, product_stages
+from minillm.backends.vulkan.products import (
+    ACTIVATIONS,
+    ROUTE,
+    THREADS,
+    Operands,
+    Rows,
+    expert_stages,
+    product_stages,
+    typical_shape,
+)
 from minillm.backends.vulkan.spirv import Kernel
 from minillm.backends.vulkan.state import StatePlan
 from minillm.backends.vulkan.variants import Variant
@@ -171,9 +179,6 @@ class Lowering:
     def _norm(self, op: ops.Norm | None) -> tuple[Region | None, float]:
         return (self._constants.vector(op.gain), float(op.epsilon)) if op else (None, 0.0)
 
-    def _optional(self, op: Op | None) -> tuple[Region | None, int]:
-        return self.results[op] if op else (None, 0)
-
     def _embed(self, op: ops.Embed) -> list[Dispatch]:
         table, y = self._constants.matrix([op.table]), self._allocate(op)
         kernel = Kernel("embed", (THREADS, *table.layout.constants))
@@ -222,7 +227,8 @@ class Lowering:
         bias, scale = None, 1.0
         if task.affine:
             bias, scale = self._constants.vector(task.affine.bias), float(task.affine.scale)
-        (gain, epsilon), (added, added_stride) = self._norm(task.norm), self._optional(task.residual)
+        gain, epsilon = self._norm(task.norm)
+        added, added_stride = self.results[task.residual] if task.residual else (None, 0)
         angles, pairs, neox = None, 0, False
         if task.rope:
             rotation = task.rope.rotation

@@ -78,10 +78,8 @@ def _delta_net(samples: Samples, threads: int, key_size: int, *_: int) -> Iterat
 def _route(samples: Samples, *_: int) -> Iterator[Probe]:
     """With more experts than threads. Numbers would drown an error in the shares, so they are checked apart."""
     logits, used = samples.rows(300), 6
-    for route in (
-        ops.Route(logits, used, normalised=False),
-        ops.Route(logits, used, "sigmoid", samples.floats(logits.width)),
-    ):
+    biased = ops.Route(logits, used, "sigmoid", samples.floats(logits.width))
+    for route in (ops.Route(logits, used, normalised=False), biased):
         yield Probe(ops.Slice(route, 0, used), (5,))
         yield Probe(ops.Combine(samples.rows(used * 9), route), (5,))
 

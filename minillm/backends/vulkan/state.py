@@ -31,9 +31,8 @@ class StatePlan:
             if isinstance(op, ops.KVCache):
                 self.slots[op] = len(self.position_bytes)
                 codes = padded(op.head_size)  # as shaders/cache.glsl lays a row out
-                self.position_bytes += [
-                    op.heads * (2 * codes if op.type == "f16" else codes + 4 * ceil_div(codes, 64))
-                ] * 2
+                head_bytes = 2 * codes if op.type == "f16" else codes + 4 * ceil_div(codes, 64)
+                self.position_bytes += [op.heads * head_bytes] * 2
                 self._most_positions += [self.rings.get(op, 2**32)] * 2
         for op in program.ops:
             if op.memory_floats:
@@ -44,9 +43,8 @@ class StatePlan:
         return len(self.position_bytes) + len(self.memory_bytes)
 
     def cache_bytes(self, positions: int) -> list[int]:
-        return [
-            size * min(positions, most) for size, most in zip(self.position_bytes, self._most_positions, strict=True)
-        ]
+        limits = zip(self.position_bytes, self._most_positions, strict=True)
+        return [size * min(positions, most) for size, most in limits]
 
     def bytes(self, positions: int) -> int:
         return sum(self.cache_bytes(positions)) + sum(self.memory_bytes)

@@ -84,7 +84,8 @@ class Verdicts:
             self._device.compile(variant.kernels(candidate.type, routed))
             return self.verdict(key, check)
         except CompileError as error:
-            warnings.warn(f"passing over a {candidate.type} kernel, because {error.cause}", stacklevel=1)
+            cause = str(error).partition(";")[0]
+            warnings.warn(f"passing over a {candidate.type} kernel, because {cause}", stacklevel=1)
             self._uncompiled.add(key)
             return False
 

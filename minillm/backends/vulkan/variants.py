@@ -98,9 +98,8 @@ class Tile:
 
     def candidates(self, type_name: str) -> list[Candidate]:
         multiple = self.depth if self.aligned else 1
-        whole = Candidate(
-            type_name, self.name, self.rows, self.tokens, k_multiple=multiple, traits=(*self.traits, "f16")
-        )
+        traits = (*self.traits, "f16")
+        whole = Candidate(type_name, self.name, self.rows, self.tokens, k_multiple=multiple, traits=traits)
         return [whole, replace(whole, name=f"{self.name}_split4", split_k=4)]
 
 

@@ -62,9 +62,7 @@ class TextStream:
             start, _, stop = min(found)
             self.stop_string, self._held = self._stops[stop], ""
             return self._visible(text[:start])
-        certain = next((start for start in range(len(text)) if self._starts_a_stop(text[start:])), len(text))
+        openings = (start for start in range(len(text)) if any(stop.startswith(text[start:]) for stop in self._stops))
+        certain = next(openings, len(text))
         self._held = text[certain:]
         return self._visible(text[:certain])
-
-    def _starts_a_stop(self, text: str) -> bool:
-        return any(stop.startswith(text) for stop in self._stops)

@@ -101,9 +101,8 @@ class ChatTemplate:
         tokenizer, bos = self._tokenizer, self._tokenizer.bos_id
         if bos is None:
             return ids
-        start = next(
-            (i for i, token in enumerate(ids) if token != bos and tokenizer.piece(token, True).strip()), len(ids)
-        )
+        texts = (at for at, token in enumerate(ids) if token != bos and tokenizer.piece(token, True).strip())
+        start = next(texts, len(ids))
         if not tokenizer.add_bos and bos not in ids[:start]:
             return ids
         return [bos, *(token for token in ids[:start] if token != bos), *ids[start:]]

@@ -50,16 +50,12 @@ class Toolbox:
     def grammar(self, schema: Mapping[str, Any] | str | None, content_opening: str = "") -> str:
         """Lark for calls whose arguments fit or, unless one is required, for an answer that fits `schema`."""
         style, rules = self.style, list[str]()
+        calls = []
         with reading_schema():
-            calls = [
-                f"{literal(style.head.replace('NAME', name))} "
-                + ArgumentRules(
-                    style.notation,
-                    _closed(parsed_schema(parameters) if parameters.keys() - {"title", "description"} else {}),
-                    rules,
-                ).arguments()
-                for name, parameters in self._schemas.items()
-            ]
+            for name, parameters in self._schemas.items():
+                root = _closed(parsed_schema(parameters) if parameters.keys() - {"title", "description"} else {})
+                arguments = ArgumentRules(style.notation, root, rules).arguments()
+                calls.append(f"{literal(style.head.replace('NAME', name))} {arguments}")
         more = f"({literal(style.separator or '')} call)*" * self._several
         rules += [f"call: ({' | '.join(calls)}) {literal(style.tail)}"]
         rules += [f"calls: {literal(style.opening)} call {more} {literal(style.closing)}"]
@@ -99,10 +95,9 @@ class Toolbox:
             name, arguments, end = self._read(text, start)
             if isinstance(arguments, dict):
                 schema = self._schemas[name]
+                takes_others = any(map(schema.get, (*_OPEN_ENDED, "required", "additionalProperties")))
                 # Small models fill the empty arguments of a tool that takes none, most often under an empty name.
-                if schema.get("properties") == {} and not any(
-                    map(schema.get, (*_OPEN_ENDED, "required", "additionalProperties"))
-                ):
+                if schema.get("properties") == {} and not takes_others:
                     arguments = {}
                 written = json.dumps({} if arguments == {"": {}} else arguments, ensure_ascii=False, allow_nan=False)
                 # Python's escapes leave the halves of a surrogate pair apart. Half a character is an error.
@@ -113,13 +108,9 @@ class Toolbox:
         if text.startswith("{", start):  # its keys may come in any order
             call, end = JSON.raw_decode(text, start)
             keys = call.keys() - {"name", "id", "type"}
-            if keys not in (set(), {"arguments"}, {"parameters"}):
-                raise ValueError("some arguments are out of place")
-            arguments = call[keys.pop()] if keys else {}
-            if (
-                not arguments
-                and call.keys() & {"id", "type"} & self._schemas[call["name"]].get("properties", {}).keys()
-            ):
+            arguments = call[min(keys)] if keys else {}
+            listed = {} if arguments else self._schemas[call["name"]].get("properties", {})
+            if keys not in (set(), {"arguments"}, {"parameters"}) or call.keys() & {"id", "type"} & listed.keys():
                 raise ValueError("some arguments are out of place")
             return call["name"], JSON.decode(arguments) if isinstance(arguments, str) else arguments, end
         style = QWEN_XML if self.style.trigger == QWEN_XML.trigger else self.style  # Qwen's models know both

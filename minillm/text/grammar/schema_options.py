@@ -277,6 +277,5 @@ def _items(parts: _Parts) -> Schema:
     arrays = [(part.get("prefixItems", []), part.get("items", True)) for part in parts if part.keys() & _NESTED]
     places = range(max((len(first) for first, _ in arrays), default=0))
     prefix = [tuple(first[at] if at < len(first) else rest for first, rest in arrays) for at in places]
-    return ({"prefixItems": prefix} if prefix else {}) | (
-        {"items": tuple(rest for _, rest in arrays)} if arrays else {}
-    )
+    items = {"items": tuple(rest for _, rest in arrays)} if arrays else {}
+    return {"prefixItems": prefix, **items} if prefix else items

@@ -47,10 +47,6 @@ class Tokenizer:
         """Read the tokenizer of a model, or of a vocabulary-only file."""
         return cls(read_gguf(path).metadata)
 
-    @classmethod
-    def from_metadata(cls, metadata: Metadata) -> "Tokenizer":
-        return cls(metadata)
-
     def __len__(self) -> int:
         return len(self._vocabulary.tokens)
 

@@ -28,7 +28,7 @@ class SpecialFinder:
         """The tokens for which `allowed(token, start)` holds, in order, none overlapping."""
         matches = []
         taken = bytearray(len(text) + 1)
-        for special in sorted(self._present(text), key=self._priority):
+        for special in sorted(self._present(text), key=lambda each: (-len(each.encode()), self._ids[each])):
             token, start = self._ids[special], 0
             while (start := text.find(special, start)) >= 0:
                 end = start + len(special)
@@ -44,9 +44,6 @@ class SpecialFinder:
                     taken[start:end] = b"\1" * (end - start)
                     start = end
         return sorted(matches)
-
-    def _priority(self, special: str) -> tuple[int, int]:
-        return -len(special.encode()), self._ids[special]
 
     def _present(self, text: str) -> set[str]:
         """The special tokens in the text, without a search for each: Gemma 3 has over six thousand."""

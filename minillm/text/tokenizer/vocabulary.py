@@ -117,11 +117,8 @@ class Vocabulary:
         if "<|tool_response>" in known and "</s>" in known:  # In Gemma 4 it closes HTML's strike-through.
             self.kinds[known.pop("</s>")] = NORMAL
         self.kinds[list(known.values())] = CONTROL
-        if (
-            "<|end|>" in known
-            and known.keys() & {"<|call|>", "<|calls|>"}
-            and known.keys() & {"<|return|>", "<|flush|>"}
-        ):
+        is_harmony = known.keys() & {"<|call|>", "<|calls|>"} and known.keys() & {"<|return|>", "<|flush|>"}
+        if is_harmony and "<|end|>" in known:
             self.kinds[known["<|end|>"]] = USER_DEFINED  # In gpt-oss it ends the reasoning, and the answer follows.
             ends.discard(known.pop("<|end|>"))
         return frozenset(token for token in ends.union(known.values()) if token is not None)
