@@ -148,10 +148,10 @@ def test_every_expert_counts_towards_the_memory_needed(package, vulkan, rng):
 
 def test_large_stacks_take_no_more_memory_than_was_counted(package, vulkan, rng, monkeypatch):
     """Each stack is a little over half a block."""
-    monkeypatch.setattr(package.constants, "_BLOCK_BYTES", 64 << 10)
+    monkeypatch.setattr(package.matrix, "_BLOCK_BYTES", 64 << 10)
     x, route = source(rng, 64), ops.Route(source(rng, 5), 1)
     first, second = (product(rng, x, route, "F16", 64, 64) for _ in range(2))
-    constants = package.constants.Constants(vulkan.device, ops.Program(ops.Add(first, second)))
+    constants = package.matrix.Constants(vulkan.device, ops.Program(ops.Add(first, second)))
     buffers = {part.region.buffer for op in (first, second) for part in constants.stack(op)[0].parts}
     assert sum(buffer.size for buffer in buffers) == 2 * 5 * 64 * 64 * 2
 
