@@ -50,7 +50,7 @@ def main() -> None:
                     speeds.append(1 / seconds[ours])
                 low, middle, high = quantiles(ratios[1:])
                 print(
-                    f"{model.name} {name}: {median(speeds):.1f} tokens/s, {middle:.3f}x (quartiles {low:.3f}, {high:.3f})"
+                    model.name, name, f"{median(speeds):.1f} tokens/s, {middle:.3f}x (quartiles {low:.3f}, {high:.3f})"
                 )
 
 

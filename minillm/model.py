@@ -154,7 +154,7 @@ class Model:
 
     def session(self) -> Session:
         """An empty sequence, for those who want logits."""
-        return Session(Sequence(self._inner.runner))
+        return Session(self._inner.runner.with_fallback(lambda: Sequence(self._inner.runner)))
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:
         """Continue token ids, or text in which control tokens are parsed."""

@@ -15,6 +15,7 @@ from minillm.program import Program
 if TYPE_CHECKING:
     from minillm.backends.vulkan import DeviceInfo
 
+Count = int | None
 # Linux reaches every GPU through one of these: DRM, NVIDIA's driver, WSL, Mali or Adreno.
 _GPU_NODES = ("/dev/dri/renderD*", "/dev/nvidiactl", "/dev/dxg", "/dev/mali*", "/dev/kgsl*")
 
@@ -54,13 +55,7 @@ def open_backend(name: str, *, threads: int | None = None, device: int | None = 
 
 
 def bind(
-    program: Program,
-    context: int,
-    name: str,
-    *,
-    threads: int | None = None,
-    device: int | None = None,
-    gpu_layers: int | None = None,
+    program: Program, context: int, name: str, threads: Count = None, device: Count = None, gpu_layers: Count = None
 ) -> tuple[Backend, Engine]:
     """Choose a backend as `--backend` and `-ngl` do, and bind the program to it. Only `auto`'s choice falls back."""
     if name in ("cpu", "reference") and gpu_layers:

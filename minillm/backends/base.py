@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from minillm.backends.spans import Span, StepInputs
-from minillm.errors import ContextError, InputError
+from minillm.errors import BackendError, ContextError, InputError
 from minillm.picker.cost import Candidate, Shape
 from minillm.program import Program
 from minillm.quant.weights import Floats
@@ -115,6 +115,10 @@ class Backend(ABC):
     def only(self) -> "Backend | None":
         """The one backend that does all the work; None where a model is split."""
         return self
+
+    def replacement(self, failed: Engine, error: BackendError) -> Engine | None:
+        """An engine to go on with, where there is a fallback."""
+        return None
 
     def measure_limits(self) -> Limits | None:
         return None

@@ -33,13 +33,6 @@ class Span(NamedTuple):
     def stop(self) -> int:
         return self.start + len(self.tokens)
 
-    def part(self, start: int, stop: int) -> "Span":
-        """What lies between two places in the sequence."""
-        own = slice(start - self.start, stop - self.start)
-        tokens, inputs = self.tokens[own], {name: values[own] for name, values in self.inputs.items()}
-        outputs = min(len(tokens), max(0, start + len(tokens) - (self.stop - self.outputs)))
-        return Span(self.state, start, tokens, outputs, inputs, self.causal, max(self.length, self.stop))
-
 
 class StepInputs:
     """Each of a program's inputs for a span, with what the span leaves out filled in."""

@@ -5,21 +5,8 @@ from copy import copy
 from functools import cache, cached_property
 from math import inf
 
-from minillm.program.operations import (
-    Affine,
-    Attention,
-    Embed,
-    ExpertMatmul,
-    Input,
-    KVCache,
-    Matmul,
-    Op,
-    OutputRows,
-    Pooling,
-    Rope,
-    Rotation,
-    Slice,
-)
+from minillm.program import operations as ops
+from minillm.program.operations import Op, Pooling, Rotation
 from minillm.quant.weights import Weights
 
 
@@ -34,11 +21,11 @@ class Program:
             selected = [source in self.output_only for source in op.inputs]
             assert not any(selected) or (all(selected) and op.row_wise)
             read.update(op.inputs)
-            if any(selected) or isinstance(op, OutputRows):
+            if any(selected) or isinstance(op, ops.OutputRows):
                 self.output_only.add(op)
         # Nothing may read an output, since a backend reuses the buffer of a result that has been read.
         self.outputs = {
-            name: OutputRows(op) if op not in self.output_only else Affine(op) if op in read else op
+            name: ops.OutputRows(op) if op not in self.output_only else ops.Affine(op) if op in read else op
             for name, op in named.items()
         }
         self.output = next(iter(self.outputs.values()))
@@ -54,26 +41,26 @@ class Program:
         return readers
 
     @cached_property
-    def windows(self) -> dict[KVCache, int]:
+    def windows(self) -> dict[ops.KVCache, int]:
         """For each cache, how many positions its readers see; 0 for all."""
-        caches = (op for op in self.ops if isinstance(op, KVCache))
-        seen = {op: [each.window for each in self.readers[op] if isinstance(each, Attention)] for op in caches}
+        caches = (op for op in self.ops if isinstance(op, ops.KVCache))
+        seen = {op: [each.window for each in self.readers[op] if isinstance(each, ops.Attention)] for op in caches}
         return {op: max(windows) if all(windows) else 0 for op, windows in seen.items()}
 
     @cached_property
     def indices(self) -> dict[str, int]:
         """The inputs that choose a table's row for each token, and what each must stay below."""
-        tables = sorted((op for op in self.ops if isinstance(op, Embed)), key=lambda op: -op.table.rows)
+        tables = sorted((op for op in self.ops if isinstance(op, ops.Embed)), key=lambda op: -op.table.rows)
         return {op.by: op.table.rows for op in tables}
 
     @cached_property
     def rows(self) -> dict[str, int]:
         """The inputs that are a row of floats for each token, and their widths."""
-        return {op.name: op.width for op in self.ops if isinstance(op, Input)}
+        return {op.name: op.width for op in self.ops if isinstance(op, ops.Input)}
 
     @cached_property
     def rotations(self) -> list[Rotation]:
-        return list(dict.fromkeys(op.rotation for op in self.ops if isinstance(op, Rope)))
+        return list(dict.fromkeys(op.rotation for op in self.ops if isinstance(op, ops.Rope)))
 
     @property
     def vocabulary(self) -> int:
@@ -87,7 +74,7 @@ class Program:
     @cached_property
     def pooled(self) -> bool:
         """Then nothing need be kept from one step to the next."""
-        return any(isinstance(op, OutputRows) and op.pooling for op in self.ops)
+        return any(isinstance(op, ops.OutputRows) and op.pooling for op in self.ops)
 
     @property
     def memory_floats(self) -> int:
@@ -96,14 +83,16 @@ class Program:
 
     @property
     def matrices(self) -> list[Weights]:
-        stacks = (op.experts for op in self.ops if isinstance(op, ExpertMatmul))
-        return [op.weights for op in self.ops if isinstance(op, Matmul)] + [each for stack in stacks for each in stack]
+        stacks = (op.experts for op in self.ops if isinstance(op, ops.ExpertMatmul))
+        return [op.weights for op in self.ops if isinstance(op, ops.Matmul)] + [
+            each for stack in stacks for each in stack
+        ]
 
     @property
     def active(self) -> list[tuple[Op, Weights]]:
         """The products that one token takes. The first experts stand for those that it chooses."""
-        dense = [(op, (op.weights,)) for op in self.ops if isinstance(op, Matmul)]
-        routed = [(op, op.experts[: op.route.used]) for op in self.ops if isinstance(op, ExpertMatmul)]
+        dense = [(op, (op.weights,)) for op in self.ops if isinstance(op, ops.Matmul)]
+        routed = [(op, op.experts[: op.route.used]) for op in self.ops if isinstance(op, ops.ExpertMatmul)]
         return [(op, weights) for op, stack in (*dense, *routed) for weights in stack]
 
     def split(self, layer: int) -> tuple["Program", "Program"]:
@@ -113,11 +102,13 @@ class Program:
             if op in self.output_only or any(each in later or each is self.layers[layer] for each in op.inputs):
                 later[op] = None
         # A cache that later layers share is kept on both sides.
-        caches = {each: None for op in later for each in op.inputs if isinstance(each, KVCache) and each not in later}
+        caches = {
+            each: None for op in later for each in op.inputs if isinstance(each, ops.KVCache) and each not in later
+        }
         later = caches | later
         crossing = dict.fromkeys(each for op in later for each in op.inputs if each not in later)
         named = {f"crossing {index}": op for index, op in enumerate(crossing)}
-        twins: dict[Op, Op] = {op: Input(name, op.width) for name, op in named.items()}
+        twins: dict[Op, Op] = {op: ops.Input(name, op.width) for name, op in named.items()}
         for op in later:
             twins[op] = _rewired(copy(op), twins.__getitem__)
         return Program(named), Program({name: twins[op] for name, op in self.outputs.items()})
@@ -128,14 +119,14 @@ def output_rows(x: Op, pooling: Pooling | None = None) -> Op:
 
     This changes the operations that lead to x, so it is for a graph that is still being built.
     """
-    ops, every_row = list(_inputs_first(x)), set[Op]()
-    for op in reversed(ops):
-        if op in every_row or not op.row_wise or isinstance(op, Slice):  # a slice has less to copy than its source
+    order, every_row = list(_inputs_first(x)), set[Op]()
+    for op in reversed(order):
+        if op in every_row or not op.row_wise or isinstance(op, ops.Slice):  # a slice has less to copy than its source
             every_row.update([op, *op.inputs])
     if pooling == "mean" or x in every_row:
-        return OutputRows(x, pooling)
-    picked = cache(lambda source: OutputRows(source, pooling) if source in every_row else source)
-    for op in (op for op in ops if op not in every_row):
+        return ops.OutputRows(x, pooling)
+    picked = cache(lambda source: ops.OutputRows(source, pooling) if source in every_row else source)
+    for op in (op for op in order if op not in every_row):
         _rewired(op, picked)
     return x
 

@@ -34,6 +34,9 @@ class Op:
     def __init_subclass__(cls) -> None:
         dataclass(eq=False, repr=False)(cls)
 
+    def __post_init__(self) -> None:
+        self._shape(self.inputs[0].width)
+
     @property
     def inputs(self) -> list["Op"]:
         return [value for value in vars(self).values() if isinstance(value, Op)]
@@ -188,9 +191,6 @@ class Activate(Op):
     x: Op
     activation: Activation
 
-    def __post_init__(self) -> None:
-        self._shape(self.x.width)
-
 
 class Clamp(Op):
     """NaN survives."""
@@ -198,9 +198,6 @@ class Clamp(Op):
     x: Op
     low: float
     high: float
-
-    def __post_init__(self) -> None:
-        self._shape(self.x.width)
 
 
 class Softcap(Op):
@@ -243,10 +240,8 @@ class Rotation:
         """(positions, 2, pairs): the cosines and the sines, each times the magnitude."""
         periods, which = np.unique(positions // self.growth_period * bool(self.growth), return_inverse=True)
         magnitude = self.magnitude * (1 + self.growth * np.array([log(1 + count) for count in periods.tolist()]))
-        return (
-            np.stack(cos_and_sin(positions[:, None] * np.array(self.frequencies)), axis=1)
-            * magnitude[which, None, None]
-        )
+        angles = positions[:, None] * np.array(self.frequencies)
+        return np.stack(cos_and_sin(angles), axis=1) * magnitude[which, None, None]
 
 
 class Rope(Op):
@@ -370,6 +365,3 @@ class OutputRows(Op):
     x: Op
     pooling: Pooling | None = None
     row_wise = False
-
-    def __post_init__(self) -> None:
-        self._shape(self.x.width)

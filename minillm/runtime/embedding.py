@@ -6,10 +6,11 @@ Texts of any lengths are packed into full steps, with no padding, and callers on
 from bisect import bisect_right, insort
 from collections.abc import Iterable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from minillm.backends.base import State
+from minillm.backends.base import Engine, State
 from minillm.backends.spans import Span
 from minillm.errors import ContextError, InputError
 from minillm.quant.weights import Floats
@@ -60,7 +61,7 @@ class Embedder:
         self._full_width, self.limit = runner.engine.program.output.width, runner.engine.context
         self.width = min(framer.dimensions or self._full_width, self._full_width)  # unless `dimensions` is given
         self._steps = 0
-        self._states: list[State] = []
+        self._states: WeakKeyDictionary[Engine, list[State]] = WeakKeyDictionary()
 
     def frame(self, text: Text, name: str, truncate: bool, query: str | None = None) -> Framed:
         """The tokens of a text, or of a query and a text. `name` says which text, in an error."""
@@ -122,21 +123,23 @@ class Embedder:
     def step(self, callers: list[_Texts], _others_wait: bool) -> None:
         """Each caller in turn goes first, with a text of any length."""
         self._steps += 1
-        first, taken = self._steps % len(callers), list[tuple[_Texts, int]]()
-        jobs = callers[first:] + callers[:first]
+        first = self._steps % len(callers)
+        self.runner.with_fallback(lambda: self._run(callers[first:] + callers[:first]))
+
+    def _run(self, jobs: list[_Texts]) -> None:
+        engine, taken = self.runner.engine, list[tuple[_Texts, int]]()
+        room, states = engine.full_step, self._states.setdefault(engine, [])
         try:
-            with self.runner.lock:
-                engine, room = self.runner.engine, self.runner.engine.full_step
-                while jobs and len(taken) < _TEXTS_A_STEP:
-                    job = jobs.pop(0)
-                    if (index := job.take(room if taken else engine.batch)) is not None:
-                        taken.append((job, index))
-                        room -= len(job.texts[index].tokens)
-                        jobs.append(job)
-                self._states += [engine.new_state() for _ in taken[len(self._states) :]]
-                spans = [_span(state, job.texts[at]) for state, (job, at) in zip(self._states, taken, strict=False)]
-                for (job, index), row in zip(taken, engine.step(spans), strict=True):
-                    job.finish(index, row)
+            while jobs and len(taken) < _TEXTS_A_STEP:
+                job = jobs.pop(0)
+                if (index := job.take(room if taken else engine.batch)) is not None:
+                    taken.append((job, index))
+                    room -= len(job.texts[index].tokens)
+                    jobs.append(job)
+            states += [engine.new_state() for _ in taken[len(states) :]]
+            spans = [_span(state, job.texts[at]) for state, (job, at) in zip(states, taken, strict=False)]
+            for (job, index), row in zip(taken, engine.step(spans), strict=True):
+                job.finish(index, row)
         except BaseException:
             for job, index in taken:  # other callers' texts were in this step too
                 job.put_back(index)

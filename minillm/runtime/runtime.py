@@ -48,9 +48,8 @@ class Runtime:
         """Models that share a `worker` take turns at the cores."""
         options.check()
         self.worker, template = worker or Worker(), options.chat_template
-        located = [
-            (locate_adapter(name), os.fspath(name), scale) for name, scale in options.lora
-        ]  # before a long download
+        # Adapters are looked for before a long download.
+        located = [(locate_adapter(name), os.fspath(name), scale) for name, scale in options.lora]
         gguf, modelfile = read_model(resolve(source))
         self.modelfile = replace(modelfile, chat_problem="") if template else modelfile
         located = [*((path, str(path), 1.0) for path in modelfile.adapters), *located]
@@ -68,15 +67,9 @@ class Runtime:
         except InputError as error:
             raise ModelError(f"the model's own parameters cannot be used: {error}") from None
         layers = 2**31 if options.gpu_layers == -1 else options.gpu_layers
-        self.backend, engine = bind(
-            file.program,
-            self.context,
-            options.backend,
-            threads=options.threads,
-            device=options.device,
-            gpu_layers=layers,
-        )
-        self.purpose, self._generates, self.own_runner = file.purpose, file.spec.causal, Runner(engine)
+        name, threads, device = options.backend, options.threads, options.device
+        self.backend, engine = bind(file.program, self.context, name, threads, device, layers)
+        self.purpose, self._generates, self.own_runner = file.purpose, file.spec.causal, Runner(self.backend, engine)
         self._scheduler = None if file.spec.pooling else self._schedule(self.own_runner)
         self._embedder = None
         if file.spec.pooling:
@@ -107,7 +100,7 @@ class Runtime:
                 context = self.own_runner.engine.context  # refuses a closed model
                 if self._scheduler is None:
                     engine = self.backend.bind(self.file.build(replace(self.file.spec, pooling=None)), context)
-                    self._scheduler = self._schedule(Runner(engine, self.own_runner))
+                    self._scheduler = self._schedule(Runner(self.backend, engine, self.own_runner))
         return self._scheduler
 
     @property

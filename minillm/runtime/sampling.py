@@ -67,9 +67,8 @@ class Sampler:
         self.random = random.Random(None if settings.seed == -1 else int(settings.seed) % 2**64)
         self._biased = np.array(list(settings.logit_bias), np.intp)
         self._biases = np.array(list(settings.logit_bias.values()), np.float32)
-        self._penalising = settings.repeat_last_n != 0 and bool(
-            settings.repeat_penalty != 1 or settings.presence_penalty or settings.frequency_penalty
-        )
+        penalties = settings.repeat_penalty - 1, settings.presence_penalty, settings.frequency_penalty
+        self._penalising = settings.repeat_last_n != 0 and any(penalties)
 
     def sample(self, logits: Floats, history: Sequence[int]) -> int:
         settings = self._settings

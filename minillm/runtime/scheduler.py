@@ -4,6 +4,8 @@ import time
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from minillm.backends.spans import Span
 from minillm.errors import BackendError, MinillmError
 from minillm.quant.weights import Floats
@@ -45,14 +47,7 @@ class Scheduler:
         ready = [each for each in live if each.settle()] or [each for each in live[:1] if each.settle(MASK_SECONDS)]
         with self.runner.lock:
             try:
-                # Another thread may have closed one meanwhile, and a later one taken its sequence.
-                running = [(each, sequence) for each, sequence in self.slots.assign(ready) if not each.finish_reason]
-                if not (parts := self._plan(running, self._share if others_wait else self.batch)):
-                    return
-                self.failure, planned = None, time.perf_counter()
-                logits = self.runner.step([(part.sequence, part.span) for part in parts])
-                speed = sum(len(part.span.tokens) for part in parts) / max(time.perf_counter() - planned, 1e-6)
-                self._share = max(_LEAST_SHARE, int(speed * _STEP_SECONDS))
+                parts, logits = self.runner.with_fallback(lambda: self._run(ready, others_wait))
                 for part in parts:
                     sampling, prompting = part.request, len(part.request.history) == part.request.prompt_tokens
                     self._accept(part, logits[: part.span.outputs])
@@ -67,9 +62,21 @@ class Scheduler:
             except BaseException:  # Ctrl-C is for this thread. Others' requests start again from what is cached.
                 for request in live:
                     self.slots.held.pop(request, None)
-                    if request is sampling or request.scoring:  # it may be part of the way through a token
+                    if request is sampling:  # it may be part of the way through a token
                         request.cancel(BackendError("the step that this answer was in was interrupted"))
                 raise
+
+    def _run(self, requests: list[Request], others_wait: bool) -> tuple[list[_Part], Floats]:
+        # Another thread may have closed one meanwhile, and a later one taken its sequence.
+        running = [(each, sequence) for each, sequence in self.slots.assign(requests) if not each.finish_reason]
+        self.batch = min(self.batch, self.runner.engine.batch)
+        if not (parts := self._plan(running, self._share if others_wait else self.batch)):
+            return [], np.empty(0, np.float32)
+        self.failure, began = None, time.perf_counter()
+        logits = self.runner.step([(part.sequence, part.span) for part in parts])
+        speed = sum(len(part.span.tokens) for part in parts) / max(time.perf_counter() - began, 1e-6)
+        self._share = max(_LEAST_SHARE, int(speed * _STEP_SECONDS))
+        return parts, logits
 
     def _plan(self, running: list[tuple[Request, Sequence]], share: int) -> list[_Part]:
         """Share out a step's tokens: first to answers under way, then up to `share` to the shortest prompts."""

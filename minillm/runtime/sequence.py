@@ -2,26 +2,28 @@
 
 import operator
 import threading
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, TypeVar
 
 import numpy as np
 
-from minillm.backends.base import Engine
+from minillm.backends.base import Backend, Engine
 from minillm.backends.spans import Span
 from minillm.errors import BackendError, ContextError, InputError
 from minillm.quant.weights import Floats
 from minillm.runtime.prompt import Chunk, Prompt
 
+T = TypeVar("T")
 MOST_SNAPSHOTS = 6  # five marks and a guess. Each is as large as the recurrent memory.
 
 
 class Runner:
     """An engine that threads can share and that can be closed."""
 
-    def __init__(self, engine: Engine, beside: "Runner | None" = None) -> None:
+    def __init__(self, backend: Backend, engine: Engine, beside: "Runner | None" = None) -> None:
         self.lock: threading.RLock = beside.lock if beside else threading.RLock()  # one backend runs a step at a time
-        program = engine.program
+        self._backend, program = backend, engine.program
         self.vocabulary, self.short_length = program.vocabulary, program.short_length
         self.position_bytes, self.memory_bytes = sum(op.position_bytes for op in program.ops), 4 * program.memory_floats
         self.recurrent = self.memory_bytes > 0
@@ -32,6 +34,19 @@ class Runner:
         if self._engine is None:
             raise InputError("the model is closed")
         return self._engine
+
+    def with_fallback(self, work: Callable[[], T]) -> T:
+        """If a GPU fails and the CPU may take over, the work is done again there, with nothing of the old engine's."""
+        with self.lock:
+            try:
+                return work()
+            except BackendError as error:
+                if not (spare := self._backend.replacement(self.engine, error)):
+                    raise
+            with suppress(BackendError):
+                self.engine.close()
+            self._engine = spare
+            return work()
 
     def step(self, work: list[tuple["Sequence", Span]]) -> Floats:
         """Run each sequence's span in one step, and return their output rows."""
@@ -69,7 +84,7 @@ class Sequence:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         with runner.lock:
-            self.state = runner.engine.new_state()
+            self.engine, self.state = runner.engine, runner.engine.new_state()
         self.tokens: list[int] = []
         self._chunks: tuple[Chunk, ...] = ()
         self._owner: int | None = None
@@ -95,16 +110,21 @@ class Sequence:
                 raise ContextError(f"{before + len(ids)} tokens do not fit in a context of {runner.engine.context}")
             try:
                 self.extend(ids)
-                rows = []
-                while self.pending:
-                    span = self.next_span(runner.engine.batch, len(ids) if all_logits else 1)
-                    rows.append(runner.step([(self, span)]))
-                logits = rows[0] if len(rows) == 1 else np.concatenate(rows)
+                logits = runner.with_fallback(lambda: self.compute(len(ids) if all_logits else 1))
                 check_finite(logits)
             except BaseException:
                 self.rewind(before)
                 raise
         return logits if all_logits else logits[0]
+
+    def compute(self, outputs: int) -> Floats:
+        """Run every pending token, and return the logits of the last `outputs`."""
+        if self.engine is not (engine := self._runner.engine):
+            self.engine, self.state, self.computed, self.snapshots = engine, engine.new_state(), 0, {}
+        rows = []
+        while self.pending:
+            rows.append(self._runner.step([(self, self.next_span(engine.batch, outputs))]))
+        return rows[0] if len(rows) == 1 else np.concatenate(rows)
 
     def extend(self, tokens: Iterable[int]) -> None:
         self.tokens += tokens

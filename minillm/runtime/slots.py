@@ -20,14 +20,15 @@ class SlotPool:
     def __init__(self, runner: Runner, capacity: int | None) -> None:
         """With no `capacity`, a few are kept, in no more memory than one that fills the context."""
         self._runner, self.capacity = runner, capacity or _USUAL_SLOTS
-        self._most_bytes = (
-            float("inf") if capacity else max(_LEAST_BYTES, runner.engine.context * runner.position_bytes)
-        )
+        full_context = runner.engine.context * runner.position_bytes
+        self._most_bytes = float("inf") if capacity else max(_LEAST_BYTES, full_context)
         self.sequences: list[Sequence] = []  # least recently started first
         self.held: WeakKeyDictionary[Request, Sequence] = WeakKeyDictionary()  # dropping a request frees its slot
 
     def assign(self, requests: list[Request]) -> list[tuple[Request, Sequence]]:
         """Those that can run now. One waits while another is about to compute a prefix that they share."""
+        if any(each.engine is not self._runner.engine for each in self.sequences[:1]):
+            self.clear()
         running = [(each, sequence) for each in requests if (sequence := self.held.get(each))]
         for request in (each for each in requests if each not in self.held):
             prompt, ahead = request.prompt, [each for _, each in running if each.pending >= _WORTH_SHARING]
@@ -55,7 +56,9 @@ class SlotPool:
         evicted = list(self._evicted([each for each in idle if each not in continued], continued, request))
         sequence = next(iter(continued + evicted), None) or Sequence(self._runner)
         sequence.start(prompt, source or sequence, _snapshot_marks(request))
-        sequence.extend(request.history[len(prompt.tokens) :])
+        if request.scoring:
+            sequence.extend(request.history[1:])
+            request.prompt_logprobs.clear()  # it may be starting again
         # Where two prompts part, a third is likely to.
         sequence.mark(fork if fork >= sequence.computed + _WORTH_SHARING else sequence.computed)
         self.sequences = [other for other in self.sequences if other not in continued + evicted] + [sequence]

@@ -9,16 +9,14 @@ from contextlib import closing
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from minillm.backends.base import KernelBackend
+from minillm.backends.cpu.quantise import quantiser
 from minillm.backends.harness import milliseconds, run, run_program
 from minillm.program import Embed, Program
-from minillm.quant.fields import Field
 from minillm.quant.formats import BLOCK_FORMATS, FAST_TYPES
 from minillm.quant.random import random_weights
-from minillm.quant.types import TYPES
-from minillm.quant.weights import Floats, Weights
+from minillm.quant.weights import Weights
 from minillm.selftest.check import Check, Result, compare
 
 LOG_TYPES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")
@@ -42,7 +40,7 @@ def extreme_checks(backend: KernelBackend) -> Iterator[Check]:
 
 def _ordinary(backend: KernelBackend, type_name: str, rng: np.random.Generator) -> Result:
     values = rng.random((250, 2560), np.float32)
-    table = _quantise(values, type_name) if type_name.endswith("_K") else Weights.from_floats(values, type_name)
+    table = quantiser(type_name)(values) if type_name.endswith("_K") else Weights.from_floats(values, type_name)
     with closing(backend.bind_trial(Program(Embed(table)), table.rows)) as engine:
         actual = run(engine, [table.rows])
         result = compare(actual, table.to_floats(), 0)
@@ -73,29 +71,3 @@ def extreme_weights(type_name: str, rng: np.random.Generator) -> Weights:
         if form.dmin_at is not None:
             blocks.view(np.uint16)[: len(dmin), form.dmin_at // 2] = halves[dmin]
     return table
-
-
-def _quantise(values: Floats, type_name: str) -> Weights:
-    """Round positive values to a K-quant, which the gguf package cannot write. The minimums stay 0."""
-    form, kind = BLOCK_FORMATS[type_name], TYPES[type_name]
-    assert form.scales and isinstance(form.codes, Field)
-    groups = values.reshape(-1, len(form.scales), form.group_size)
-    steps = groups.max(axis=2) / _furthest(form.codes)
-    d = steps.flat[np.abs(steps).argmax(axis=1) + np.arange(0, steps.size, steps.shape[1])] / _furthest(form.scales)
-    blocks = np.zeros((len(groups), kind.block_bytes), np.uint8)
-    blocks.view(np.float16)[:, form.d_at // 2] = d
-    scales = _store(blocks, form.scales, steps / d[:, None])
-    _store(blocks, form.codes, (groups / (d[:, None] * scales)[:, :, None]).reshape(len(groups), -1))
-    return Weights("", kind, values.shape[1], blocks.reshape(len(values), -1))
-
-
-def _furthest(field: Field) -> int:
-    """The field's value that lies furthest from 0."""
-    return max(field.values, key=abs)
-
-
-def _store(blocks: NDArray[np.uint8], field: Field, values: NDArray[np.floating]) -> NDArray[np.integer]:
-    """Scatter the nearest integers' bits over the blocks, and return those integers."""
-    nearest = np.rint(values).clip(field.values[0], field.values[-1]).astype(int)
-    field.write(blocks, nearest + field.zero)
-    return nearest

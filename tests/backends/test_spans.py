@@ -6,9 +6,7 @@ import pytest
 from minillm import program as ops
 from minillm.backends import open_backend
 from minillm.backends.harness import Samples
-from minillm.backends.placement.fallback import FallbackEngine
 from minillm.backends.spans import Span
-from minillm.errors import BackendError
 
 ROTATION = ops.Rotation(tuple(0.7 ** np.arange(16)), neox=True)
 ROWS = np.random.default_rng(1).uniform(-1, 1, (30, 64)).astype(np.float32)
@@ -65,28 +63,3 @@ def test_an_index_past_its_table_never_reaches_a_kernel():
     engine = open_backend("cpu").bind(ops.Program(ops.Embed(Samples().rows().table, "segment")), 8)
     with pytest.raises(AssertionError):
         engine.run([Span(engine.new_state(), 0, [0], 1, {"segment": np.array([Samples.TOKENS])})])
-
-
-def test_the_fallback_replays_inputs_and_causality(monkeypatch):
-    x = ops.Add(Samples().exact_heads(2, 32), ops.Input("rows", 64))
-    for _ in range(2):  # only a second layer's cache shows what the first one saw
-        x = ops.Attention(x, ops.KVCache(x, x, 32), 0.5)
-    program = ops.Program(x)
-
-    def lost(spans):
-        raise BackendError("lost")
-
-    results = []
-    for fails in (False, True):
-        first, second = (open_backend("reference").bind(program, 64) for _ in range(2))
-        engine = FallbackEngine(first, lambda _, second=second: second)
-        state = engine.new_state()
-        engine.run([Span(state, 0, ids(3), 0)])
-        engine.run([Span(state, 3, ids(6), 0, {"rows": ROWS[:6]}, causal=False)])
-        engine.run([Span(state, 9, ids(2), 0)])
-        engine.run([Span(state, 11, ids(6), 0, {"rows": ROWS[6:12]})])
-        if fails:
-            monkeypatch.setattr(first, "_run", lost)
-        results.append(engine.step([Span(state, 14, [7], 1)]))
-        assert (engine.engine is second) == fails
-    np.testing.assert_allclose(*results, atol=1e-6)

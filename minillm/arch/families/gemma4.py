@@ -90,22 +90,19 @@ def _keys(config: Config) -> dict[str, Any]:
     older = config.integer("num_global_key_value_heads", kv_heads) if config.get("attention_k_eq_v") else kv_heads
     sharing = config.integer("num_kv_shared_layers", 0)
     doubled = (np.arange(len(slides))[::-1] < sharing) & config.flag("use_double_wide_mlp", False)
-    return (
-        keys
-        | head_keys(size)
-        | head_keys(config.head_size, "_swa")
-        | {
-            "rope.dimension_count": size,
-            "rope.dimension_count_swa": config.head_size,
-            "attention.head_count_kv": np.where(slides, kv_heads, full.integer("num_key_value_heads", older)),
-            "attention.sliding_window_pattern": slides,
-            "attention.shared_kv_layers": sharing,
-            "feed_forward_length": config.integer("intermediate_size") * (1 + doubled),
-            "embedding_length_per_layer_input": config.integer("hidden_size_per_layer_input", 0),
-            "expert_count": keys.get("expert_count") if config.get("enable_moe_block") else None,
-            "expert_used_count": config.integer("top_k_experts", None) if config.get("enable_moe_block") else None,
-        }
-    )
+    return keys | {
+        **head_keys(size),
+        **head_keys(config.head_size, "_swa"),
+        "rope.dimension_count": size,
+        "rope.dimension_count_swa": config.head_size,
+        "attention.head_count_kv": np.where(slides, kv_heads, full.integer("num_key_value_heads", older)),
+        "attention.sliding_window_pattern": slides,
+        "attention.shared_kv_layers": sharing,
+        "feed_forward_length": config.integer("intermediate_size") * (1 + doubled),
+        "embedding_length_per_layer_input": config.integer("hidden_size_per_layer_input", 0),
+        "expert_count": keys.get("expert_count") if config.get("enable_moe_block") else None,
+        "expert_used_count": config.integer("top_k_experts", None) if config.get("enable_moe_block") else None,
+    }
 
 
 RECIPE = gemma2.RECIPE._replace(

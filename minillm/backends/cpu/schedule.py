@@ -30,9 +30,8 @@ class Schedule:
         # One block in the order of use, since the weights flush the records from the caches at every step.
         self._words = allocate(8 * _MOST_WORDS_A_PIECE * len(work)).view(np.int64)
         self._words_address, self._used = address(self._words), 0
-        self._placed: dict[
-            int, tuple[int, Any]
-        ] = {}  # by id: the address, and the object, so that the id stays its own
+        # By id: the address, and the object, so that the id stays its own.
+        self._placed: dict[int, tuple[int, Any]] = {}
         stages = _into_stages(work)
         self._place(stages, capacity, reuse)
         self.stages = self._word([*map(self._stage, stages.values())])  # the first one's address
@@ -126,7 +125,6 @@ def _into_stages(work: Sequence[Work]) -> dict[int, list[Work]]:
 
 def for_rows(team: Team, count: int, kernel: Kernel, /, **arguments: Any) -> float:
     """Call one kernel for `count` rows, outside any program. Returns the seconds it took."""
-    schedule = Schedule(
-        [row_work(kernel, np.array([(0, count)], Extent.dtype()), None, arguments)], team.library, count
-    )
+    work = row_work(kernel, np.array([(0, count)], Extent.dtype()), None, arguments)
+    schedule = Schedule([work], team.library, count)
     return team.time(schedule.stages, 1)

@@ -71,21 +71,16 @@ class Work:
 
 
 def tasks(count: Callable[..., Int], run: Callable[..., None], *settings: Any) -> tuple[Kernel, Kernel]:
-    assert list(declaration(count)) == ["job", "threads"] and list(declaration(run)) == [
-        "job",
-        "task",
-        "tasks",
-        "thread",
-    ]
+    assert list(declaration(count)) == ["job", "threads"]
+    assert list(declaration(run)) == ["job", "task", "tasks", "thread"]
     return Kernel(count, direct=True), Kernel(run, settings, direct=True)
 
 
 def row_work(kernel: Kernel, extent: np.ndarray, out: Buffer | None, values: dict[str, Any], parts: int = 0) -> Work:
     """Call a kernel for each row of an extent; with `parts`, for each part of each span's rows in order."""
     fields = {name: kind for name, kind in declaration(kernel.function).items() if name != "part"}
-    return Work(
-        kernel.function.__name__, out, _BY_PARTS if parts else _BY_ROWS, checked(fields, values), extent, kernel, parts
-    )
+    name, arguments = kernel.function.__name__, checked(fields, values)
+    return Work(name, out, _BY_PARTS if parts else _BY_ROWS, arguments, extent, kernel, parts)
 
 
 class Call(Record):

@@ -2,11 +2,11 @@
 
 import warnings
 from bisect import bisect_left
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 from minillm.backends.base import Backend, Engine, KernelBackend, Limits
-from minillm.backends.placement.fallback import FallbackEngine
 from minillm.backends.placement.race import speeds_of
 from minillm.backends.placement.split import SplitEngine
 from minillm.errors import BackendError
@@ -23,6 +23,7 @@ class Placement(Backend):
         """`layers` is None for as many as fit."""
         self.gpu, self._threads, self._layers, self._falls_back = gpu, threads, layers, falls_back
         self.on_gpu = self.total = 1  # layers, which are known once a program is bound
+        self._gpu_engines = WeakSet[Engine]()
 
     @cached_property
     def cpu(self) -> KernelBackend:
@@ -59,8 +60,8 @@ class Placement(Backend):
     def bind(self, program: Program, context: int) -> Engine:
         if not self.on_gpu:
             return self.cpu.bind(program, context)
-        engine = self._bind(program, context)
-        return FallbackEngine(engine, partial(self._give_up, program, context)) if self._falls_back else engine
+        self._gpu_engines.add(engine := self._bind(program, context))
+        return engine
 
     def _bind(self, program: Program, context: int) -> Engine:
         total = len(program.layers)
@@ -84,10 +85,12 @@ class Placement(Backend):
         on_cpu = bisect_left(range(1, total), True, key=lambda layer: self.gpu.fits(program.split(layer)[1], context))
         return total - 1 - on_cpu
 
-    def _give_up(self, program: Program, context: int, error: BackendError) -> Engine:
+    def replacement(self, failed: Engine, error: BackendError) -> Engine | None:
+        if not (self._falls_back and failed in self._gpu_engines):
+            return None
         warn_of_cpu(error)
         self.on_gpu = 0
-        return self.cpu.bind(program, context)
+        return self.bind(failed.program, failed.context)
 
     def measure_limits(self) -> Limits | None:
         return self.only.measure_limits() if self.only else None

@@ -5,6 +5,7 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from minillm import program as ops
+from minillm.backends.vulkan import products
 from minillm.backends.vulkan.attention import AttentionShape, attention_shape
 from minillm.backends.vulkan.device import Buffer, Device, Region
 from minillm.backends.vulkan.dispatch import Dispatch, Stage
@@ -12,16 +13,7 @@ from minillm.backends.vulkan.fusion import ExpertProduct, Heads, Mixture, Produc
 from minillm.backends.vulkan.layout import padded
 from minillm.backends.vulkan.matrix import Constants
 from minillm.backends.vulkan.pointwise import Pointwise
-from minillm.backends.vulkan.products import (
-    ACTIVATIONS,
-    ROUTE,
-    THREADS,
-    Operands,
-    Rows,
-    expert_stages,
-    product_stages,
-    typical_shape,
-)
+from minillm.backends.vulkan.products import ACTIVATIONS, ROUTE, THREADS, Operands, Rows, expert_stages, product_stages
 from minillm.backends.vulkan.spirv import Kernel
 from minillm.backends.vulkan.state import StatePlan
 from minillm.backends.vulkan.variants import Variant
@@ -167,7 +159,7 @@ class Lowering:
         op, (stack, affine) = task.matmuls[0], self._constants.stack(*task.matmuls)
         x, y, tokens = self.results[task.x], self._allocate(*task.outputs), self._row_count(op)
         operands = Operands(stack, x, y, tokens, *self._norm(task.norm), task.gate.activation if task.gate else None)
-        variant, _ = self._setup.choose(typical_shape(stack, tokens, op.route.used), True)
+        variant, _ = self._setup.choose(products.typical_shape(stack, tokens, op.route.used), True)
         return expert_stages(op, operands, self.results[op.route].region, affine, task.limit, variant, self._scratch)
 
     def _route(self, op: ops.Route) -> Dispatch:

@@ -116,16 +116,33 @@ def lose(package, vulkan, monkeypatch):
 @pytest.mark.parametrize("layers", [1, 99])
 def test_under_auto_the_cpu_goes_on_wherever_the_device_is_lost(pretend, lose, tmp_path, layers):  # noqa: F811
     pretend({"kind": "discrete GPU"})
-    program = tiny_program(tmp_path, "qwen35")
-    expected = np.concatenate([*story(ReferenceBackend().bind(program, 32))])
-    list(story(backends.bind(program, 32, "auto", threads=1, gpu_layers=layers)[1]))  # so that every kernel is checked
-    for count in range(3 if layers == 1 else 6):
+    path = tiny_model(tmp_path, "qwen35")
+
+    def work(model):
+        session, options = model.session(), {"max_tokens": 3, "logprobs": 0, "logit_bias": {300: 100}}
+        logits = [session.eval(range(12)), session.eval([7, 8])]
+        answers = model.generate_batch([[*range(20)], [*range(20), 9]], **options)
+        logits.append(session.eval([4]))
+        return np.array(logits), np.array([[each.logprob for each in answer.logprobs] for answer in answers])
+
+    expected = work(minillm.load(path, backend="reference"))
+    work(minillm.load(path, threads=1, gpu_layers=layers))  # so that every kernel is checked
+    for count in range(6):
         lose(np.inf)
-        backend, engine = backends.bind(program, 32, "auto", threads=1, gpu_layers=layers)
+        model = minillm.load(path, threads=1, gpu_layers=layers)
         lose(count)
         with pytest.warns(UserWarning, match="using the CPU, because the GPU was lost"):
-            assert error(np.concatenate([*story(engine)]), expected) <= ERROR
-        assert (backend.name, backend.failure) == ("cpu", None)
+            assert max(map(error, work(model), expected)) <= ERROR
+        assert (runtime_of(model).backend.name, runtime_of(model).failure) == ("cpu", None)
+
+
+def test_an_embedding_goes_on_too(pretend, lose, tmp_path):  # noqa: F811
+    pretend({"kind": "discrete GPU"})
+    model = minillm.load(tiny_model(tmp_path, "bert"), threads=1, gpu_layers=-1)
+    expected = model.embed(["a cat", "b"])
+    lose(0)
+    with pytest.warns(UserWarning, match="using the CPU"):
+        assert error(model.embed(["a cat", "b"]), expected) <= ERROR
 
 
 def test_a_chosen_device_that_is_lost_gives_an_error_and_fails_its_health(lose, tmp_path):

@@ -83,7 +83,6 @@ def parsed(source: str, isa: Isa) -> Any:
 def simplified(module: Any, isa: Isa, llvm_pass: str) -> Any:
     passes = llvm.create_new_module_pass_manager()
     getattr(passes, f"add_{llvm_pass}_pass")()
-    passes.run(
-        module, llvm.create_pass_builder(target_machine(isa), llvm.create_pipeline_tuning_options(speed_level=2))
-    )
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    passes.run(module, llvm.create_pass_builder(target_machine(isa), tuning))
     return module

@@ -2,19 +2,10 @@
 
 import math
 
+from minillm.backends.cpu.codegen import vector
 from minillm.backends.cpu.codegen.flow import FloatPointer, strips
 from minillm.backends.cpu.codegen.isa.portable import Isa
-from minillm.backends.cpu.codegen.vector import (
-    F32,
-    I32,
-    Int,
-    Vector,
-    constant,
-    float_function,
-    maximum,
-    minimum,
-    select,
-)
+from minillm.backends.cpu.codegen.vector import F32, I32, Int, Vector, constant, maximum, minimum, select
 
 ROUNDER = 1.5 * 2**23  # adding it rounds a float to the nearest integer, which is left in the low bits
 _LN2_HIGH = 0.693359375  # nine bits, so its product with k is exact
@@ -36,7 +27,7 @@ def multiplier_for(peak: Vector) -> Vector:
 
 
 def sqrt(x: Vector) -> Vector:
-    return float_function("sqrt", x)
+    return vector.float_function("sqrt", x)
 
 
 def exp(isa: Isa, x: Vector) -> Vector:
@@ -94,9 +85,8 @@ def normal_cdf(isa: Isa, x: Vector) -> Vector:
     """Within 2e-7, by Abramowitz and Stegun's 26.2.17."""
     t = 1 / isa.fma(abs(x), 0.2316419, 1)
     mantissa, k = _split_exp(isa, maximum(x * x * -0.5, -60))
-    tail = (
-        _polynomial(isa, t, tuple(c / math.sqrt(2 * math.pi) for c in _NORMAL_TAIL)) * t * mantissa * _power_of_two(k)
-    )
+    series = _polynomial(isa, t, tuple(c / math.sqrt(2 * math.pi) for c in _NORMAL_TAIL))
+    tail = series * t * mantissa * _power_of_two(k)
     return select(x < 0, tail, -tail + 1)
 
 

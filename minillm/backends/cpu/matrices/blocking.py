@@ -117,10 +117,8 @@ def sums(layout: Layout, job: Product, w: list[Pointer], x: list[Pointer], scrat
 
 def _slices(layout: Layout, w: list[Pointer], block: Int, scratch: Pointer) -> Iterator[tuple[Int | int, list[Packed]]]:
     """A loop over one block's slices, in each of the panels."""
-    blocks = {
-        PackedBlock(layout, at + block * layout.panel_block_bytes): scratch + p * _FACTOR_BYTES
-        for p, at in enumerate(w)
-    }
+    start = block * layout.panel_block_bytes
+    blocks = {PackedBlock(layout, at + start): scratch + p * _FACTOR_BYTES for p, at in enumerate(w)}
     for each, factors in blocks.items():
         tiles.unpack_block(each, factors)
     for index in loop(layout.slices) if layout.slices > 1 else [0]:
@@ -150,10 +148,8 @@ def staged(isa: Isa, type_name: str, panels: int, tokens: int, *, job: Product, 
     piece = max(1, _STAGED_BYTES // (panels * size * layout.slices))  # blocks
     stage = factors + panels * _FACTOR_BYTES
     results = stage + piece * layout.slices * panels * size
-    assert (
-        panels * (_FACTOR_BYTES + piece * layout.slices * size) + task_rows * task_tokens * F32.size
-        <= TILE_SCRATCH_BYTES
-    )
+    used = panels * (_FACTOR_BYTES + piece * layout.slices * size) + task_rows * task_tokens * F32.size
+    assert used <= TILE_SCRATCH_BYTES
 
     def totals_at(row: Int, token: Int, count: int) -> Totals:
         start = results + ((row - first_row) * task_tokens + (token - first_token) * mr) * F32.size

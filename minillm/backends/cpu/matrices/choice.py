@@ -36,9 +36,7 @@ def variants_of(isa: Isa, type_name: str) -> list[Variant]:
     for staged, (panels, nr) in [*product([False], shapes), *product([True], staged_shapes)]:
         mr, traits = panels * isa.lanes, ("staged",) if staged else letters.get((panels, nr), ())
         name, (rows, tokens) = f"{mr}x{nr}{'-staged' * staged}", blocking.task_shape(isa, nr, staged)
-        variants.append(
-            Variant(type_name, name, mr, nr, token_block=tokens, traits=traits, panels=panels, task_rows=rows)
-        )
+        variants += [Variant(type_name, name, mr, nr, token_block=tokens, traits=traits, panels=panels, task_rows=rows)]
     return variants
 
 

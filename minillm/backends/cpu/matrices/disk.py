@@ -42,16 +42,14 @@ class Entry:
         """`packer` changes with the packing code and the instruction set. Every matrix lies in a file."""
         self._size, self._threads = size, threads
         self._files = list({id(file): file for weights in matrices if (file := weights.mapping)}.values())
-        states = [
-            (s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in (f.status for f in self._files)
-        ]
+        statuses = (file.status for file in self._files)
+        states = [(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in statuses]
         source = xxhash.xxh3_128(repr([packer, states]).encode())
         for weights in matrices:
             assert weights.mapping
             source.update(repr([weights.mapping.offset_of(weights.data), weights.type, weights.data.shape]).encode())
-            source.update(
-                weights.data[weights.rows // 2, :256].data
-            )  # for systems on which a copy can keep all the times
+            # This is for systems on which a copy can keep all the times.
+            source.update(weights.data[weights.rows // 2, :256].data)
         self._model = path_key(self._files[0].path)
         self.path = cache_folder() / "packed" / f"{self._model}-{source.hexdigest()}"
 

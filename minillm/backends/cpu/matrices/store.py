@@ -67,10 +67,8 @@ class WeightStore:
 
     def _pack(self, matrices: list[Weights]) -> np.ndarray:
         """Into one region, in the order given."""
-        region, waiting = (
-            allocate(sum(map(self._sizes.__getitem__, matrices)), dense=True),
-            defaultdict[str, list](list),
-        )
+        region = allocate(sum(map(self._sizes.__getitem__, matrices)), dense=True)
+        waiting = defaultdict[str, list](list)
         self._lay_out(matrices, region)
         for weights in matrices:
             matrix, row_bytes = self.packed[weights], weights.type.row_bytes(weights.columns)

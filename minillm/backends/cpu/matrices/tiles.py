@@ -61,9 +61,8 @@ class Packed:
         layout, form = self._layout, self._layout.form
         place = self.index * layout.slice_groups + group
         if form.scales:
-            return (self._unpacked + (place + is_min * layout.groups) * layout.isa.vector_bytes).load(
-                F32, layout.isa.lanes
-            )
+            index = place + is_min * layout.groups
+            return (self._unpacked + index * layout.isa.vector_bytes).load(F32, layout.isa.lanes)
         return self.block.dmin() if is_min else self.block.d(place)
 
 
@@ -129,9 +128,8 @@ def add_group(
             whole = dot(p, t, early).to(F32)
             # Either way the exact product is rounded once.
             total = isa.fma(whole * multiplier.view(F32) if early is None else whole, scales[p], totals[p, t].get())
-            totals[p, t].set(
-                isa.pin(isa.fma(panel.factor(group, True), group_sum, total) if layout.has_mins else total)
-            )
+            total = isa.fma(panel.factor(group, True), group_sum, total) if layout.has_mins else total
+            totals[p, t].set(isa.pin(total))
 
 
 def word(isa: Isa, address: Pointer) -> Vector:

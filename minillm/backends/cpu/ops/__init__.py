@@ -6,37 +6,22 @@ within the module's `TOLERANCE` if it has one.
 A kernel that takes one row at a time has its parameters as its record, and its tasks from `Plan.by_row`.
 """
 
-from types import ModuleType
+from importlib import import_module
 
 from minillm import program as ops
-from minillm.backends.cpu.ops import (
-    attention,
-    delta_net,
-    embed,
-    experts,
-    input_rows,
-    kv_cache,
-    matmul,
-    norm,
-    output_rows,
-    pointwise,
-    rope,
-    route,
-    short_conv,
-)
 
-OPERATIONS: dict[type[ops.Op], ModuleType] = {
-    **dict.fromkeys((ops.Affine, ops.Add, ops.Gate, ops.Clamp, ops.Softcap, ops.Slice, ops.Activate), pointwise),
-    **dict.fromkeys((ops.Route, ops.Combine), route),
-    ops.Attention: attention,
-    ops.DeltaNet: delta_net,
-    ops.Embed: embed,
-    ops.ExpertMatmul: experts,
-    ops.Input: input_rows,
-    ops.KVCache: kv_cache,
-    ops.Matmul: matmul,
-    ops.Norm: norm,
-    ops.OutputRows: output_rows,
-    ops.Rope: rope,
-    ops.ShortConv: short_conv,
+_MODULES: dict[str, list[type[ops.Op]]] = {
+    "attention": [ops.Attention],
+    "delta_net": [ops.DeltaNet],
+    "embed": [ops.Embed],
+    "experts": [ops.ExpertMatmul],
+    "kv_cache": [ops.KVCache],
+    "matmul": [ops.Matmul],
+    "norm": [ops.Norm],
+    "output_rows": [ops.OutputRows],
+    "pointwise": [ops.Affine, ops.Add, ops.Gate, ops.Clamp, ops.Softcap, ops.Slice, ops.Activate, ops.Input],
+    "rope": [ops.Rope],
+    "route": [ops.Route, ops.Combine],
+    "short_conv": [ops.ShortConv],
 }
+OPERATIONS = {kind: import_module(f"{__name__}.{name}") for name, kinds in _MODULES.items() for kind in kinds}

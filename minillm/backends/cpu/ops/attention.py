@@ -89,14 +89,8 @@ class _Head:
     """One task's queries, and the thread's working memory for them."""
 
     def __init__(self, isa: Isa, cache_type: str, capped: bool, job: Heads, run: Run, index: Int, thread: Int) -> None:
-        self.isa, self.cache_type, self.capped, self.job, self.run, self.index = (
-            isa,
-            cache_type,
-            capped,
-            job,
-            run,
-            index,
-        )
+        self.isa, self.cache_type, self.capped = isa, cache_type, capped
+        self.job, self.run, self.index = job, run, index
         self.cache, self.size, self.floats = job.cache, job.cache.padded_size, job.cache.padded_size + _SUMMARY
         self.count = run.rows * job.group
         self.ahead = select(job.causal * run.causal < 1, job.window - 1, 0)  # later positions that a query sees
@@ -112,9 +106,8 @@ class _Head:
         return self.index * self.job.group + query % self.job.group
 
     def _home(self, query: Int) -> Int:
-        return (self.run.first_row + query // self.job.group) * self.job.stride + self._head(
-            query
-        ) * self.cache.head_size
+        row = self.run.first_row + query // self.job.group
+        return row * self.job.stride + self._head(query) * self.cache.head_size
 
     def _visible(self, query: Int, page: Int) -> tuple[Int, Int]:
         """The slots of a page that a query sees."""
@@ -159,9 +152,8 @@ class _Head:
 
         def ahead() -> list[Pointer]:
             cursor.set((at := cursor.get()) + advance)
-            return [
-                start + at + stream * quarter + line for line in range(0, stream_bytes, LINE) for stream in range(4)
-            ]
+            lines = range(0, stream_bytes, LINE)
+            return [start + at + stream * quarter + line for line in lines for stream in range(4)]
 
         for turn in loop(turns):  # of equal size, since a narrow tile is slow
             first = done.get()
@@ -179,9 +171,8 @@ class _Head:
     ) -> None:
         """`count` queries times the keys that they see, or their weights times the values."""
         isa = self.isa
-        rows, used, columns, stride = (
-            (seen, self.size, self.size, PAGE) if side == KEYS else (self.size, seen, PAGE, self.floats)
-        )
+        rows, used = (seen, self.size) if side == KEYS else (self.size, seen)
+        columns, stride = (self.size, PAGE) if side == KEYS else (PAGE, self.floats)
         for queries in range(1, _MOST_QUERIES + 1):
             with when((count >= queries) & (count <= queries)):
                 for row in loop(rows, _PANELS * isa.lanes):

@@ -131,10 +131,8 @@ def _sorted(plan: Plan, op: ops.ExpertMatmul, routes: Buffer) -> dict[str, Opera
 def lower(plan: Plan, op: ops.ExpertMatmul, x: Buffer, routes: Buffer) -> Buffer:
     matrices, used = [plan.weights.packed[each] for each in op.experts], op.route.used
     first, order = matrices[0], _sorted(plan, op, routes)
-    padded, choice = (
-        round_up(first.m, plan.isa.row_multiple),
-        plan.choose(first.type, first.m, first.k, plan.step.batch),
-    )
+    padded = round_up(first.m, plan.isa.row_multiple)
+    choice = plan.choose(first.type, first.m, first.k, plan.step.batch)
     x, slot_bytes = matmul.inputs(plan, op.x, x, first)
     out = Buffer(used * padded * F32.size + LINE)
     work = matmul.product_work(plan.step, first, out, x, range(first.blocks), plan.rows(op), choice)

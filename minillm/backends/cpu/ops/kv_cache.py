@@ -126,9 +126,8 @@ def pairs(
     isa: Isa, cache_type: str, cache: CacheLayout, half: Half, side: int, row: Int, column: Int
 ) -> Callable[[int], Vector]:
     """Reads a panel as I16s, from a column on: the function gives each row's nth pair, within one block."""
-    codes = (
-        half.codes + (row * (cache.padded_size if side == KEYS else PAGE) + column * isa.lanes) * CODE_BYTES[cache_type]
-    )
+    columns = cache.padded_size if side == KEYS else PAGE
+    codes = half.codes + (row * columns + column * isa.lanes) * CODE_BYTES[cache_type]
     if cache_type == "f16":
         return lambda pair: (codes + pair * isa.vector_bytes).load(I16, 2 * isa.lanes)
     position, dimension = (row, column) if side == KEYS else (column, row)
@@ -157,14 +156,6 @@ def lower(plan: Plan, op: ops.KVCache, keys: Buffer, values: Buffer) -> Buffer:
 
 def probe(op: ops.KVCache, samples: Samples, softcap: float = 0) -> ops.Op:
     """Only attention can read a cache."""
-    cache = ops.KVCache(
-        samples.exact_heads(2, 70, q8_0_keys=op.type == "q8_0"), samples.exact_heads(2, 70), 70, op.type
-    )
-    return ops.Attention(
-        samples.exact_heads(6, 70),
-        cache,
-        0.1,
-        window=PAGE - 3,
-        softcap=softcap,
-        sinks=as_floats([-20, 0, 2, 4, 6, -20]),
-    )
+    keys, values = samples.exact_heads(2, 70, q8_0_keys=op.type == "q8_0"), samples.exact_heads(2, 70)
+    cache, sinks = ops.KVCache(keys, values, 70, op.type), as_floats([-20, 0, 2, 4, 6, -20])
+    return ops.Attention(samples.exact_heads(6, 70), cache, 0.1, window=PAGE - 3, softcap=softcap, sinks=sinks)

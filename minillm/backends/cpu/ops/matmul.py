@@ -103,9 +103,8 @@ def lower(plan: Plan, op: ops.Matmul, x: Buffer) -> Buffer:
     count = min(matrix.blocks, choice.k_slices)
     edges = pairwise(matrix.blocks * index // count for index in range(count + 1))
     slices = {plan.buffer(op): range(*blocks) for blocks in edges}
-    plan.work += [
-        product_work(plan.step, matrix, out, x, blocks, plan.rows(op), choice) for out, blocks in slices.items()
-    ]
+    for out, blocks in slices.items():
+        plan.work.append(product_work(plan.step, matrix, out, x, blocks, plan.rows(op), choice))
     return reduce(lambda total, part: plan.by_row(op, add, x=total, y=part, factor=1), slices)
 
 

@@ -1,4 +1,4 @@
-"""Operations on each value alone: Affine, Add, Activate, Gate, Clamp and Softcap, and the copy Slice."""
+"""Operations on each value alone: Affine, Add, Activate, Gate, Clamp and Softcap, and the copies Slice and Input."""
 
 from functools import partial
 
@@ -41,7 +41,10 @@ def add(isa: Isa, *, out: FloatPointer, x: FloatPointer, y: FloatPointer, width:
         out[at] = isa.fma(x[at], factor, y[at])
 
 
-def lower(plan: Plan, op: ops.Op, x: Buffer, y: Buffer | None = None) -> Buffer:
+def lower(plan: Plan, op: ops.Op, *inputs: Buffer) -> Buffer:
+    if isinstance(op, ops.Input):
+        return plan.by_row(op, scale, x=plan.input_rows(op.name, op.width), factor=1)
+    x, y = inputs[0], inputs[-1]
     in_place = partial(plan.by_row, op, out=plan.in_place(op))
     match op:
         case ops.Affine() if op.bias is not None:

@@ -1,22 +1,7 @@
 """What an instruction set provides, written in generic vector code that LLVM can compile for any CPU."""
 
 from minillm.backends.cpu.codegen import vector
-from minillm.backends.cpu.codegen.vector import (
-    F16,
-    F32,
-    F64,
-    I8,
-    I16,
-    I32,
-    I64,
-    U8,
-    U16,
-    U32,
-    Value,
-    Vector,
-    constant,
-    select,
-)
+from minillm.backends.cpu.codegen.vector import F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, Vector, constant, select
 from minillm.backends.cpu.host import ARCHITECTURE
 
 Tiles = tuple[tuple[int, int], ...]
@@ -57,7 +42,7 @@ class Isa:
     def pin(self, x: Vector) -> Vector:
         return vector.pin(x, self.register_class) if self.register_class else x
 
-    def fma(self, x: Vector, y: Value, z: Value) -> Vector:
+    def fma(self, x: Vector, y: vector.Value, z: vector.Value) -> Vector:
         """x * y + z"""
         return vector.float_function("fma", x, y, z) if self.native_floats else x * y + z
 
@@ -104,10 +89,8 @@ class Isa:
     def pair_dots(self, running: Vector, tokens: Vector, rows: Vector) -> Vector:
         """Each side is two runs of eight I8s. Lane 2t + r gains the dot product of token t and row r."""
         runs = [(8 * t + k, 8 * r + k) for t in (0, 1) for r in (0, 1) for k in range(8)]
-        x, w = (
-            side.view(I8).pick(lanes).to(I32)
-            for side, lanes in zip((tokens, rows), zip(*runs, strict=True), strict=True)
-        )
+        of_tokens, of_rows = zip(*runs, strict=True)
+        x, w = tokens.view(I8).pick(of_tokens).to(I32), rows.view(I8).pick(of_rows).to(I32)
         return running + (x * w).sum_runs(8)
 
     def finish_dot(self, running: Vector, multiplier: Vector | None) -> Vector:
@@ -143,7 +126,7 @@ class Exact(Isa):
 
     name = "portable-exact"
 
-    def fma(self, x: Vector, y: Value, z: Value) -> Vector:
+    def fma(self, x: Vector, y: vector.Value, z: vector.Value) -> Vector:
         if self.native_floats:
             return super().fma(x, y, z)
         x, y, z = (each.to(F64) for each in vector.matched(x, y, z))
