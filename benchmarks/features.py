@@ -2,7 +2,7 @@
 
 python benchmarks/features.py batching
 python benchmarks/features.py threads
-python benchmarks/features.py speculation [MODEL]
+python benchmarks/features.py speculation [MODEL] [--draft MODEL]
 python benchmarks/features.py batch-file [MODEL]
 """
 
@@ -14,6 +14,7 @@ import tempfile
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from statistics import median
 from typing import Annotated
 
@@ -21,6 +22,9 @@ import typer
 from serving import serving
 
 import minillm
+from minillm.measure.drafting import PROMPTS, compare
+from minillm.runtime.options import LoadOptions
+from minillm.runtime.runtime import Runtime
 from minillm.standin import standin
 
 app = typer.Typer(help=__doc__, add_completion=False)
@@ -35,18 +39,10 @@ their boots and arguing about the price of diesel. She knew every order by heart
 When the ferry sounded its horn at eight, the schoolchildren came running for buns, and the windows clouded with their \
 breath. In the quiet hour that followed, Marta counted the coins, swept the floor, and planned the next day's bread."""
 
-TASKS = {
-    "editing": [
-        f"Copy this passage word for word, but change the name Marta to Helen.\n\n{PASSAGE}",
-        f"Fix the spelling mistakes in this passage, and change nothing else.\n\n{PASSAGE.replace('oo', 'o')}",
-    ],
-    "prose": [
-        "Write a story about a lighthouse keeper who finds a map.",
-        "Explain why the seasons change.",
-        "Write a letter to a friend about a journey by train.",
-        "Describe a market in a mountain village.",
-    ],
-}
+EDITS = [
+    f"Copy this passage word for word, but change the name Marta to Helen.\n\n{PASSAGE}",
+    f"Fix the spelling mistakes in this passage, and change nothing else.\n\n{PASSAGE.replace('oo', 'o')}",
+]
 
 
 def summary(ratios: list[float]) -> str:
@@ -101,25 +97,17 @@ def python_threads(model: Model = None, callers: int = 4, threads: int = 2, toke
 
 
 @app.command()
-def speculation(model: Model = None, threads: int = 2, tokens: int = 150, rounds: int = 3) -> None:
-    """Generation with prompt lookup against without. The default model is SmolLM2-135M-Instruct."""
-    source = model or SMOL
-    with minillm.load(source, backend="cpu", threads=threads) as loaded:
-        for task, prompts in TASKS.items():
-            totals = [[0.0, 0.0] for _ in range(rounds)]
-            for turn, seconds in enumerate(totals):
-                for prompt in prompts:
-                    options: minillm.Options = {"max_tokens": tokens, "seed": turn}
-                    options["temperature"] = 0 if task == "editing" else None
-                    messages = [{"role": "user", "content": prompt}]
-                    both = [loaded.chat(messages, speculate=flag, **options) for flag in (False, True)]
-                    # The machine's speed drifts by more than is being measured, so the two take turns token by token.
-                    while running := [each for each in both if not each.finish_reason]:
-                        next(min(running, key=lambda each: len(each.tokens)), None)
-                    if both[0].tokens != both[1].tokens:
-                        sys.exit("speculation changed the text")
-                    seconds[:] = [total + each.generation_seconds for total, each in zip(seconds, both, strict=True)]
-            print(f"{task}: {summary([plain / guessing for plain, guessing in totals])}, with the same text")
+def speculation(
+    model: Model = None, draft: str | None = None, threads: int = 2, tokens: int = 150, rounds: int = 3
+) -> None:
+    """Generation with guesses against without. The default model is SmolLM2-135M-Instruct, with no draft."""
+    with closing(Runtime(model or SMOL, LoadOptions("cpu", threads, draft=draft))) as runtime:
+        for task, prompts in {"editing": EDITS, **PROMPTS}.items():
+            options = {"max_tokens": tokens, "temperature": 0 if task == "editing" else None}
+            rows = [compare(runtime, [(each, options | {"seed": turn}) for each in prompts]) for turn in range(rounds)]
+            speeds = " and ".join(f"{median(row[key] for row in rows):.1f}" for key in ("plain_ts", "speculative_ts"))
+            right = sum(row["accepted"] for row in rows) / max(1, sum(row["guessed"] for row in rows))
+            print(f"{task}: {summary([row['ratio'] for row in rows])}; {speeds} tokens/s; {right:.0%} of guesses right")
 
 
 @app.command()

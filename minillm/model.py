@@ -49,6 +49,8 @@ def load(
     cache_type: CacheType = "f16",
     lora: Lora = None,
     gpu_layers: int | None = None,
+    draft: Source | None = None,
+    prompt_cache: bool = False,
 ) -> "Model":
     """Load a GGUF file, a model folder, or a Hugging Face name (`user/repo[:QUANT]`).
 
@@ -56,9 +58,12 @@ def load(
     `chat_template` is Jinja source that replaces the file's. `cache_type` "q8_0" halves the KV cache.
     `lora` lists adapters, each a GGUF file, a PEFT folder or a Hugging Face name, alone or paired with a scale.
     `gpu_layers` is how many layers run on the GPU: by default as many as fit, and with -1 all.
+    `draft` is a smaller model with the same vocabulary, whose guesses speed up generation and never change its text.
+    `prompt_cache` keeps long prompts on disk, so that a later process need not compute them again.
     """
+    scaled = _scaled_adapters(lora)
     return Model(
-        source, backend, threads, context, device, chat_template, cache_type, _scaled_adapters(lora), gpu_layers
+        source, backend, threads, context, device, chat_template, cache_type, scaled, gpu_layers, draft, prompt_cache
     )
 
 
@@ -150,7 +155,10 @@ class Model:
         """`fields` are those of LoadOptions, as a pickle holds them."""
         self._inner = Runtime(source, options := LoadOptions(*fields))
         lora = [(full_name(name), scale) for name, scale in options.lora]
-        self._arguments = (full_name(source), *options._replace(lora=lora))
+        self._arguments = (
+            full_name(source),
+            *options._replace(lora=lora, draft=options.draft and full_name(options.draft)),
+        )
 
     def session(self) -> Session:
         """An empty sequence, for those who want logits."""

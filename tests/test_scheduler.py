@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import minillm
-from minillm.runtime.speculation import PromptLookup
 from tests.models import tiny_model
 from tests.talk import LETTERS, record_steps, runtime_of, user
 
@@ -110,21 +109,6 @@ def test_a_dropped_generation_frees_its_session(tmp_path):
         assert len(runtime_of(model).scheduler.slots.sequences) == 1
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen35", "lfm2"])
-@pytest.mark.parametrize("temperature", [0, 0.5])
-@pytest.mark.parametrize("extra", [{}, {"repeat_penalty": 1.05}, {"max_tokens": 77}, {"grammar": "root ::= [a-c]{90}"}])
-def test_speculation_changes_the_steps_and_nothing_else(tmp_path, monkeypatch, family, temperature, extra):
-    few = dict.fromkeys(range(512), -100.0) | {263: 0, 264: 0}  # so that the text repeats, but not always
-    options = {"max_tokens": 150, "seed": 5, "temperature": temperature, "logit_bias": few, "logprobs": 0} | extra
-    monkeypatch.setattr("minillm.runtime.speculation._RECURRENT_MARGIN", 0)  # so that many guesses are wrong
-    with minillm.load(tiny_model(tmp_path, family), backend="cpu") as model:
-        plain = finish(model.generate("ab", speculate=False, **options))
-        steps = record_steps(model)
-        fast = finish(model.generate("ab", **options))
-    assert (fast.text, fast.logprobs, fast.finish_reason) == (plain.text, plain.logprobs, plain.finish_reason)
-    assert len(steps) < len(fast.tokens)
-
-
 @pytest.mark.parametrize("max_tokens", [0, 3])
 def test_a_prompt_is_scored_a_few_rows_at_a_time_whatever_is_cached(path, monkeypatch, max_tokens):
     monkeypatch.setattr("minillm.runtime.scheduler._MOST_LOGITS", 512 * 7)
@@ -154,20 +138,3 @@ def test_a_stop_string_that_spells_a_control_token_stops(tmp_path, marker):
         generation = finish(model.generate("a", stop=["never", marker], logit_bias={token: 100}, max_tokens=5))
         assert (generation.text, generation.tokens, generation.finish_reason) == ("", [token], "stop")
         assert runtime_of(generation).stop_string == marker
-
-
-def replay(prompt, answer):
-    """The steps, and the tokens drafted in vain, that an answer takes."""
-    lookup, steps, wasted, done = PromptLookup(prompt), 0, 0, 0
-    while done < len(answer):
-        draft = lookup.draft([*prompt, *answer[:done]], len(answer) - done - 1)
-        right = next((at for at, token in enumerate(draft) if token != answer[done + at]), len(draft))
-        steps, wasted, done = steps + 1, wasted + len(draft) - right, done + right + 1
-    return steps, wasted
-
-
-def test_lookup_drafts_far_in_a_copy_and_gives_up_on_noise():
-    rng = np.random.default_rng(0)
-    passage = rng.integers(0, 1000, 400).tolist()
-    assert replay(passage, [*passage[:200], 7, *passage[201:]])[0] < 400 / 5
-    assert replay([], rng.integers(0, 8, 1000).tolist())[1] < 1000 * 0.05

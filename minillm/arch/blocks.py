@@ -79,9 +79,10 @@ def head(x: Op, model: Parameters) -> Op:
     x = ops.output_rows(x, pooling.kind if pooling else None)
     if not pooling:
         if "output.weight" in model:
-            return model.project("output", x, spec.vocabulary)
-        # Small models reuse the embedding.
-        return model.adapted("output", Linear(model.matrix("token_embd.weight", x.width, spec.vocabulary)))(x)
+            scores = model.linear("output", x.width, spec.vocabulary)
+        else:  # small models reuse the embedding
+            scores = model.adapted("output", Linear(model.matrix("token_embd.weight", x.width, spec.vocabulary)))
+        return (scores.take(slice(spec.scored)) if spec.scored else scores)(x)
     if pooling.labels:
         x = ops.Activate(model.project("cls", x, x.width), "tanh") if "cls.weight" in model else x
         return model.project("cls.output", x, len(pooling.labels))

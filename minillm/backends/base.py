@@ -77,6 +77,10 @@ class Engine(ABC):
     @abstractmethod
     def new_state(self) -> State: ...
 
+    def predicted_seconds(self, most: int) -> list[float]:
+        """Of a step, by its number of tokens; or nothing, unless more tokens leave each one's logits as they were."""
+        return []
+
     def profile(self, spans: Sequence[Span]) -> dict[str, float]:
         """Run a step, and return the seconds spent in each kind of work."""
         raise InputError("this backend cannot be profiled; choose cpu or vulkan")

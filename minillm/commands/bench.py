@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from minillm.commands.options import BackendName, CacheType, Context, Device, GpuLayers, ListDevices
+from minillm.commands.options import BackendName, CacheType, Context, Device, Draft, GpuLayers, ListDevices
 from minillm.commands.tables import as_csv, as_json, markdown
 from minillm.commands.terminal import note, show
 from minillm.errors import ContextError, InputError
@@ -40,6 +40,7 @@ def bench(
     ] = False,
     profile: Annotated[bool, typer.Option("--profile", help="Show where a token's time goes.")] = False,
     quant: Annotated[str | None, typer.Option(help="The stand-in's type, such as Q4_K_M. Default: Q4_0.")] = None,
+    draft: Draft = None,
     context: Context = None,
     cache_type: CacheType = "f16",
     backend: BackendName = "auto",
@@ -49,11 +50,13 @@ def bench(
 ) -> None:
     """Measure prompt and generation speed, as llama-bench does, beside this machine's limits.
 
-    Commas in -p, -n, -d and -t sweep them.
+    Commas in -p, -n, -d and -t sweep them. With a draft, it answers -r questions each of prose and of code, in up to
+    -n tokens, with guesses and without.
 
     \b
     minillm bench
     minillm bench model.gguf -p 128,512 -d 0,2048 -o json
+    minillm bench model.gguf -md draft.gguf
     """
     from minillm.measure.benchmark import Test
     from minillm.runtime.options import LoadOptions
@@ -65,8 +68,10 @@ def bench(
     thread_counts = _numbers("-t", threads, 1) if threads is not None else [None]
     if not tests:
         raise typer.BadParameter("-p and -n are both 0")
-    if kernels and profile:
-        raise typer.BadParameter("give --kernels or --profile, not both")
+    if kernels + profile + bool(draft) > 1:
+        raise typer.BadParameter("give only one of --kernels, --profile and --model-draft")
+    if draft and (any(test.n_depth for test in tests) or not tests[-1].n_gen):
+        raise typer.BadParameter("a draft is timed as it writes an answer, so give -n and no -d")
     if model is not None and quant:
         raise typer.BadParameter("--quant chooses the stand-in's type, so it cannot go with a MODEL")
     needed = max(map(sum, tests))
@@ -76,14 +81,15 @@ def bench(
         note("No model given: using a stand-in with TinyLlama-1.1B's shape and seeded random weights.")
     source = standin(quant=quant or "Q4_0") if model is None else model
 
-    measure = _kernel_rows if kernels else _profile_rows if profile else _speed_rows
+    measure = _kernel_rows if kernels else _profile_rows if profile else _draft_rows if draft else _speed_rows
     rows: list[Row] = []
     for count in thread_counts:
         load = LoadOptions(backend, count, context or needed, device, cache_type=cache_type, gpu_layers=gpu_layers)
+        load = load._replace(context=context, draft=draft) if draft else load
         with closing(Runtime(source, load, measuring=True)) as runtime:
             rows += measure(runtime, _possible(runtime, tests), repetitions)
     if output == "md":
-        show(markdown([(_readable if kernels or profile else _speed_columns)(row) for row in rows]))
+        show(markdown([(_readable if kernels or profile or draft else _speed_columns)(row) for row in rows]))
     else:
         show(as_json(rows) if output == "json" else as_csv(rows))
     if any(row.get("limit_ts") for row in rows):
@@ -187,10 +193,17 @@ def _profile_rows(runtime: "Runtime", tests: "list[Test]", _: int) -> Iterator[R
             yield {"n_threads": runtime.backend.threads} | row
 
 
+def _draft_rows(runtime: "Runtime", tests: "list[Test]", repetitions: int) -> Iterator[Row]:
+    from minillm.measure.drafting import speculation_rows
+
+    for test in (test for test in tests if test.n_gen):
+        yield from speculation_rows(runtime, test.n_gen, repetitions)
+
+
 def _readable(row: Row) -> Row:
     def text(name: str, value: Any) -> Any:
         if isinstance(value, float):
-            return f"{value:.1%}" if name == "share" else f"{value:.1f}"
+            return f"{value:.1%}" if name == "share" else f"{value:.2f}x" if name == "ratio" else f"{value:.1f}"
         return "*" if value is True else value or ""
 
     return {name.replace("_", " "): text(name, value) for name, value in row.items()}

@@ -71,11 +71,17 @@ Speculate = Annotated[
     bool, typer.Option(help="Check several guessed tokens a step where that pays. The text is the same either way.")
 ]
 
+_DRAFT_HELP = "A smaller model of the same family, whose guesses speed up the answer and never change it."
+Draft = Annotated[
+    str | None, typer.Option("-md", "--model-draft", metavar="MODEL", help=_DRAFT_HELP, autocompletion=complete_model)
+]
+
 REASONING = {"auto": None, "on": True, "off": False}
 
 
 class Loading(NamedTuple):
     lora: Lora = None
+    draft: Draft = None
     threads: Threads = None
     context: Context = None
     cache_type: CacheType = "f16"
@@ -88,7 +94,7 @@ class Loading(NamedTuple):
         from minillm.runtime.options import LoadOptions
 
         given: dict[str, Any] = self._asdict() | {"lora": adapters(self.lora), "chat_template": chat_template}
-        return LoadOptions(**{name: given[name] for name in LoadOptions._fields})
+        return LoadOptions(**{name: given[name] for name in LoadOptions._fields if name in given})
 
 
 LOADING = Loading()

@@ -22,6 +22,8 @@ class LoadOptions(NamedTuple):
     cache_type: CacheType = "f16"
     lora: Sequence[tuple[Source, float]] = ()
     gpu_layers: int | None = None
+    draft: Source | None = None
+    prompt_cache: bool = False
 
     def check(self) -> None:
         for name, least in _LEAST.items():

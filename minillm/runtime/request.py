@@ -36,12 +36,14 @@ class Request:
         self.history = prompt  # and then the answer
         self.chunks: tuple[Chunk, ...] = ()
         self.owner: int | None = None
+        self.related: list[int] = []  # the ends of the owner's other texts, which the answer may repeat
+        self.guessed = self.accepted = 0  # tokens, by speculation
         self.settings = settings
         self.tokenizer = tokenizer
         self._stream = TextStream(tokenizer, settings.stop)
         self._constraint = constraint
         self._mask_due: float | None = None  # while the grammar works on the last token
-        self._sampler = Sampler(settings, len(tokenizer))
+        self.sampler = Sampler(settings, len(tokenizer))
         self._pieces: list[str] = []
         self.unread: deque[str] = deque()  # pieces of text that nobody has taken yet
         self.error: Exception | None = None
@@ -95,7 +97,7 @@ class Request:
         """Take the next token from its logits."""
         check_finite(logits)
         logits = logits[: len(self.tokenizer)]  # an output matrix may be padded
-        token = self._sampler.sample(self._constraint.mask(logits) if self._constraint else logits, self.history)
+        token = self.sampler.sample(self._constraint.mask(logits) if self._constraint else logits, self.history)
         if self.settings.logprobs is not None:
             self.logprobs.append(logprob(logits, token, self.settings.logprobs))
         self.take(token)

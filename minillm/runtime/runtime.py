@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -23,6 +24,8 @@ from minillm.runtime.request import Request
 from minillm.runtime.scheduler import Scheduler
 from minillm.runtime.sequence import Runner
 from minillm.runtime.settings import Settings, file_settings
+from minillm.runtime.speculation.controller import LARGEST_STEP, Speculator
+from minillm.runtime.speculation.draft_model import DraftModel, require_same_vocabulary
 from minillm.runtime.worker import Worker
 from minillm.text.lengths import TokenFloor
 
@@ -66,10 +69,12 @@ class Runtime:
             replace(self.defaults, stop=modelfile.stop)  # only to check them
         except InputError as error:
             raise ModelError(f"the model's own parameters cannot be used: {error}") from None
+        self._draft = None if options.draft is None else _read_draft(file, options.draft)
         layers = 2**31 if options.gpu_layers == -1 else options.gpu_layers
         name, threads, device = options.backend, options.threads, options.device
         self.backend, engine = bind(file.program, self.context, name, threads, device, layers)
         self.purpose, self._generates, self.own_runner = file.purpose, file.spec.causal, Runner(self.backend, engine)
+        self._drafter: DraftModel | None = None
         self._scheduler = None if file.spec.pooling else self._schedule(self.own_runner)
         self._embedder = None
         if file.spec.pooling:
@@ -80,7 +85,15 @@ class Runtime:
             self._embedder = Embedder(self.worker, self.own_runner, framer, file.spec.pooling.labels)
 
     def _schedule(self, runner: Runner) -> Scheduler:
-        return Scheduler(runner, self.worker.parallel, speculative=self.backend.name == "cpu")
+        """Only on the CPU does a guess leave the logits as they were."""
+        speculator = None
+        if predicted := runner.engine.predicted_seconds(LARGEST_STEP):
+            self._drafter = DraftModel(self._draft, self.backend, runner) if self._draft else None
+            speculator = Speculator(predicted, runner.recurrent, self._drafter)
+        elif self._draft:
+            warnings.warn("the draft is not used, since only the CPU backend speculates", stacklevel=1)
+        self._draft = None
+        return Scheduler(runner, self.worker.parallel, speculator)
 
     def require(self, purpose: Purpose) -> None:
         """A decoder that pools can still generate."""
@@ -117,6 +130,8 @@ class Runtime:
         if self._scheduler:
             self._scheduler.slots.clear()
             self._scheduler.runner.close()
+        if self._drafter:
+            self._drafter.runner.close()
         self.own_runner.close()
         self.backend.close()
         vars(self).pop("_guide", None)  # and so its process
@@ -236,6 +251,14 @@ class Runtime:
                 f"{self.context}; shorten it{self.more_room}"
             )
         return room
+
+
+def _read_draft(model: ModelFile, source: Source) -> ModelFile:
+    draft = ModelFile(read_model(resolve(source))[0], None, None, "f16")
+    if draft.problems:
+        raise ModelError(f"the draft {os.fspath(source)} cannot run: {draft.problems[0]}")
+    require_same_vocabulary(model, draft, os.fspath(source))
+    return draft
 
 
 def _read_adapter(model: GgufFile, path: Path, name: str, scale: float) -> Adapter:

@@ -2,7 +2,7 @@
 
 import random
 from bisect import bisect_left, bisect_right
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from minillm.runtime.settings import Settings
 
 Ids = NDArray[np.intp]
 _BLOCK = 1024
+_RIVALS = 40  # tokens that a guess weighs
 _UNIT = 2.0**40
 
 
@@ -63,8 +64,9 @@ class Sampler:
     def __init__(self, settings: Settings, vocabulary: int) -> None:
         if not all(isinstance(token, int | np.integer) and 0 <= token < vocabulary for token in settings.logit_bias):
             raise InputError(f"logit_bias takes token ids from 0 to {vocabulary - 1}")
-        self._settings = settings
+        self._settings, self._vocabulary = settings, vocabulary
         self.random = random.Random(None if settings.seed == -1 else int(settings.seed) % 2**64)
+        self._upcoming: deque[float] = deque()  # draws that a guess has looked at
         self._biased = np.array(list(settings.logit_bias), np.intp)
         self._biases = np.array(list(settings.logit_bias.values()), np.float32)
         penalties = settings.repeat_penalty - 1, settings.presence_penalty, settings.frequency_penalty
@@ -84,6 +86,30 @@ class Sampler:
             raise InputError("logit_bias forbids every token that could come next")
         return token
 
+    def guess(self, logits: Floats, history: Sequence[int], ahead: int) -> tuple[int, float]:
+        """A draft's likeliest token `ahead` tokens from now, and how firmly the draw there will choose it, up to 1.
+
+        The logits may be those of only the first ids.
+        """
+        settings = self._settings
+        if self._penalising or settings.logit_bias:
+            logits = self.adjust(np.pad(logits, (0, self._vocabulary - len(logits)), constant_values=-np.inf), history)
+        by_rank = settings.temperature >= 1e-6 and 0 < settings.top_k < self._vocabulary
+        ids = largest(logits, min(settings.top_k, _RIVALS) if by_rank else _RIVALS)
+        if not len(ids):
+            return 0, 0.0
+        values = logits[ids].tolist()
+        if not by_rank:
+            return ids.item(0), 1 / sum(few_exps([value - values[0] for value in values]))
+        while len(self._upcoming) <= ahead:
+            self._upcoming.append(self.random.random())
+        ends = self._ends(values)
+        # The likeliest token's share of the draws starts at 0 in any model, so only its end is in doubt.
+        return ids.item(0), max(0, ends[0] / ends[-1] - self._upcoming[ahead]) if len(ends) > 1 else 1
+
+    def _uniform(self) -> float:
+        return self._upcoming.popleft() if self._upcoming else self.random.random()
+
     def adjust(self, logits: Floats, history: Sequence[int]) -> Floats:
         settings, logits = self._settings, logits.copy()
         logits[self._biased] += self._biases
@@ -97,16 +123,22 @@ class Sampler:
         return logits
 
     def _draw_among_few(self, logits: Floats, ids: Ids) -> int:
-        """In plain Python: a step leaves the processor's caches cold, and then each NumPy call costs more than this."""
-        settings, values = self._settings, logits[ids].tolist()
-        if not values:
+        if not len(ids):
             return 0  # forbidden, like all the rest
+        ends = self._ends(logits[ids].tolist())
+        return ids.item(bisect_right(ends, self._uniform() * ends[-1]))
+
+    def _ends(self, values: list[float]) -> list[float]:
+        """Where each token's share of the draws ends, for logits in falling order.
+
+        In plain Python: a step leaves the processor's caches cold, and then each NumPy call costs more than this.
+        """
+        settings = self._settings
         weights = few_exps([value - values[0] for value in values])  # the likeliest has weight 1
         mass = list(accumulate(weights))
         floor = max(settings.min_p, weights[bisect_left(mass, settings.top_p * mass[-1])])
         kept = values[: sum(weight >= floor for weight in weights)]
-        ends = list(accumulate(few_exps([(value - values[0]) / settings.temperature for value in kept])))
-        return ids.item(bisect_right(ends, self.random.random() * ends[-1]))
+        return list(accumulate(few_exps([(value - values[0]) / settings.temperature for value in kept])))
 
     def _draw_among_all(self, logits: Floats) -> int:
         settings, peak = self._settings, logits.max()
@@ -123,7 +155,7 @@ class Sampler:
                 floor = ranked[min(int(ranked.cumsum().searchsorted(settings.top_p * total)), len(ranked) - 1)]
             ids = (weights >= floor).nonzero()[0]
             shifted = shifted[ids]
-        index = _draw(exps(shifted / np.float32(settings.temperature)), self.random.random())
+        index = _draw(exps(shifted / np.float32(settings.temperature)), self._uniform())
         return index if ids is None else ids.item(index)
 
 

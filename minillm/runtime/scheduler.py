@@ -2,7 +2,6 @@
 
 import time
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from minillm.quant.weights import Floats
 from minillm.runtime.request import MASK_SECONDS, Request
 from minillm.runtime.sequence import Runner, Sequence
 from minillm.runtime.slots import SlotPool
-from minillm.runtime.speculation import PromptLookup
+from minillm.runtime.speculation.controller import Speculator
 
 _MOST_LOGITS = 2**24  # in one step, for prompts that are being scored
 _STEP_SECONDS = 0.3  # that prompts may add to a step while another caller waits for it
@@ -29,13 +28,11 @@ class _Part(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, runner: Runner, slots: int | None, speculative: bool) -> None:
-        """It can be `speculative` only where a guess leaves the logits as they were."""
-        self.runner, self.slots, self._speculative = runner, SlotPool(runner, slots), speculative
+    def __init__(self, runner: Runner, slots: int | None, speculator: Speculator | None) -> None:
+        self.runner, self.slots, self.speculator = runner, SlotPool(runner, slots), speculator
         self.failure: str | None = None  # of the last step
         self.batch = runner.engine.batch
         self._share = 32  # tokens that take _STEP_SECONDS, as the last step went
-        self._lookups: WeakKeyDictionary[Request, PromptLookup] = WeakKeyDictionary()
 
     def step(self, requests: list[Request], others_wait: bool = False) -> None:
         """Advance the requests together, by one step of the engine. A fault of one ends that one alone.
@@ -47,15 +44,19 @@ class Scheduler:
         ready = [each for each in live if each.settle()] or [each for each in live[:1] if each.settle(MASK_SECONDS)]
         with self.runner.lock:
             try:
-                parts, logits = self.runner.with_fallback(lambda: self._run(ready, others_wait))
+                parts, logits, seconds = self.runner.with_fallback(lambda: self._run(ready, others_wait))
+                tokens, accepted = sum(len(part.span.tokens) for part in parts), 0
                 for part in parts:
                     sampling, prompting = part.request, len(part.request.history) == part.request.prompt_tokens
-                    self._accept(part, logits[: part.span.outputs])
+                    accepted += self._accept(part, logits[: part.span.outputs])
                     part.request.computed, logits = part.sequence.computed, logits[part.span.outputs :]
                     if prompting:
                         part.request.prompt_seconds += time.perf_counter() - began
                     else:
                         part.request.generation_seconds += time.perf_counter() - began
+                if self.speculator and parts:
+                    guessed = sum(len(part.draft) for part in parts)
+                    self.speculator.learn(tokens - guessed, guessed, accepted, seconds)
             except Exception as error:
                 self.failure = f"a step failed: {error}" if live else None
                 raise
@@ -66,22 +67,24 @@ class Scheduler:
                         request.cancel(BackendError("the step that this answer was in was interrupted"))
                 raise
 
-    def _run(self, requests: list[Request], others_wait: bool) -> tuple[list[_Part], Floats]:
+    def _run(self, requests: list[Request], others_wait: bool) -> tuple[list[_Part], Floats, float]:
+        """The step's parts, its logits, and the seconds that the engine took."""
         # Another thread may have closed one meanwhile, and a later one taken its sequence.
         running = [(each, sequence) for each, sequence in self.slots.assign(requests) if not each.finish_reason]
         self.batch = min(self.batch, self.runner.engine.batch)
         if not (parts := self._plan(running, self._share if others_wait else self.batch)):
-            return [], np.empty(0, np.float32)
+            return [], np.empty(0, np.float32), 0
         self.failure, began = None, time.perf_counter()
         logits = self.runner.step([(part.sequence, part.span) for part in parts])
-        speed = sum(len(part.span.tokens) for part in parts) / max(time.perf_counter() - began, 1e-6)
-        self._share = max(_LEAST_SHARE, int(speed * _STEP_SECONDS))
-        return parts, logits
+        seconds = max(time.perf_counter() - began, 1e-6)
+        self._share = max(_LEAST_SHARE, int(sum(len(part.span.tokens) for part in parts) * _STEP_SECONDS / seconds))
+        return parts, logits, seconds
 
     def _plan(self, running: list[tuple[Request, Sequence]], share: int) -> list[_Part]:
         """Share out a step's tokens: first to answers under way, then up to `share` to the shortest prompts."""
         room = min(self.batch, share + sum(sequence.pending == 1 for _, sequence in running))
         parts, rows, used = list[_Part](), max(1, _MOST_LOGITS // self.runner.vocabulary), 0
+        size = sum(sequence.pending for _, sequence in running)  # of the step, if it takes all of them
         for request, sequence in sorted(running, key=lambda pair: pair[1].pending):
             if used >= room or (request.scoring and not rows):
                 continue
@@ -89,40 +92,41 @@ class Scheduler:
                 draft, span = [], sequence.next_span(min(room - used, rows), request.prompt_tokens)
                 rows = max(0, rows - span.outputs)
             else:
-                # In company a step has no idle arithmetic for guesses to use.
-                draft = self._draft(request, sequence, room) if len(running) == 1 and sequence.pending == 1 else []
+                draft = self._draft(request, sequence, size, room - size) if sequence.pending == 1 else []
+                size += len(draft)
                 span = sequence.next_span(room - used, 1 + len(draft))
             if not used or used + len(span.tokens) <= self.batch:
                 parts.append(_Part(request, sequence, span, draft))
                 used += len(span.tokens)
         return parts
 
-    def _draft(self, request: Request, sequence: Sequence, room: int) -> list[int]:
-        if not (self._speculative and request.settings.speculate):
+    def _draft(self, request: Request, sequence: Sequence, size: int, room: int) -> list[int]:
+        if not (self.speculator and request.settings.speculate):
             return []
-        if request not in self._lookups:
-            self._lookups[request] = PromptLookup(request.history[: request.prompt_tokens], self.runner.recurrent)
-        draft = self._lookups[request].draft(request.history, min(room - 1, request.room - 1, sequence.room_to_guess))
+        draft = self.speculator.draft(request, sequence, size, min(room, request.room - 1, sequence.room_to_guess))
         sequence.guess(draft)
         return draft
 
-    def _accept(self, part: _Part, logits: Floats) -> None:
-        """Sample as plain decoding would. A row after the first is good only while the draft was what came."""
-        request, sequence, _, draft = part
+    def _accept(self, part: _Part, logits: Floats) -> int:
+        """Sample as plain decoding would, for as long as the draft was what came. Returns how many guesses were."""
+        (request, sequence, _, draft), accepted = part, 0
         try:
             while len(logits) and request.scoring:
                 request.score(logits[0])
                 logits = logits[1:]
             if not len(logits) or request.finish_reason:
-                return
+                return 0
             for row, guess in zip(logits, [*draft, None], strict=True):
                 if (token := request.choose(row)) != guess or not request.settle():
                     break
+                accepted += 1
         except MinillmError as error:
             request.cancel(error)
-            return
+            return 0
         if draft:
             sequence.rewind(len(request.history) - 1)
+            request.guessed, request.accepted = request.guessed + len(draft), request.accepted + accepted
         sequence.extend([token])
-        if request.finish_reason:
-            self._lookups.pop(request, None)  # a finished generation may be kept
+        if request.finish_reason and self.speculator:
+            self.speculator.forget(request)
+        return accepted

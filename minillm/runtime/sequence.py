@@ -141,6 +141,11 @@ class Sequence:
             self._memory_at = None
         del self.tokens[length:]
 
+    def beyond(self, prompt: Prompt, most: int) -> list[int]:
+        """The end of what this holds and a prompt of the same owner does not."""
+        start = max(0, self.shared(prompt) - 2, len(self.tokens) - most)
+        return self.tokens[start:] if prompt.owner == self._owner else []
+
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed

@@ -11,6 +11,7 @@ from minillm.runtime.sequence import Runner, Sequence
 _USUAL_SLOTS = 4
 _LEAST_BYTES = 256 << 20  # that they may take together, however short the context
 _WORTH_SHARING = 16  # tokens. Fewer cost less than the extra step that sharing them takes.
+_RELATED = 1024  # tokens of each other text, in which an answer is looked up
 _USER_HEADER = re.compile(r"\s*<[^<>]+> ?user(?!.{0,20}<tool_response>)", re.DOTALL)
 
 
@@ -52,6 +53,7 @@ class SlotPool:
         idle = [sequence for sequence in self.sequences if sequence not in busy]
         source = max(idle + busy, key=lambda sequence: sequence.reusable(prompt), default=None)
         fork = max((other.shared(prompt) for other in self.sequences), default=0)
+        request.related = [token for each in self.sequences[-_USUAL_SLOTS:] for token in each.beyond(prompt, _RELATED)]
         continued = [source] if source in idle and source.reusable(prompt) >= source.last_message else []
         evicted = list(self._evicted([each for each in idle if each not in continued], continued, request))
         sequence = next(iter(continued + evicted), None) or Sequence(self._runner)

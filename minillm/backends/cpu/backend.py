@@ -88,12 +88,11 @@ class CpuBackend(KernelBackend):
         def choose(type_name: str, m: int, k: int, batch: int) -> Choice:
             variants = [self._own(force)] if force and force.type == type_name else variants_of(self.isa, type_name)
             while variants:  # only the tiles that are picked are compiled
-                used, picked = np.unique(
-                    costs.pick(variants, m, np.arange(batch + 1), k, self.threads), return_inverse=True
-                )
+                seconds = costs.predict(variants, m, np.arange(batch + 1), k, self.threads)
+                used, picked = np.unique(seconds.argmin(axis=0), return_inverse=True)
                 chosen = [variants[index] for index in used]
                 if force or len(self._proven(chosen)) == len(chosen):
-                    return Choice.of(chosen, picked, m, k)
+                    return Choice.of(chosen, picked, m, k, seconds.min(axis=0))
                 variants = [variant for variant in variants if variant.kernel not in self._failed]
             raise BackendError(f"no {type_name} kernel computes correctly on this CPU; {_ADVICE}")
 

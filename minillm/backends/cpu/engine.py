@@ -17,7 +17,7 @@ from minillm.backends.cpu.schedule import Schedule
 from minillm.backends.cpu.state import CpuState, StateLayout
 from minillm.backends.cpu.step import Step
 from minillm.backends.spans import Span
-from minillm.program import Op, Program
+from minillm.program import ExpertMatmul, Op, Program
 from minillm.quant.weights import Floats
 
 # Ctrl-C and a server's other answers wait for the step, so it is kept to about a second of a thread's work.
@@ -50,6 +50,16 @@ class CpuEngine(Engine):
         count = self._fill(spans)
         self._team.run(self._schedule.stages, len(self._schedule.labels))
         return {name: rows[:count].copy() for name, rows in self._outputs.items()}
+
+    def predicted_seconds(self, most: int) -> list[float]:
+        """By the matmuls alone. Tokens share the read of an expert only where they happen to choose the same one."""
+        tokens, total = np.arange(most + 1), np.zeros(most + 1)
+        for op, weights in self.program.active:
+            seconds = self.plan.choose(weights.type.name, weights.rows, weights.columns, self.batch).seconds
+            share = op.route.used / op.route.experts if isinstance(op, ExpertMatmul) else 1
+            reads = np.maximum((1 - (1 - share) ** tokens) / share, 1)
+            total += reads * np.interp(tokens / reads, tokens, seconds[: most + 1])
+        return total.tolist()
 
     def profile(self, spans: Sequence[Span]) -> dict[str, float]:
         self._fill(spans)

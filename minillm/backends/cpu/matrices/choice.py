@@ -6,6 +6,7 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from minillm.backends.cpu.codegen import Isa, Kernel
 from minillm.backends.cpu.codegen.isa.portable import Tiles
@@ -51,12 +52,15 @@ class Choice(NamedTuple):
     tiles: list[Kernel]
     by_tokens: np.ndarray  # a Product's `choices`
     k_slices: int
+    seconds: np.ndarray  # predicted, for each n
 
     @classmethod
-    def of(cls, variants: Sequence[Variant], picked: np.ndarray, m: int, k: int) -> "Choice":
+    def of(cls, variants: Sequence[Variant], picked: np.ndarray, m: int, k: int, seconds: ArrayLike = ()) -> "Choice":
         rows, tokens = np.array([(variant.task_rows, variant.token_block) for variant in variants])[picked].T
         by_tokens = np.stack([picked, ceil_div(m, rows) * ceil_div(np.arange(len(picked)), tokens)], axis=1)
-        return cls([v.kernel for v in variants], by_tokens, max(variants[0].split_k, k_slices(m, k)))
+        return cls(
+            [v.kernel for v in variants], by_tokens, max(variants[0].split_k, k_slices(m, k)), np.asarray(seconds)
+        )
 
 
 TileChooser = Callable[[str, int, int, int], Choice]  # of a type, m, k and the largest n
