@@ -105,8 +105,8 @@ def test_no_modules_or_folders_form_a_cycle():
 @pytest.mark.parametrize("folder", LAYERS)
 def test_imports_point_down(folder):
     height = {part: number for number, line in enumerate(LAYERS[folder]) for part in line.split()}
-    upward = [(a, b) for a, targets in graphs(EDGES)[folder].items() for b in targets if height[b] >= height[a]]
-    assert upward == []
+    pairs = [(a, b) for a, targets in graphs(EDGES)[folder].items() for b in targets]
+    assert pairs and [(a, b) for a, b in pairs if height[b] >= height[a]] == []
 
 
 def test_the_top_has_few_loose_modules():
@@ -114,12 +114,13 @@ def test_the_top_has_few_loose_modules():
 
 
 def test_the_thread_team_knows_no_operation():
-    assert not [edge for edge in EDGES if "native" in edge[0] and {"program", "ops", "matrices"} & set(edge[1])]
+    imported = {part for source, target in EDGES if "native" in source for part in target}
+    assert imported and not imported & {"program", "ops", "matrices"}
 
 
 def test_help_imports_nothing_heavy():
     script = (
-        "import atexit, sys; atexit.register(lambda: print(*sys.modules)); from minillm.commands import main; main()"
+        "import atexit, sys; atexit.register(lambda: print(*sys.modules)); from minillm.__main__ import main; main()"
     )
     modules = subprocess.check_output([sys.executable, "-c", script, "--help"], text=True).splitlines()[-1].split()
     assert "typer" in modules and not {"numpy", "numba", "llvmlite", "jinja2", "huggingface_hub"} & set(modules)

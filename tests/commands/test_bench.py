@@ -12,15 +12,16 @@ from minillm.backends.base import Limits
 from minillm.backends.cpu import timing
 from minillm.backends.cpu.backend import CpuBackend
 from minillm.backends.cpu.native.team import Team
-from minillm.measure import benchmark, tuning
+from minillm.measure import benchmark
+from minillm.picker.cost import CostModel
 from minillm.picker.profile import load_cost_model, save_profile, user_profile
+from minillm.rounding import ceil_div
 from tests.models import tiny_model
 
 
 @pytest.fixture(autouse=True)
 def small_measurements(monkeypatch):
     monkeypatch.setattr(timing, "COLD_BYTES", 4 << 20)
-    monkeypatch.setattr(tuning, "_SECONDS_A_SHAPE", 0)
 
 
 @pytest.fixture
@@ -83,7 +84,7 @@ def test_a_file_name_stays_text_in_csv(command, path, monkeypatch):
     path.rename(name := "=a,b.gguf" if sys.platform == "win32" else '=a,"b".gguf')
     out = command("bench", name, "--backend", "cpu", "-p", 2, "-n", 0, "-r", 1, "-o", "csv").out
     (row,) = csv.DictReader(io.StringIO(out))
-    assert row["model_filename"].endswith(name) and not row["model_filename"].startswith("=")
+    assert row["model_filename"] == f"'{name}"
 
 
 def test_kernels_shows_what_a_profile_predicts_and_picks(bench, monkeypatch):
@@ -116,15 +117,29 @@ def test_mistakes(bench, arguments, status, cause):
     assert cause in bench(*arguments, status=status).err
 
 
-def test_tune_saves_a_profile_that_the_picker_reads(command, path):
+def test_tune_saves_a_profile_that_the_picker_reads(command, path, monkeypatch):
+    """Two kernels are far ahead. The wide one has twice the speed, but wastes it on a single token."""
+    backend = CpuBackend()
+    candidates = backend.candidates("Q4_0")
+    narrow, wide = min(candidates, key=lambda each: each.nr), max(candidates, key=lambda each: each.nr)
+
+    def seconds(shape, each):
+        padded = ceil_div(shape.m, each.mr) * each.mr * ceil_div(shape.n, each.nr) * each.nr * shape.k
+        return padded * (1e-9 if each == wide else 2e-9 if each == narrow else 99e-9)
+
+    monkeypatch.setattr(CpuBackend, "time_matmul", lambda _, shape, rivals, rounds: [seconds(shape, r) for r in rivals])
+    misled = CostModel({each.key: [0, 0, 9 if each in (narrow, wide) else 1, 0, 0] for each in candidates})
+    monkeypatch.setattr("minillm.measure.tuning.shipped_cost_model", lambda _: misled)
     report = json.loads(command("tune", path, "--backend", "cpu", "-r", 1, "-o", "json").out)
     assert report["types"] == ["Q4_0"] and report["held_out_shapes"] >= 100
-    for name in ("held_out", "shipped", "best_single_kernel"):
-        assert 1 <= report[name]["geomean_regret"] <= report[name]["worst_regret"] >= report[name]["total_regret"]
-    backend = CpuBackend()
-    assert load_cost_model(backend.family, backend.hardware).costs.keys() == {c.key for c in backend.candidates("Q4_0")}
+    regrets = [report[name]["geomean_regret"] for name in ("held_out", "best_single_kernel", "shipped")]
+    assert regrets[0] < regrets[1] < regrets[2]
+    model = load_cost_model(backend.family, backend.hardware)
+    assert model.costs.keys() == {each.key for each in candidates}
+    assert [candidates[model.pick(candidates, 512, n, 512, backend.workers)] for n in (1, 512)] == [narrow, wide]
 
 
 def test_speed_is_measured_past_the_trained_context(tmp_path, command):
     path = tiny_model(tmp_path, context=32)
-    assert "40" in command("bench", path, "-p", 0, "-n", 2, "-d", 40, "-r", 1, "--backend", "cpu").out
+    out = command("bench", path, "-p", 0, "-n", 2, "-d", 40, "-r", 1, "--backend", "cpu", "-o", "json").out
+    assert [(row["n_gen"], row["n_depth"]) for row in json.loads(out)] == [(2, 40)]

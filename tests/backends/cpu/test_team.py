@@ -57,7 +57,10 @@ def test_a_short_wide_matrix_is_split_along_k_with_the_same_bits():
 
 def test_two_attentions_that_could_share_a_stage_do_not_mix():
     cache = ops.KVCache(source(32, 1), source(32, 2), 32)
-    program = ops.Program(ops.Add(*(ops.Attention(source(32, seed), cache, 20) for seed in (3, 4))))
+    first, second = (ops.Attention(source(32, seed), cache, 20) for seed in (3, 4))
+    program = ops.Program(ops.Add(first, second))
+    results = CpuBackend(2).bind(program, 900).plan.results
+    assert results[first].written != results[second].written  # in one stage they would mix, but only in a race
     assert np.array_equal(run(CpuBackend(2), program, 900, 1), run(CpuBackend(1), program, 900, 300))
 
 
