@@ -1,6 +1,9 @@
-"""Keeps tests out of the user's folders, and makes property tests repeatable."""
+"""Keeps tests out of the user's folders, makes property tests repeatable, and spares every test some overhead."""
 
+import compileall
+import gc
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -15,11 +18,23 @@ settings.load_profile("seeded")
 
 # Kernels are keyed by their sources, so one cache can serve every test run.
 os.environ["MINILLM_CACHE"] = str(ROOT / ".pytest_cache" / "minillm")
+# For xdist's workers and the commands that tests start, where BLAS's idle threads would spin on cores that others need.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def pytest_configure():
+    """Under PYTHONDONTWRITEBYTECODE, each command that a test starts would otherwise compile the package again."""
+    compileall.compile_dir(ROOT / "minillm", quiet=2)
+
+
+def pytest_collection_finish():
+    """Emitting a kernel sets off many garbage collections, which need not search all that was imported."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
 def data_folder(tmp_path_factory, monkeypatch):
-    folder = tmp_path_factory.mktemp("data")
+    folder = Path(tempfile.mkdtemp(prefix="data", dir=tmp_path_factory.getbasetemp()))  # mktemp lists all the others
     monkeypatch.setenv("MINILLM_DATA", str(folder))
     monkeypatch.setenv("OLLAMA_MODELS", str(folder / "no ollama"))
     return folder

@@ -18,6 +18,6 @@ for prefix in /usr "$newer"; do
   for bits in 128 256 512; do # a subgroup is the floats in one vector
     export VK_DRIVER_FILES=$prefix/share/vulkan/icd.d/lvp_icd.$(uname -m).json LP_NATIVE_VECTOR_WIDTH=$bits
     .venv/bin/minillm run --list-devices
-    .venv/bin/pytest -q -n auto "${@:-tests/backends/vulkan}"
+    .venv/bin/pytest -q -n auto -m "" "${@:-tests/backends/vulkan}"
   done
 done

@@ -1,6 +1,7 @@
 """Adapters against llama.cpp's logits, and against models into which they are merged."""
 
 import json
+from itertools import product
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from tests.arch.lora_cases import (
     write_adapter,
 )
 from tests.models import TINY, tiny_model
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.filterwarnings("error:.*adapter")
 LOGITS = json.loads(RECORDED.read_text())
@@ -45,8 +47,13 @@ def merged(model, arrays):
     return tensors
 
 
-@pytest.mark.parametrize("name", RECORDED_CASES)
-@pytest.mark.parametrize("backend", ["reference", "cpu", "vulkan"])
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    sweep(
+        product(["reference", "cpu", "vulkan"], RECORDED_CASES),
+        lambda backend, name: backend != "vulkan" or name == "llama",
+    ),
+)
 def test_logits_match_llama_cpp(tmp_path, request, backend, name):
     opened = request.getfixturevalue("vulkan") if backend == "vulkan" else open_backend(backend, threads=1)
     engine, expected = opened.bind(adapted_program(*recorded_case(tmp_path, name)), CONTEXT), np.array(LOGITS[name])

@@ -3,6 +3,7 @@
 import json
 import pickle
 import subprocess
+from itertools import product
 
 import numpy as np
 import pytest
@@ -14,12 +15,14 @@ from minillm.backends.base import REWIND
 from minillm.backends.harness import Samples, beside_reference, given
 from minillm.standin import head_size
 from tests.models import tiny_model
+from tests.sweeps import sweep
 from tests.talk import LETTERS, MINILLM, engine_of, record_steps, user
 
+BACKENDS = ["cpu", "vulkan"]
 IDS = [(1 + 37 * i * i + 11 * i) % 509 for i in range(1600)]
 
 
-@pytest.fixture(params=["cpu", "vulkan"])
+@pytest.fixture(params=BACKENDS)
 def backend(request):
     return request.getfixturevalue("vulkan") if request.param == "vulkan" else open_backend("cpu", threads=2)
 
@@ -37,7 +40,11 @@ def bytes_after(backend, path, length, **options):
         return held(backend, steps[0][0].state)
 
 
-@pytest.mark.parametrize("size", [2, 20, 64, 80, 256])
+@pytest.mark.parametrize(
+    ("backend", "size"),
+    sweep(product(BACKENDS, [2, 20, 64, 80, 256]), lambda name, size: name == "cpu" or size == 80),
+    indirect=["backend"],
+)
 def test_a_q8_0_cache_loses_nothing_that_int8_holds(backend, size):
     samples = Samples()
     cache = ops.KVCache(samples.exact_heads(2, size, q8_0_keys=True), samples.exact_heads(2, size), size, "q8_0")
@@ -67,6 +74,7 @@ def test_a_keys_outlier_costs_a_q8_0_cache_little(backend):
     assert np.std(results[0] - results[1]) < 0.02
 
 
+@pytest.mark.parametrize("backend", sweep(BACKENDS, ["cpu"]), indirect=True)
 def test_q8_0_halves_the_cache(tmp_path, backend):
     path = tiny_model(tmp_path, "smollm3", layers=4, kv_heads=4, **head_size(128), **{"rope.dimension_count": 2})
     assert 0.5 < bytes_after(backend, path, 9, cache_type="q8_0") / bytes_after(backend, path, 9) < 0.55
@@ -95,7 +103,11 @@ def test_sliding_layers_stop_growing(tmp_path, backend):
     assert bytes_after(backend, path, 2304) < 1.05 * bytes_after(backend, path, 1280)
 
 
-@pytest.mark.parametrize("family", ["gemma2", "lfm2"])
+@pytest.mark.parametrize(
+    ("backend", "family"),
+    sweep(product(BACKENDS, ["gemma2", "lfm2"]), lambda name, family: name == "cpu" or family == "gemma2"),
+    indirect=["backend"],
+)
 def test_any_rewind_gives_the_same_logits_and_a_short_one_computes_nothing_again(tmp_path, backend, family):
     path = tiny_model(tmp_path, family, context=4096, **{"attention.sliding_window": 40})
     with minillm.load(path, backend=backend.name) as model:

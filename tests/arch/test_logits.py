@@ -7,6 +7,8 @@ import pytest
 
 from minillm.backends import bind, open_backend
 from tests.arch.cases import CASES, CONTEXT, RECORDED, SAMPLE, TOKENS, case_model, program_of, run, worst_error
+from tests.models import TINY
+from tests.sweeps import sweep
 
 LOGITS = json.loads(RECORDED.read_text())
 TOLERANCE = 0.01
@@ -15,7 +17,10 @@ TOLERANCE = 0.01
 @pytest.mark.parametrize(
     ("backend", "name"),
     # The deep cases differ in one constant, and are slow on a software GPU.
-    [(b, name) for b in ("reference", "cpu", "vulkan") for name in CASES if b != "vulkan" or "27b" not in name],
+    sweep(
+        [(b, name) for b in ("reference", "cpu", "vulkan") for name in CASES if b != "vulkan" or "27b" not in name],
+        lambda backend, name: backend != "vulkan" or name in TINY,
+    ),
 )
 def test_logits_match_llama_cpp(tmp_path, request, backend, name):
     opened = request.getfixturevalue("vulkan") if backend == "vulkan" else open_backend(backend, threads=1)

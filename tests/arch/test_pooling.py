@@ -1,6 +1,7 @@
 """Models that give a vector or a score for each text: against rows recorded from llama.cpp, and their bits."""
 
 import json
+from itertools import product
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from minillm.backends.cpu.state import PAGE
 from minillm.backends.spans import Span
 from minillm.errors import ContextError
 from tests.arch.cases import CONTEXT, POOLED, RECORDED, TEXTS, case_model, pool, program_of, worst_error
+from tests.sweeps import sweep
 
 ROWS = json.loads(RECORDED.read_text())
 TOLERANCE = 0.01
@@ -53,8 +55,13 @@ def pair(engine, count):
     return Span(engine.new_state(), 0, LONG[:count], count - 3, {"segment": np.arange(count) >= 7})
 
 
-@pytest.mark.parametrize("name", ["bert", "bert-ranking", "gemma-embedding", "qwen3-last"])
-@pytest.mark.parametrize("backend", ["cpu", "vulkan"])
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    sweep(
+        product(["cpu", "vulkan"], ["bert", "bert-ranking", "gemma-embedding", "qwen3-last"]),
+        lambda backend, name: backend == "cpu" or name == "bert",
+    ),
+)
 def test_long_texts_and_pairs_match_the_reference(tmp_path, request, backend, name):
     opened = request.getfixturevalue("vulkan") if backend == "vulkan" else open_backend(backend, threads=2)
     program = program_of(case_model(tmp_path, name))

@@ -5,6 +5,7 @@ just that noise added predicts the size of the logits' error, and over 150,000 l
 """
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from minillm.quant.formats import BLOCK_FORMATS, BLOCK_TYPES
 from minillm.selftest.model import Disturbed
 from tests.arch.cases import program_of
 from tests.models import TINY, tiny_model
+from tests.sweeps import sweep
 
 LENGTH = 300
 MARGIN = 1.2  # between two draws
@@ -34,7 +36,10 @@ def error_over_predicted(program, type_name, plant=None):
 
 @pytest.mark.parametrize(
     ("family", "type_name"),
-    sorted({*((family, kind) for family in TINY for kind in ("Q4_0", "Q4_K")), *(("llama", k) for k in BLOCK_TYPES)}),
+    sweep(
+        sorted({*product(TINY, ["Q4_0", "Q4_K"]), *product(["llama"], BLOCK_TYPES)}),
+        lambda family, kind: family == "llama" or kind == "Q4_0",
+    ),
 )
 def test_the_error_is_that_of_rounding_activations(tmp_path, family, type_name):
     # Rounding may rightly tip a near tie between experts, so all are used.

@@ -1,5 +1,7 @@
 """On the CPU, how a sequence is computed never changes a bit of its logits, in any family."""
 
+from itertools import cycle
+
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -8,18 +10,21 @@ from minillm.backends.cpu.state import PAGE, CpuState
 from minillm.backends.spans import Span
 from tests.arch.cases import program_of, run
 from tests.models import TINY, tiny_model
+from tests.sweeps import sweep
 
 LONG = [(1 + 37 * i * i + 11 * i) % 509 for i in range(3 * PAGE + 40)]
-CASES = {f"{name}-{kind}": (name, kind, {}) for name in TINY for kind in ("F32", "Q4_0")}
+KINDS = ["Q4_0", "F32"]
+CASES = {f"{name}-{kind}": (name, kind, {}) for name in TINY for kind in KINDS}
 # The tiny models' own windows lie within a page or two.
 CASES["gemma2-wide-window"] = "gemma2", "Q4_0", {"attention.sliding_window": PAGE + 50}
+USUAL = [*(f"{name}-{kind}" for name, kind in zip(TINY, cycle(KINDS))), "gemma2-wide-window"]
 
 
 def new_engine(program, threads=1):
     return bind(program, len(LONG), "cpu", threads=threads)[1]
 
 
-@pytest.fixture(scope="module", params=CASES)
+@pytest.fixture(scope="module", params=sweep(CASES, USUAL))
 def program(request, tmp_path_factory):
     name, kind, keys = CASES[request.param]
     return program_of(tiny_model(tmp_path_factory.mktemp("model"), name, kind, context=len(LONG), **keys))
@@ -35,12 +40,12 @@ def whole(engine):
     return run(engine, engine.batch, LONG)
 
 
-@pytest.mark.parametrize("batch", [1, 2, 7, 65, PAGE, PAGE + 1])
+@pytest.mark.parametrize("batch", sweep([1, 2, 7, 65, PAGE, PAGE + 1], [1, 7, PAGE + 1]))
 def test_batch_split(engine, whole, batch):
     assert_array_equal(run(engine, batch, LONG), whole)
 
 
-@pytest.mark.parametrize("threads", [2, 3, 4, 5])
+@pytest.mark.parametrize("threads", sweep([2, 3, 4, 5], [3]))
 def test_thread_count(program, whole, threads):
     engine, single = new_engine(program, threads), 3 * PAGE - 5
     state = engine.new_state()
@@ -54,7 +59,7 @@ def test_rows_with_no_output(engine, whole):
     assert_array_equal(engine.step([Span(state, edge, LONG[edge : PAGE + 2], 3)]), whole[PAGE - 1 : PAGE + 2])
 
 
-@pytest.mark.parametrize("threads", [1, 5])
+@pytest.mark.parametrize("threads", sweep([1, 5], [5]))
 def test_unequal_sequences_that_share_a_step(program, whole, threads):
     engine, other = new_engine(program, threads), LONG[::-1][: PAGE + 12]
     alone, deep, edge = run(engine, len(other), other), 3 * PAGE - 1, PAGE - 9
@@ -71,7 +76,7 @@ def test_unequal_sequences_that_share_a_step(program, whole, threads):
     assert_array_equal(engine.step(spans), [whole[13], whole[deep + 1]])
 
 
-@pytest.mark.parametrize("mark", [40, PAGE, 2 * PAGE - 3])
+@pytest.mark.parametrize("mark", sweep([40, PAGE, 2 * PAGE - 3], [PAGE, 2 * PAGE - 3]))
 def test_going_back_to_a_snapshot(engine, whole, mark):
     state = engine.new_state()
     state.pinned = [mark]

@@ -18,6 +18,7 @@ from minillm.files.gguf import read_gguf
 from minillm.measure.summary import summarise
 from tests.files.samples import string
 from tests.models import TINY, tiny_model
+from tests.sweeps import sweep
 
 MUTANTS = int(os.environ.get("MINILLM_MUTANTS", 60))  # of each architecture
 EDGES = [0, 1, 2, 3, 7, 8, 9, 16, 31, 32, 33, 64, 128, 256, 2**16, 2**24, 2**31 - 1, 2**31, 2**32 - 1, 2**63, 2**64 - 1]
@@ -62,7 +63,7 @@ def load(path):
         assert peak < MEMORY_LIMIT
 
 
-@pytest.mark.parametrize("architecture", TINY)
+@pytest.mark.parametrize("architecture", sweep(TINY, ["llama", "phi3", "gemma4", "qwen35moe", "lfm2", "gpt-oss"]))
 def test_mutated_files(tmp_path, architecture):
     original = tiny_model(tmp_path, architecture, "Q8_0")
     data, file = original.read_bytes(), read_gguf(original)

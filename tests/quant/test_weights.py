@@ -42,7 +42,7 @@ def test_embedding_and_matmul_lose_nothing_against_the_gguf_packages_values(type
     weights, exact = random_blocks(type_name)
     assert (run(ops.Embed(weights), 50) == exact[:50]).all()
     identity = ops.Embed(Weights.from_floats(np.eye(weights.columns)))
-    assert pytest.approx(exact, rel=1e-6) == run(ops.Matmul(identity, weights), weights.columns).T
+    np.testing.assert_allclose(run(ops.Matmul(identity, weights), weights.columns).T, exact, rtol=1e-6)
 
 
 @pytest.mark.parametrize("type_name", SMALL)

@@ -24,9 +24,13 @@ def test_cpu(pattern):
     "pattern",
     [
         "DEQUANT|EXTREME",
-        r"F16_F32\w+ m=(8|49) ",
+        r"F16_F32\w+ m=8 ",
         "MATMUL q4_K (vector|M_aligned_ll)",
-        "(?!DEQUANT|EXTREME|F16_F32|MATMUL)",
+        "(?!DEQUANT|EXTREME|F16_F32|MATMUL|ATTENTION|EXPERTS|MODEL)",
+        "ATTENTION.* sinks|EXPERTS q8_0|MODEL q4_0$",
+        pytest.param(
+            r"F16_F32\w+ m=49 |ATTENTION(?!.* sinks)|EXPERTS (?!q8_0)|MODEL (?!q4_0$)", marks=pytest.mark.exhaustive
+        ),
     ],
 )
 def test_vulkan(vulkan, pattern):

@@ -18,6 +18,7 @@ from minillm.backends.cpu.schedule import for_rows
 from minillm.backends.cpu.work import Extent
 from tests.arch.cases import CONTEXT, program_of
 from tests.models import tiny_model
+from tests.sweeps import sweep
 
 
 @pytest.mark.parametrize("use", [bool, lambda x: x or 1, lambda x: max(x, x), lambda x: 0 < x < 1])
@@ -73,7 +74,7 @@ def test_the_walker_needs_nothing_from_numba_or_python():
     assert unresolved(choose_isa(), WALKER) == []
 
 
-@pytest.mark.parametrize("name", ISAS)
+@pytest.mark.parametrize("name", sweep(ISAS, [choose_isa().name]))
 def test_no_kernel_needs_a_library(tmp_path, name):
     models = [("gemma2", "F16"), ("qwen35", "Q4_K"), ("lfm2", "IQ4_NL"), ("llama", "BF16")]
     engines = [CpuBackend(1).bind(program_of(tiny_model(tmp_path, *model)), CONTEXT) for model in models]

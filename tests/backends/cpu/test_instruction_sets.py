@@ -1,6 +1,8 @@
 """Every instruction set: run where this CPU has it, and compiled and read everywhere."""
 
 import json
+import re
+from itertools import product
 
 import numpy as np
 import pytest
@@ -25,6 +27,7 @@ from minillm.quant.random import random_weights
 from minillm.quant.weights import Weights
 from minillm.selftest import checks
 from tests.arch import recorded_bits
+from tests.sweeps import covering, sweep
 
 DOT = {"avx2": "vpmaddubsw", "avxvnni": "{vex}\tvpdpbusd", "avx512": "vpdpbusd", "neon": "sdot"}
 
@@ -58,6 +61,10 @@ class EmulatedI8mm(Isa):
 
 
 EMULATED = {isa.name: isa for isa in (EmulatedAvx512(), EmulatedVnni())}
+BEST = choose_isa().name
+# Each set compiles a format's kernels anew, so the default run gives every format only to this CPU's best set.
+USUAL_BITS = ["llama Q4_0 f16", "qwen35moe Q4_0 f16", "gemma4 Q4_K q8_0"]
+USUAL_CHECKS = "MATMUL q4_0 |MODEL q4_0"
 
 
 @pytest.fixture(params=ISAS)
@@ -67,14 +74,14 @@ def backend(request):
     return CpuBackend(2, request.param)
 
 
-def failures(backend):
-    results = [(check.name, check.run()) for check in checks(backend) if not check.name.startswith("F16_F32")]
-    assert len(results) > 50
+def failures(backend, part):
+    pattern = USUAL_CHECKS if part == "sample" else f"(?!F16_F32|{USUAL_CHECKS})"
+    results = [(check.name, check.run()) for check in checks(backend) if re.match(pattern, check.name)]
+    assert len(results) > (3 if part == "sample" else 50)
     return [name for name, result in results if not result.passed]
 
 
-@pytest.mark.parametrize("name", DOT)
-@pytest.mark.parametrize("type_name", BLOCK_TYPES)
+@pytest.mark.parametrize(("name", "type_name"), covering(DOT, BLOCK_TYPES))
 def test_tiles_use_the_integer_dot_product_and_call_nothing(name, type_name):
     isa = ISAS[name]
     module = variants_of(isa, type_name)[0].kernel.module(isa)
@@ -84,12 +91,16 @@ def test_tiles_use_the_integer_dot_product_and_call_nothing(name, type_name):
     assert ("zmm" in assembly) == (name == "avx512")
 
 
-@pytest.mark.parametrize("name", [*ISAS, *EMULATED])
-@pytest.mark.parametrize("case", recorded_bits.CASES)
+@pytest.mark.parametrize(
+    ("name", "case"),
+    sweep(product(ISAS | EMULATED, recorded_bits.CASES), lambda name, case: name == BEST or case in USUAL_BITS),
+)
 def test_every_set_gives_the_recorded_bits(tmp_path, monkeypatch, name, case):
     isa = (ISAS | EMULATED)[name]
     if name not in (*supported(), *EMULATED):
         pytest.skip(f"this CPU lacks {name}")
+    if name in EMULATED and name.removeprefix("emulated-") in supported():
+        pytest.skip("this CPU runs the set itself")
     if not (isa.native_floats or name == "portable-exact"):
         pytest.skip("it has no fused multiply-add here, and portable-exact stands for it")
     monkeypatch.setattr("minillm.backends.cpu.backend.choose_isa", lambda _: isa)
@@ -115,20 +126,27 @@ def test_attention_uses_the_sets_own_16_bit_product(name):
     assert ("smlal" if name == "neon" else "vpdpwssd") in compiler.target_machine(ISAS[name]).emit_assembly(module)
 
 
-def test_lesser_sets_pass_the_selftest(backend):
+@pytest.mark.parametrize("part", sweep(["sample", "rest"], ["sample"]))
+def test_lesser_sets_pass_the_selftest(backend, part):
     if backend.isa in (choose_isa(), ISAS["portable-exact"]):
         pytest.skip("tests/selftest covers the best set, whose bits portable-exact has")
-    assert failures(backend) == []
+    assert failures(backend, part) == []
 
 
-def test_avx512s_layouts_pass_the_selftest_on_any_cpu(monkeypatch):
+@pytest.mark.parametrize("part", sweep(["sample", "rest"], ["sample"]))
+def test_avx512s_layouts_pass_the_selftest_on_any_cpu(monkeypatch, part):
     monkeypatch.setattr("minillm.backends.cpu.backend.choose_isa", lambda _: EMULATED["emulated-avx512"])
-    assert failures(CpuBackend(2)) == []
+    assert failures(CpuBackend(2), part) == []
 
 
-@pytest.mark.parametrize("type_name", FAST_TYPES)
+@pytest.mark.parametrize(
+    ("backend", "type_name"),
+    sweep(product(ISAS, FAST_TYPES), lambda name, kind: name == BEST or kind == "Q4_0"),
+    indirect=["backend"],
+)
 def test_every_variant_gives_the_same_bits(backend, type_name):
-    variants = backend.variants(type_name)
+    variants = backend.candidates(type_name)  # which proves them, so that no other process compiles them again
+    assert variants == backend.variants(type_name)
     program = ops.Program(probe_of_type(type_name, Samples()))
     tokens = [index % Samples.TOKENS for index in range(141)]
     results = []
@@ -150,12 +168,14 @@ def test_no_sum_overflows_when_every_product_is_at_its_largest(type_name):
             blocks[row, :, form.dmin_at : form.dmin_at + 2] = 0
     exact = weights.to_floats().astype(np.float64)
     x, backend = np.sign(exact), CpuBackend(2)  # token i agrees with every sign of row i
-    for variant in (backend.variants(type_name)[0], backend.variants(type_name)[-1]):
+    variants = backend.candidates(type_name)
+    assert variants == backend.variants(type_name)
+    for variant in (variants[0], variants[-1]):
         actual = run(backend.bind_trial(ops.Program(ops.Matmul(given(x), weights)), 64, force=variant), [64])
         assert np.diag(actual) == pytest.approx(np.abs(exact).sum(axis=1), rel=0.02)
 
 
-@pytest.mark.parametrize("type_name", ["Q4_0", "Q8_0", "Q4_K", "Q6_K", "IQ4_XS", "IQ2_XS", "NVFP4"])
+@pytest.mark.parametrize("type_name", sweep(["Q4_0", "Q8_0", "Q4_K", "Q6_K", "IQ4_XS", "IQ2_XS", "NVFP4"], ["Q4_K"]))
 def test_i8mms_tile_gives_the_same_bits_and_has_no_other_product(monkeypatch, type_name):
     program, results = ops.Program(probe_of_type(type_name, Samples())), []
     for isa in (choose_isa(), EmulatedI8mm()):

@@ -17,6 +17,7 @@ from minillm.files.gguf import read_gguf
 from minillm.quant.weights import Weights
 from tests.arch.cases import program_of
 from tests.models import tiny_model
+from tests.sweeps import sweep
 
 
 def pretend(monkeypatch, platform, library):
@@ -82,7 +83,10 @@ def undefined_in_mach_o(code):
     return [code[names + each["name"] :].partition(b"\0")[0].decode() for each in symbols if not each["kind"] & 0xE]
 
 
-@pytest.mark.parametrize(("name", "triple"), [("i8mm", "arm64-apple-macosx11"), ("avx2", "x86_64-apple-macosx11")])
+@pytest.mark.parametrize(
+    ("name", "triple"),
+    sweep([("i8mm", "arm64-apple-macosx11"), ("avx2", "x86_64-apple-macosx11")], lambda name, _: name == "i8mm"),
+)
 def test_kernels_compile_for_macos_with_no_unresolved_symbol(tmp_path, name, triple):
     models = [("gemma4", "F16"), ("qwen35moe", "Q4_K"), ("lfm2", "IQ2_XS"), ("gpt-oss", "MXFP4"), ("bert", "Q8_0")]
     engines = [CpuBackend(1).bind(program_of(tiny_model(tmp_path, *model)), 32) for model in models]

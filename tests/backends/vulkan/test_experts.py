@@ -14,7 +14,8 @@ from minillm.quant.formats import FAST_TYPES
 from minillm.quant.random import random_weights
 from tests.backends.vulkan.compare import error, error_against_reference, named, run, source
 from tests.backends.vulkan.test_models import ERROR, tiny_program
-from tests.backends.vulkan.test_products import bound
+from tests.backends.vulkan.test_products import SHARES, bound
+from tests.sweeps import sweep
 
 KINDS = ["vector_8x1", "vector_8x4", "S"]  # reads the route; sorted; sorted and tiled
 
@@ -71,18 +72,19 @@ def test_a_broken_router_stays_in_range_and_spoils_only_its_token(vulkan, rng, g
     assert np.isfinite(result[0]).all() and np.isnan(result[1:]).all()
 
 
-@pytest.mark.parametrize("type_name", FAST_TYPES)
+@pytest.mark.parametrize("type_name", sweep(FAST_TYPES, ["Q4_0", "Q4_K", "IQ2_XS", "MXFP4", "BF16"]))
 def test_every_format(vulkan, rng, type_name):
     output = product(rng, source(rng, 512), ops.Route(source(rng, 3), 2), type_name, 10, 256)
     candidate = named(vulkan, type_name, "vector")
     assert error_against_reference(vulkan, output, [3], force=candidate) <= bound(candidate)
 
 
-def test_every_variant(vulkan, rng):
+@pytest.mark.parametrize("share", SHARES)
+def test_every_variant(vulkan, rng, share):
     """Expert 0 takes every token, so several tiles, and expert 3 none."""
     logits = rng.standard_normal((64, 5)) + np.array([9, 0, 0, -9, 0])
     output = product(rng, source(rng, 2 * 192), ops.Route(given(logits), 2), "Q4_0", 135, 192)
-    for candidate in (candidate for candidate in vulkan.variants("Q4_0") if candidate.split_k == 1):
+    for candidate in [each for each in vulkan.variants("Q4_0") if each.split_k == 1][share :: len(SHARES)]:
         assert error_against_reference(vulkan, output, [133], force=candidate) <= bound(candidate), candidate
 
 

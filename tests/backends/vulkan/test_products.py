@@ -8,11 +8,13 @@ from minillm.quant.formats import FAST_TYPES
 from minillm.quant.random import random_weights
 from minillm.quant.weights import Weights
 from tests.backends.vulkan.compare import error_against_reference, named, run, source
+from tests.sweeps import covering, sweep
 
 # In units of the results' root mean square. The rounding errors of k terms add up like the terms themselves, so the
 # worst of many results is a few times one term's: 2**-24 in f32, or 2**-10 + 2**-11 where both operands become f16.
 F32_ERROR = 100 * 2.0**-24
 F16_ERROR = 3 * (2.0**-10 + 2.0**-11)
+SHARES = sweep(range(5), [0])  # of the variants, which only an open device can list
 
 
 @pytest.fixture
@@ -24,18 +26,18 @@ def bound(candidate):
     return F32_ERROR if "vector" in candidate.traits else F16_ERROR
 
 
-@pytest.mark.parametrize("type_name", FAST_TYPES)
-def test_every_format_in_every_kind_of_kernel(vulkan, rng, type_name):
+@pytest.mark.parametrize(("type_name", "name"), covering(FAST_TYPES, ["vector", "S"]))
+def test_every_format_in_every_kind_of_kernel(vulkan, rng, type_name, name):
     weights = random_weights(type_name, 37, 768, rng)
     assert error_against_reference(vulkan, ops.Embed(weights), [37]) <= 4 * 2.0**-24
-    product = ops.Matmul(source(rng, 768), weights)
-    for candidate in (named(vulkan, type_name, "vector"), named(vulkan, type_name, "S")):
-        assert error_against_reference(vulkan, product, [5], force=candidate) <= bound(candidate), candidate
+    product, candidate = ops.Matmul(source(rng, 768), weights), named(vulkan, type_name, name)
+    assert error_against_reference(vulkan, product, [5], force=candidate) <= bound(candidate), candidate
 
 
-def test_every_variant_on_ragged_tiles(vulkan, rng):
+@pytest.mark.parametrize("share", SHARES)
+def test_every_variant_on_ragged_tiles(vulkan, rng, share):
     product = ops.Matmul(source(rng, 448), random_weights("Q4_0", 135, 448, rng))
-    for candidate in vulkan.variants("Q4_0"):
+    for candidate in vulkan.variants("Q4_0")[share :: len(SHARES)]:
         assert error_against_reference(vulkan, product, [133], force=candidate) <= bound(candidate), candidate
 
 
