@@ -98,7 +98,7 @@ def printed(*arguments):
 def json_facts(folder):
     path, text = tiny_model(folder, type_name="Q4_0"), Path(folder) / "text"
     text.write_text("once upon a time " * 20)
-    bench = ["bench", path, "--backend", "cpu", "-p", 2, "-n", 0, "-r", 1]
+    bench = ["bench", path, "--backend", "cpu", "-t", 1, "-p", 2, "-n", 0, "-r", 1]
     commands = {
         "inspect": ["inspect", path],
         "tokenize": ["tokenize", path, "-p", "hi"],
@@ -106,7 +106,7 @@ def json_facts(folder):
         "bench": bench,
         "bench --kernels": [*bench, "--kernels"],
         "bench --profile": [*bench, "--profile"],
-        "tune": ["tune", path, "--backend", "cpu", "-r", 1, "--save-to", Path(folder) / "profile.json"],
+        "tune": ["tune", path, "--backend", "cpu", "-t", 1, "-r", 1, "--save-to", Path(folder) / "profile.json"],
         "selftest": ["selftest", path, "--backend", "cpu"],
     }
     for name, arguments in commands.items():
@@ -153,7 +153,8 @@ def route_facts(folder):
     asks += [("no route", "GET", "/v1/nothing", None), ("no messages", "POST", CHAT, {"messages": []})]
     asks += [("too long", "POST", "/v1/completions", {"prompt": [300] * 600})]
     path = tiny_model(folder, **{"tokenizer.chat_template": TOOL_TEMPLATE}, **INFILL)
-    yield from answer_facts(path, asks)
+    # A quick completion can come whole in its last chunk.
+    yield from set(answer_facts(path, asks)) - {"completion streamed.choices[].finish_reason: NoneType"}
 
 
 def vector_facts(folder):
