@@ -36,6 +36,7 @@ class Request:
         self.history = prompt  # and then the answer
         self.chunks: tuple[Chunk, ...] = ()
         self.owner: int | None = None
+        self.question_tokens = 0  # that end the last message, where a later prompt may ask something else
         self.related: list[int] = []  # the ends of the owner's other texts, which the answer may repeat
         self.guessed = self.accepted = 0  # tokens, by speculation
         self.settings = settings

@@ -46,9 +46,15 @@ _DROPPED_CHARACTERS = 2**20  # an allowance for those that make no token, as som
 
 class Runtime:
     def __init__(
-        self, source: Source, options: LoadOptions, worker: Worker | None = None, *, measuring: bool = False
+        self,
+        source: Source,
+        options: LoadOptions,
+        worker: Worker | None = None,
+        *,
+        measuring: bool = False,
+        scope: str = "python",
     ) -> None:
-        """Models that share a `worker` take turns at the cores."""
+        """Models that share a `worker` take turns at the cores. Saved prompts are shared only within a `scope`."""
         options.check()
         self.worker, template = worker or Worker(), options.chat_template
         # Adapters are looked for before a long download.
@@ -58,6 +64,7 @@ class Runtime:
         located = [*((path, str(path), 1.0) for path in modelfile.adapters), *located]
         context = modelfile.context if options.context is None else options.context
         adapters = [_read_adapter(gguf, *each) for each in located]
+        self._prompt_scope, self._scales = scope if options.prompt_cache else None, [scale for *_, scale in located]
         self.file = file = ModelFile(gguf, context, template, options.cache_type, adapters, measuring=measuring)
         if file.problems:
             raise file.problems[0]
@@ -93,7 +100,10 @@ class Runtime:
         elif self._draft:
             warnings.warn("the draft is not used, since only the CPU backend speculates", stacklevel=1)
         self._draft = None
-        return Scheduler(runner, self.worker.parallel, speculator)
+        scheduler = Scheduler(runner, self.worker.parallel, speculator)
+        if self._prompt_scope:
+            scheduler.slots.keep_on_disk(self.file, self._scales, self._prompt_scope)
+        return scheduler
 
     def require(self, purpose: Purpose) -> None:
         """A decoder that pools can still generate."""
@@ -128,7 +138,7 @@ class Runtime:
 
     def close(self) -> None:
         if self._scheduler:
-            self._scheduler.slots.clear()
+            self._scheduler.slots.close()
             self._scheduler.runner.close()
         if self._drafter:
             self._drafter.runner.close()

@@ -57,6 +57,7 @@ class Scheduler:
                 if self.speculator and parts:
                     guessed = sum(len(part.draft) for part in parts)
                     self.speculator.learn(tokens - guessed, guessed, accepted, seconds)
+                self.slots.save()
             except Exception as error:
                 self.failure = f"a step failed: {error}" if live else None
                 raise

@@ -147,6 +147,24 @@ class Sequence:
         return self.tokens[start:] if prompt.owner == self._owner else []
 
     @property
+    def prompt(self) -> Prompt:
+        return Prompt(self.tokens, self._chunks, self._owner)
+
+    def memories(self) -> dict[int, Any]:
+        """The recurrent memory at each mark and at the latest position that has one, for a later process."""
+        held = dict(self.snapshots)
+        if self._runner.recurrent and self._memory_at and self._memory_at not in held:
+            held[self._memory_at] = self.state.snapshot()
+        return {at: snapshot for at, snapshot in held.items() if at in self.marks or at == max(held)}
+
+    def resume(self, prompt: Prompt, length: int, memory: Any) -> None:
+        """Of a new sequence, whose state has been given the KV cache of the prompt's first `length` tokens."""
+        self._chunks, self._owner = prompt.chunks, prompt.owner
+        self.extend(prompt.tokens)
+        self.computed = self._longest = length
+        self._memory_at, self.snapshots = None, {length: memory} if self._runner.recurrent else {}
+
+    @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
 
@@ -173,7 +191,7 @@ class Sequence:
         """How many of a prompt's tokens this begins with. The last never counts, since its logits are needed."""
         if self._long != (len(prompt.tokens) > self._runner.short_length):
             return 0
-        return min(prompt.common_length(Prompt(self.tokens, self._chunks, self._owner)), len(prompt.tokens) - 1)
+        return min(prompt.common_length(self.prompt), len(prompt.tokens) - 1)
 
     def reusable(self, prompt: Prompt) -> int:
         """How many of a prompt's tokens need no computing."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import islice, pairwise
 from weakref import WeakKeyDictionary
 
+from minillm.runtime.model_file import ModelFile
 from minillm.runtime.request import Request
 from minillm.runtime.sequence import Runner, Sequence
 
@@ -25,6 +26,15 @@ class SlotPool:
         self._most_bytes = float("inf") if capacity else max(_LEAST_BYTES, full_context)
         self.sequences: list[Sequence] = []  # least recently started first
         self.held: WeakKeyDictionary[Request, Sequence] = WeakKeyDictionary()  # dropping a request frees its slot
+
+    def keep_on_disk(self, file: ModelFile, scales: list[float], scope: str) -> None:
+        """From now on, long prompts are saved, and a request may start from one that another process saved."""
+
+    def save(self) -> None:
+        """Called after each step."""
+
+    def close(self) -> None:
+        self.clear()
 
     def assign(self, requests: list[Request]) -> list[tuple[Request, Sequence]]:
         """Those that can run now. One waits while another is about to compute a prefix that they share."""

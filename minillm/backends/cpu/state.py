@@ -21,14 +21,14 @@ class StateLayout(NamedTuple):
 
 class CpuState(State):
     def __init__(self, layout: StateLayout) -> None:
-        self._layout = layout
+        self.layout = layout
         self.pages: dict[tuple[int, int], np.ndarray] = {}  # by index and pool
         self._table = np.zeros((0, len(layout.windows)), np.int64)
         self.memory = allocate(layout.memory_bytes, dense=True)
         self.memory_address = address(self.memory)
 
     def resumable(self, length: int) -> int:
-        sliding = list(enumerate(self._layout.windows))[1:]
+        sliding = list(enumerate(self.layout.windows))[1:]
         while not all((index, pool) in self.pages for pool, w in sliding for index in _pages(length - w, length)):
             length = (length - 1) // PAGE * PAGE
         return length
@@ -37,24 +37,41 @@ class CpuState(State):
         """Make room for a span. Returns the table of the pages' addresses, a row for each index."""
         start = min(start, PAGE * len(self._table))
         assert self.resumable(start) == start  # kernels would read a page that is gone from address 0
-        keys = [(index, pool) for index in _pages(start, stop) for pool in range(len(self._layout.windows))]
-        if new := [key for key in keys if key not in self.pages]:
+        keys = [(index, pool) for index in _pages(start, stop) for pool in range(len(self.layout.windows))]
+        if new := [key for key in keys if not self._may_write(key)]:
             try:
                 self._forget(start)
-                self.pages |= {key: allocate(self._layout.page_bytes[key[1]], dense=True) for key in new}
+                for key in new:
+                    page = allocate(self.layout.page_bytes[key[1]], dense=True)
+                    if key in self.pages:
+                        page[:] = self.pages[key]
+                    self.pages[key] = page
             finally:
                 self._update_table()
         return self._table
 
+    def _may_write(self, key: tuple[int, int]) -> bool:
+        return key in self.pages and self.pages[key].flags.writeable
+
+    def lend(self, key: tuple[int, int]) -> np.ndarray:
+        """A page that another thread may read at leisure, since this state copies it before it writes there again."""
+        self.pages[key].flags.writeable = False
+        return self.pages[key]
+
+    def adopt(self, pages: dict[tuple[int, int], np.ndarray]) -> None:
+        assert all(len(page) == self.layout.page_bytes[pool] for (_, pool), page in pages.items())
+        self.pages = pages
+        self._update_table()
+
     def _forget(self, start: int) -> None:
         """Free the pages that have slid out of their window, unless a rewind or a pinned position needs them."""
-        for pool, window in list(enumerate(self._layout.windows))[1:]:
+        for pool, window in list(enumerate(self.layout.windows))[1:]:
             needed = {index for at in self.pinned for index in _pages(at - REWIND - window, at)}
             for index in set(range((start - REWIND - window) // PAGE)) - needed:
                 self.pages.pop((index, pool), None)
 
     def _update_table(self) -> None:
-        table = np.zeros((max(self.pages, default=(-1,))[0] + 1, len(self._layout.windows)), np.int64)
+        table = np.zeros((max(self.pages, default=(-1,))[0] + 1, len(self.layout.windows)), np.int64)
         for key, page in self.pages.items():
             table[key] = address(page)
         self._table = table
@@ -68,7 +85,7 @@ class CpuState(State):
     def copy_cache(self, source: "CpuState", length: int) -> None:
         copied = {key: page for key, page in source.pages.items() if key[0] in _pages(0, length)}
         try:
-            self.pages = {key: self.pages[key] for key in copied if key in self.pages}
+            self.pages = {key: self.pages[key] for key in copied if self._may_write(key)}
             for key, page in copied.items():
                 self.pages.setdefault(key, allocate(len(page), dense=True))[:] = page
         finally:
