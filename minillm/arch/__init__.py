@@ -5,16 +5,17 @@ from dataclasses import replace
 from typing import Any
 
 from minillm.arch.adapters import Adapter, Adapters
-from minillm.arch.families import FAMILIES
+from minillm.arch.families import FAMILIES, HEADS
 from minillm.arch.keys import Keys
 from minillm.arch.parameters import FileTensors, Outlines, Parameters, TensorShape
+from minillm.arch.prediction import is_head
 from minillm.arch.spec import ModelSpec
 from minillm.errors import ModelError
 from minillm.files.gguf import GgufFile
 from minillm.files.metadata import Metadata
 from minillm.program import CacheType, Program
 
-__all__ = ["FAMILIES", "ModelSpec", "build_program", "read_spec", "spec_of", "tensor_shapes"]
+__all__ = ["FAMILIES", "HEADS", "ModelSpec", "build_program", "read_spec", "spec_of", "tensor_shapes"]
 
 _SHOWN_NAMES = 3
 
@@ -79,6 +80,8 @@ def _refuse_other_kinds(file: GgufFile) -> None:
     elif not file.tensors:
         what = "a vocabulary-only file" if "tokenizer.ggml.tokens" in metadata else "metadata alone"
         problem = f"is {what}: it has no weights to run"
+    elif is_head(file):
+        problem = "is a prediction head; run the model that it came with, and give this with -md"
     elif not architecture:
         problem = "does not name its architecture (general.architecture is missing)"
     elif architecture not in FAMILIES:

@@ -27,7 +27,9 @@ def kv_cache(keys: Op, values: Op, block: Parameters) -> ops.KVCache:
     return ops.KVCache(_positioned(keys, block, "attn_k"), values, block.attention.head_size, block.cache_type)
 
 
-def attend(queries: Op, cache: ops.KVCache, block: Parameters, sinks: Floats | None = None) -> Op:
+def attend(
+    queries: Op, cache: ops.KVCache | ops.SharedCache, block: Parameters, sinks: Floats | None = None
+) -> ops.Attention:
     spec, queries = block.attention, _positioned(queries, block, "attn_q")
     return ops.Attention(queries, cache, spec.scale, spec.window, spec.softcap, sinks, spec.causal)
 
@@ -62,27 +64,33 @@ def gated_mlp(x: Op, block: Parameters, hidden: int, gating: Gating = swiglu, su
     return block.project(f"ffn_down{suffix}", gating(gate, up), x.width)
 
 
-def experts(x: Op, block: Parameters, logits: Op, gating: Gating = swiglu) -> Op:
-    """The same, in only the few experts that the router's logits choose for each token."""
+def experts(x: Op, block: Parameters, scores: Op, gating: Gating = swiglu) -> Op:
+    """The same, in only the few experts that the router's scores choose for each token."""
     spec = block.layer.experts
     assert spec
     bias = block.vector("exp_probs_b.bias", spec.count) if spec.biased else None
-    route = ops.Route(logits, spec.used, spec.gating, bias)
+    route = ops.Route(scores, spec.used, spec.gating, bias)
     gate, up = block.gate_and_up_experts(x.width, spec.hidden, spec.count)
     down = block.experts("ffn_down", spec.hidden, x.width, spec.count)
     return ops.Combine(down(gating(gate(x, route), up(x, route)), route), route)
 
 
+def logits(x: Op, model: Parameters, name: str = "output") -> Op:
+    spec = model.spec
+    if f"{name}.weight" in model:
+        scores = model.linear(name, x.width, spec.vocabulary)
+    else:  # small models reuse the embedding
+        scores = model.adapted(name, Linear(model.matrix("token_embd.weight", x.width, spec.vocabulary)))
+    return (scores.take(slice(spec.scored)) if spec.scored else scores)(x)
+
+
 def head(x: Op, model: Parameters) -> Op:
     """Logits for the rows that are asked for. A model that pools gives each text one vector, or its labels' scores."""
-    spec, pooling = model.spec, model.spec.pooling
+    pooling = model.spec.pooling
     x = ops.output_rows(x, pooling.kind if pooling else None)
     if not pooling:
-        if "output.weight" in model:
-            scores = model.linear("output", x.width, spec.vocabulary)
-        else:  # small models reuse the embedding
-            scores = model.adapted("output", Linear(model.matrix("token_embd.weight", x.width, spec.vocabulary)))
-        return (scores.take(slice(spec.scored)) if spec.scored else scores)(x)
+        model.offer_hidden(x)
+        return logits(x, model)
     if pooling.labels:
         x = ops.Activate(model.project("cls", x, x.width), "tanh") if "cls.weight" in model else x
         return model.project("cls.output", x, len(pooling.labels))

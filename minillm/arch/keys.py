@@ -27,11 +27,13 @@ TINY = 1e-15  # the least value for a number that must be positive
 class Keys:
     """Names are given without the architecture's prefix. One with no default is required."""
 
-    def __init__(self, metadata: Metadata, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, metadata: Metadata, tensors: Mapping[str, Tensor], *, of_head: bool = False) -> None:
+        """In a file `of_head`, the blocks that predict further tokens are the layers."""
         self._metadata, self.tensors = metadata, tensors
         self.architecture = metadata.text("general.architecture")
         self._blocks = self.count("block_count", most=MAX_LAYERS)
-        self.layers = range(self._blocks - self.count("nextn_predict_layers", 0, least=0, most=self._blocks - 1))
+        drafts = 0 if of_head else self.count("nextn_predict_layers", 0, least=0, most=self._blocks - 1)
+        self.layers = range(self._blocks - drafts)
         self.context = self.count("context_length")
         self.width = self.count("embedding_length")
 

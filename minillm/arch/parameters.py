@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import accumulate, pairwise
 from math import prod
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -84,6 +84,12 @@ class Linear:
         bias = None if self.bias is None else self.bias[rows]
         return Linear(self.weights.take(rows), self.scale, bias, tuple(term.take(rows) for term in self.terms))
 
+    def of_pair(self, first: Op, second: Op) -> Op:
+        """Of two equally wide inputs side by side, each of which meets its own half of the columns."""
+        halves = (each.copy() for each in np.array_split(self.weights.read(), 2, axis=1))
+        left, right = (replace(self.weights, columns=first.width, data=data, mapping=None) for data in halves)
+        return scaled(Add(Matmul(first, left), Matmul(second, right)), self.scale, self.bias)
+
     def split(self, *widths: int) -> list["Linear"]:
         return [self.take(slice(start, stop)) for start, stop in pairwise(accumulate(widths, initial=0))]
 
@@ -117,9 +123,14 @@ class Parameters:
     adapters: Adapters = field(default_factory=Adapters)
     index: int = -1  # of the layer
     _streams: list[Op] = field(default_factory=list)
+    _hidden: list[Op] = field(default_factory=list)
 
     def program(self) -> Program:
-        return Program(self.spec.forward(self), self._streams)
+        return Program(self.spec.forward(self), self._streams, *self._hidden)
+
+    def offer_hidden(self, x: Op) -> None:
+        """These are the rows that a prediction head goes on from."""
+        self._hidden[:] = [x]
 
     def stack(self, x: Op, layer: Layer) -> Op:
         """Take the residual stream through every layer. Between any two, the program can be split."""
@@ -230,3 +241,10 @@ class Parameters:
             name: replace(part, bias=self.vector(f"{name}.bias", rows[name])) if f"{name}.bias" in self else part
             for name, part in zip(rows, parts, strict=True)
         }
+
+
+class Target(NamedTuple):
+    """The model that a prediction head guesses for."""
+
+    model: Parameters
+    program: Program

@@ -157,6 +157,7 @@ class Recipe(NamedTuple):
     tokenizer: str = ""  # GGUF's name for it, where its files cannot tell
     classes: str = "CausalLM$|ConditionalGeneration$"  # a pattern for config.json's `architectures`
     layer_prefix: str = "model.layers.{}."
+    head_prefix: str = "(?!)"  # a pattern, for the tensors of a prediction head that becomes one more block
     wrapper: str = r"language_model\."  # a pattern, which is removed from the checkpoint's names
     spare: str = "(?!)"  # a pattern for the tensors that may go unused
     unrounded: tuple[str, ...] = ()  # tensors that stay F16 in every quant

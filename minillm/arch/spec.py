@@ -82,7 +82,7 @@ class ModelSpec:
     forward: Callable[[Any], Op]  # from the model's Parameters to its output
     pooling: PoolingSpec | None = None  # in place of logits
     scored: int = 0  # if not 0, only so many of the first tokens get logits
-    draft_layers: int = 0  # blocks after the last layer that predict further tokens, and are not run
+    draft_layers: int = 0  # blocks after the last layer that are a prediction head's
 
     @property
     def causal(self) -> bool:

@@ -86,6 +86,8 @@ class ReferenceEngine(Engine):
             return op.table.take(np.array(self.inputs.indices(op.by, span), int)).to_floats().astype(np.float64)
         if isinstance(op, ops.Input):
             return self.inputs.rows(op.name, span).astype(np.float64)
+        if isinstance(op, ops.SharedCache):
+            return span.state.caches[op.source][: span.stop]
         x = inputs[0]
         match op:
             case ops.Matmul():

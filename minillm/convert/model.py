@@ -1,10 +1,11 @@
 """Converts a Hugging Face folder to GGUF, a few rows at a time on every core."""
 
+import re
 import struct
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -15,6 +16,7 @@ import numpy as np
 
 from minillm.arch import tensor_shapes
 from minillm.arch.mixes import Shapes, is_head, mixed_type
+from minillm.arch.prediction import head_spec
 from minillm.backends.cpu.quotas import default_threads
 from minillm.convert.checkpoint import modules, read_json, read_tensors
 from minillm.convert.model_keys import Description, describe, sampling_keys
@@ -22,6 +24,7 @@ from minillm.convert.pooling_keys import dense_tensors, pooling_keys, text_lengt
 from minillm.convert.tensor_sources import Matrix, TensorSources
 from minillm.convert.tokenizer_keys import tokenizer_keys
 from minillm.errors import ModelError
+from minillm.files.gguf import Tensor
 from minillm.files.writer import write_gguf
 from minillm.quant.formats import BLOCK_FORMATS
 from minillm.quant.weights import Floats, Weights
@@ -36,7 +39,7 @@ def convert(folder: Path, output: Path, type_name: str, name: str, threads: int 
         config = read_json(folder / "config.json")
         model = describe(config, name, bool(modules(folder)), partial(pooling_keys, folder, name))
         spec = model.spec
-        sources = TensorSources(read_tensors(folder) | dense_tensors(folder), model.recipe, spec)
+        sources = TensorSources((tensors := read_tensors(folder)) | dense_tensors(folder), model.recipe, spec)
         sources.take("token_embd.weight", (spec.width, spec.vocabulary))  # bounds the list of tokens
         metadata: dict[str, Any] = model.metadata | {
             "general.name": name,
@@ -49,6 +52,10 @@ def convert(folder: Path, output: Path, type_name: str, name: str, threads: int 
             metadata[f"{spec.architecture}.text_length"] = longest
         shapes, matrices = _find_tensors(sources, model, metadata["tokenizer.ggml.tokens"])
         types = {tensor: _stored_type(type_name, model, tensor, shapes) for tensor in shapes}
+        with suppress(ModelError):  # the model is whole without its prediction head
+            keys, own_shapes, own_matrices = _find_prediction_head(tensors, model)
+            metadata, shapes, matrices = metadata | keys, {**shapes, **own_shapes}, matrices | own_matrices
+            types |= {tensor: _stored_type(type_name, model, tensor, shapes) for tensor in own_shapes}
         types |= {tensor: "MXFP4" for tensor, (first, *_) in matrices.items() if first.exponents is not None}
         encoders = {kind: _encoder(kind, searches="_K" in type_name) for kind in set(types.values())}
         passes = {tensor: list(_passes(matrices[tensor], shapes[tensor][0])) for tensor in matrices}
@@ -110,6 +117,23 @@ def _find_tensors(
     if unused := sources.unused():
         raise ModelError(f"the model has a tensor {unused[0]!r} that {spec.architecture} lacks")
     return shapes | {name: values.shape for name, values in model.divisors.items()}, matrices
+
+
+def _find_prediction_head(
+    tensors: dict[str, Tensor], model: Description
+) -> tuple[dict[str, Any], Shapes, dict[str, list[Matrix]]]:
+    """The keys and tensors that add it as a block after the last."""
+    recipe, depth, prefix = model.recipe, len(model.spec.layers), f"{model.spec.architecture}."
+    found = ((re.match(recipe.head_prefix, name), tensor) for name, tensor in tensors.items())
+    own = {recipe.layer_prefix.format(depth) + match.string[match.end() :]: x for match, x in found if match}
+    if not own or model.spec.pooling:
+        return {}, {}, {}
+    spec = head_spec(model.spec, model.metadata)
+    shapes = tensor_shapes(spec, sources := TensorSources(own, recipe, spec))
+    keys: dict[str, Any] = {f"{prefix}block_count": depth + 1, f"{prefix}nextn_predict_layers": 1}
+    if (key := f"{prefix}attention.recurrent_layers") in model.metadata:
+        keys[key] = np.append(model.metadata[key], False)
+    return keys, shapes, {name: sources.take(name, shape) for name, shape in shapes.items()}
 
 
 def _stored_type(quant: str, model: Description, name: str, shapes: Shapes) -> str:

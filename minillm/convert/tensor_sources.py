@@ -15,7 +15,7 @@ from minillm.files.gguf import Tensor
 from minillm.quant.types import TYPES
 from minillm.quant.weights import Floats, Weights
 
-# Other modalities, layers that draft further tokens, and RoPE's frequencies, which old checkpoints store.
+# Other modalities, prediction heads, which are read apart, and RoPE's frequencies, which old checkpoints store.
 _NOT_CONVERTED = re.compile(
     r"(model\.)?(vision_|visual\.|audio_|embed_(vision|audio)\.|multi_modal_projector\.|mtp\.)|.*rotary_emb\.inv_freq$"
 )

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Collection
-from pathlib import Path
+from difflib import SequenceMatcher
+from pathlib import Path, PurePosixPath
 
 from minillm.convert.checkpoint import TEMPLATES, module_files, weight_files
 from minillm.errors import ModelError
@@ -26,6 +27,21 @@ def gguf_models(files: Collection[str], wanted: str | None) -> list[str]:
     firsts = sorted({shard_names(name)[0] for name in files if name.lower().endswith(".gguf")})
     models = [name for name in firsts if name == wanted or not _NOT_MODELS.search(name)]
     return [name for name in models if name == wanted or not _MAYBE_DRAFT.search(name)] or models
+
+
+def head_files(files: Collection[str], model: str) -> list[str]:
+    """Those that may be a model's prediction head, in its folder or above, with the most like it in name first."""
+    own = PurePosixPath(model)
+    paths = [PurePosixPath(name) for name in sorted(files) if "mtp-" in name and name.endswith(".gguf")]
+    heads = [path for path in paths if "mtp-" in path.name and path != own and path.parent in own.parents]
+    return [str(path) for path in sorted(heads, key=lambda path: -SequenceMatcher(None, path.name, own.name).ratio())]
+
+
+def heads_beside(model: Path) -> list[Path]:
+    """In a download, a model may have a folder to itself."""
+    top = next((folder for folder in model.parents if folder.parent.name == "snapshots"), model.parent)
+    files = {path.relative_to(top).as_posix() for folder in (top, model.parent) for path in folder.glob("*mtp-*")}
+    return [top / name for name in head_files(files, model.relative_to(top).as_posix())]
 
 
 def whole_models(snapshot: Path, wanted: str | None) -> list[str]:

@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from minillm.errors import ModelError
+from minillm.hub.contents import heads_beside
 from minillm.hub.library import LocalModel, downloaded, use_marker
 from minillm.hub.repository import hub_cache
 from minillm.storage import cache_folder, explained_if_in_use, path_key, remove_abandoned
@@ -32,12 +33,20 @@ def files_of(models: Sequence[LocalModel], download_only: bool) -> list[Path]:
         if not any(model.files for model in models if model.checkpoints):
             raise ModelError(f"{models[0].stem} is not converted yet; run `minillm pull {models[0].stem}` first")
         return _with_blobs(download)
-    needed = {path for other in downloaded(models[0].stem) if other not in models for path in other.download}
+    others = [other for other in downloaded(models[0].stem) if other not in models]
+    needed = {path for other in others for path in other.download}
     own = [path for model in models for path in model.files]
+    own += sorted(_heads(models) - _heads(others) - {path for other in others for path in other.files})
     stamps = [path.with_suffix(".stamp") for path in own if path.is_relative_to(cache_folder())]
     packed = [entry for path in own for entry in (cache_folder() / "packed").glob(f"{path_key(path)}-*")]
     notes = [path for path in (*stamps, *map(use_marker, own)) if path.exists()]
     return [*_with_blobs([*own, *(path for path in download if path not in needed)]), *packed, *notes]
+
+
+def _heads(models: Sequence[LocalModel]) -> set[Path]:
+    """The prediction heads that were downloaded with them."""
+    files = (path for model in models for path in model.files if path.is_relative_to(hub_cache()))
+    return {head for path in files for head in heads_beside(path)}
 
 
 def _with_blobs(paths: list[Path]) -> list[Path]:

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Literal
 
 from minillm.convert.checkpoint import module_files, read_json, weight_files
-from minillm.errors import ModelError
-from minillm.files.gguf import shard_names
+from minillm.errors import MinillmError, ModelError
+from minillm.files.gguf import read_gguf, shard_names
 from minillm.hub.contents import (
     DEFAULT_QUANTS,
     SETTINGS_FILES,
     choose,
     gguf_models,
+    head_files,
     is_whole_checkpoint,
     matching,
     whole_models,
@@ -174,7 +175,21 @@ def _on_hub(repository: Repository, quant: str | None, kind: Kind, update: bool)
     snapshot = repository.download(shard_names(chosen), sizes)
     if not quant:
         repository.default_file = chosen
+    if heads := head_files(sizes.keys() - {name for model in models for name in shard_names(model)}, chosen):
+        _download_head(repository, heads[0], sizes, snapshot / chosen)
     return snapshot / chosen
+
+
+def _download_head(repository: Repository, name: str, sizes: dict[str, int], model: Path) -> None:
+    """If the model could use it. It only adds speed, so a failure stops nothing."""
+    from minillm.arch import HEADS, read_spec
+
+    with suppress(ModelError):
+        if (spec := read_spec(read_gguf(model))).architecture in HEADS and not spec.draft_layers:
+            try:
+                repository.download(shard_names(name), sizes)
+            except MinillmError as error:
+                warnings.warn(f"the model runs without its prediction head: {error}", stacklevel=2)
 
 
 def _cached(repository: Repository, quant: str | None, kind: Kind) -> Path | None:

@@ -13,8 +13,11 @@ from minillm.quant.weights import Weights
 class Program:
     """Everything that the outputs depend on, in an order that can be run."""
 
-    def __init__(self, outputs: Op | Mapping[str, Op], layers: Sequence[Op] = ()) -> None:
-        """`layers` has the residual stream as it enters each."""
+    feeds_head = False  # then an engine that can speculate runs it `with_hidden`
+
+    def __init__(self, outputs: Op | Mapping[str, Op], layers: Sequence[Op] = (), hidden: Op | None = None) -> None:
+        """`layers` has the residual stream as it enters each. `hidden` is what a prediction head would read."""
+        self.hidden = hidden
         named = {"output": outputs} if isinstance(outputs, Op) else outputs
         self.layers, self.output_only, read = layers, set[Op](), set[Op]()  # results that have only the output rows
         for op in _inputs_first(*named.values()):
@@ -31,6 +34,10 @@ class Program:
         self.output = next(iter(self.outputs.values()))
         self.output_only.update(self.outputs.values())
         self.ops = list(_inputs_first(*self.outputs.values()))
+
+    def with_hidden(self) -> "Program":
+        """The same, with the hidden rows as one more output."""
+        return Program({**self.outputs, "hidden": self.hidden}, self.layers) if self.hidden else self
 
     @cached_property
     def readers(self) -> dict[Op, list[Op]]:

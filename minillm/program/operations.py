@@ -6,7 +6,7 @@ An operation is also its result: a float32 matrix with one row a token and `widt
 
 from dataclasses import dataclass
 from math import prod
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -283,11 +283,28 @@ class KVCache(Op):
         return 2 * self.width * (2 if self.type == "f16" else 34 / 32)
 
 
+class SharedCache(Op):
+    """A cache of another program, which is only read. The spans bring that program's state."""
+
+    program: Any
+    index: int  # among its caches
+    row_wise = False
+
+    def __post_init__(self) -> None:
+        self.head_size: int = self.source.head_size
+        self.type: CacheType = self.source.type
+        self._shape(self.source.width)
+
+    @property
+    def source(self) -> KVCache:
+        return list(self.program.windows)[self.index]
+
+
 class Attention(Op):
     """Query head h reads cache head h // group. Several layers may read one cache."""
 
     queries: Op
-    cache: KVCache
+    cache: KVCache | SharedCache
     scale: float
     window: int = 0  # a token sees only those less than this far away; 0 for all
     softcap: float = 0.0  # applied to the scaled scores; 0 for none

@@ -12,7 +12,9 @@ from filelock import FileLock
 
 import minillm
 from minillm.commands.terminal import size_text
+from minillm.hub.contents import heads_beside
 from minillm.hub.sources import resolve
+from tests.arch.head_cases import with_head
 from tests.files.samples import checkpoint
 from tests.files.test_hub import hub  # noqa: F401
 from tests.models import tiny_model
@@ -120,6 +122,18 @@ def test_rm_keeps_a_blob_that_was_linked_to_while_it_asked(shared_blobs, command
     monkeypatch.setattr("typer.confirm", lambda *_, **__: link.symlink_to(blob) or True)
     command("rm", "small:q4_0")
     assert link.read_bytes().startswith(b"GGUF")
+
+
+def test_a_prediction_head_comes_with_its_model_and_goes_with_the_last(hub, command, listed, tmp_path):  # noqa: F811
+    model, head = (path.read_bytes() for path in with_head(tmp_path, "gemma4"))
+    hub.files |= {"Q4_0/m-Q4_0.gguf": model, "m-Q8_0.gguf": model + b" ", "mtp-m.gguf": head, "mtp-other.gguf": head}
+    paths = [resolve(f"user/repo:{quant}") for quant in ("Q4_0", "Q8_0")]
+    assert hub.fetched == hub.files.keys() - {"mtp-other.gguf"} and len(listed()) == 2
+    (fetched,) = heads_beside(paths[0])
+    command("rm", "user/repo:Q8_0", "-y")
+    assert fetched.read_bytes() == head
+    command("rm", "user/repo:Q4_0", "-y")
+    assert not fetched.parent.exists()
 
 
 def test_pull_removes_what_a_killed_download_left(quants, command, tmp_path):

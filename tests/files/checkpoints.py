@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from minillm.arch import build_program, read_spec
 from minillm.arch.adapters import Adapter
@@ -54,6 +54,18 @@ def write_model(folder, case):
     write_json(folder / "config.json", case["config"])
     write_json(folder / "tokenizer.json", byte_level_tokenizer())
     return folder
+
+
+def add_prediction_head(folder):
+    """To a Qwen3.5 checkpoint, whose fourth layer has attention. transformers itself saves none."""
+    tensors = load_file(path := folder / "model.safetensors")
+    shapes = {
+        f"layers.0.{name.partition('layers.3.')[2]}": x.shape for name, x in tensors.items() if "layers.3." in name
+    }
+    (width,) = shapes["layers.0.input_layernorm.weight"]
+    shapes |= {f"{name}.weight": (width,) for name in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")}
+    shapes["fc.weight"] = (width, 2 * width)
+    save_file(tensors | {f"mtp.{name}": _seeded(name, shape) for name, shape in shapes.items()}, path)
 
 
 def write_adapter(folder, case):

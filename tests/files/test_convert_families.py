@@ -8,14 +8,25 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from minillm.arch import read_spec
 from minillm.arch.families import FAMILIES, RECIPES
+from minillm.backends.reference import ReferenceBackend
 from minillm.convert import model as conversion
 from minillm.convert import peft
 from minillm.errors import ModelError
 from minillm.files.gguf import read_gguf
 from minillm.hub.conversions import converted_adapter
 from tests.arch.cases import worst_error
-from tests.files.checkpoints import RECORDED, SAMPLE, logits_of, vector_of, write_adapter, write_model
+from tests.arch.head_cases import guessed_logits
+from tests.files.checkpoints import (
+    RECORDED,
+    SAMPLE,
+    add_prediction_head,
+    logits_of,
+    vector_of,
+    write_adapter,
+    write_model,
+)
 
 CASES = {name: case for name, case in json.loads(RECORDED.read_text()).items() if "logits" in case}
 ENCODERS = {name: case for name, case in json.loads(RECORDED.read_text()).items() if "vector" in case}
@@ -80,6 +91,19 @@ def test_experts_convert_the_same_apart_or_stacked(tmp_path):
     save_file(tensors | {"mtp.fc.weight": down}, path)
     conversion.convert(path.parent, tmp_path / "stacked.gguf", "F16", "tiny")
     assert (tmp_path / "stacked.gguf").read_bytes() == apart.read_bytes()
+
+
+@pytest.mark.parametrize("name", ["qwen35", "qwen35moe"])
+def test_a_prediction_head_is_kept_and_changes_no_other_tensor(tmp_path, name):
+    plain = read_gguf(converted(tmp_path, name, "Q4_K_M"))
+    add_prediction_head(tmp_path / name)
+    conversion.convert(tmp_path / name, tmp_path / "whole.gguf", "Q4_K_M", "tiny")
+    whole = read_gguf(tmp_path / "whole.gguf")
+    assert all(np.array_equal(x.weights().data, whole.tensors[own].weights().data) for own, x in plain.tensors.items())
+    assert read_spec(whole).layers == read_spec(plain).layers
+    gain = load_file(tmp_path / name / "model.safetensors")["mtp.pre_fc_norm_hidden.weight"].astype(np.float32)
+    assert np.array_equal(whole.tensors["blk.4.nextn.hnorm.weight"].weights().to_floats()[0], gain + 1)
+    assert np.isfinite(guessed_logits(ReferenceBackend(), whole.path, whole.path)).all()
 
 
 def test_threads_and_passes_change_no_byte(tmp_path, monkeypatch):

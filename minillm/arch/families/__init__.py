@@ -1,7 +1,7 @@
 """One file a family, named as GGUF names its architecture, with _ for -.
 
 Its `read` makes a ModelSpec of a file's keys, with a forward pass of its own unless the plain transformer is right.
-Its `RECIPE` says how its safetensors checkpoints convert.
+Its `RECIPE` says how its safetensors checkpoints convert. A `read_head` makes the ModelSpec of its prediction head.
 """
 
 from importlib import import_module
@@ -10,3 +10,4 @@ from pkgutil import iter_modules
 _MODULES = {found.name.replace("_", "-"): import_module(f"{__name__}.{found.name}") for found in iter_modules(__path__)}
 FAMILIES = {name: module.read for name, module in _MODULES.items()}
 RECIPES = {name: module.RECIPE for name, module in _MODULES.items()}
+HEADS = {name: module.read_head for name, module in _MODULES.items() if hasattr(module, "read_head")}

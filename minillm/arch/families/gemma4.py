@@ -1,26 +1,30 @@
 """Gemma 4: two head sizes, late layers that share an earlier layer's KV cache, and an embedding for each layer."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from minillm.arch.blocks import attend, experts, gated_mlp, kv_cache, qkv
+from minillm.arch.blocks import attend, experts, gated_mlp, kv_cache, logits, qkv
 from minillm.arch.families import gemma2, gemma3
 from minillm.arch.keys import Keys
-from minillm.arch.parameters import Parameters, scaled
+from minillm.arch.parameters import Parameters, Target, scaled
 from minillm.arch.recipe import Config, Source, head_keys
-from minillm.arch.spec import ModelSpec
+from minillm.arch.spec import AttentionSpec, ModelSpec
 from minillm.errors import ModelError
-from minillm.program import Add, KVCache, Norm, Op, Slice
+from minillm.files.metadata import Metadata
+from minillm.program import Add, Input, KVCache, Norm, Op, SharedCache, Slice, output_rows
+
+
+def _mixer(keys: Keys, layer: int) -> AttentionSpec:
+    slides = keys.slides(layer, period=6)
+    attention = keys.attention(layer, neox=True, suffix="_swa" if slides else "", scale=1.0, head_norms=True)
+    return gemma3.sliding(keys, attention) if slides else attention
 
 
 def read(keys: Keys) -> ModelSpec:
-    depth, mixers = len(keys.layers), []
-    for layer in keys.layers:
-        slides = keys.slides(layer, period=6)
-        attention = keys.attention(layer, neox=True, suffix="_swa" if slides else "", scale=1.0, head_norms=True)
-        mixers.append(gemma3.sliding(keys, attention) if slides else attention)
+    depth, mixers = len(keys.layers), [_mixer(keys, layer) for layer in keys.layers]
     own_caches = depth - keys.count("attention.shared_kv_layers", 0, least=0, most=depth - 1)
     size, softcap = keys.count("embedding_length_per_layer_input", least=0), keys.number("final_logit_softcapping", 30)
     return keys.model(mixers, partial(_forward, own_caches=own_caches, size=size, softcap=softcap))
@@ -75,10 +79,45 @@ def _feed_forward(x: Op, block: Parameters) -> Op:
     if not block.layer.experts:
         return gated_mlp(normed, block, block.layer.hidden, gemma2.geglu)
     to_route = Norm(x, block.vector("ffn_gate_inp.scale", x.width) * x.width**-0.5, block.spec.epsilon)
-    logits = block.linear("ffn_gate_inp", x.width, block.layer.experts.count, scalable=False)(to_route)
-    routed = experts(block.norm("pre_ffw_norm_2", x), block, logits, gemma2.geglu)
+    scores = block.linear("ffn_gate_inp", x.width, block.layer.experts.count, scalable=False)(to_route)
+    routed = experts(block.norm("pre_ffw_norm_2", x), block, scores, gemma2.geglu)
     dense = gated_mlp(normed, block, block.layer.hidden, gemma2.geglu)
     return Add(block.norm("post_ffw_norm_1", dense), block.norm("post_ffw_norm_2", routed))
+
+
+def read_head(target: Target, metadata: Metadata) -> ModelSpec:
+    """The assistant: narrow layers in a file of their own, which have no cache and read the model's."""
+    if metadata.text("general.architecture") != "gemma4-assistant":
+        raise ModelError("it is not a gemma4-assistant")
+    keys = Keys(metadata, {}, of_head=True)
+    spec = keys.model([_mixer(keys, layer) for layer in keys.layers], partial(_predict, target))
+    return replace(spec, vocabulary=target.model.spec.vocabulary)
+
+
+def _predict(target: Target, head: Parameters) -> Op:
+    def layer(x: Op, block: Parameters) -> Op:
+        mixed = _borrowed_attention(block.norm("attn_norm", x), block, target)
+        x = Add(x, block.norm("post_attention_norm", mixed))
+        x = Add(x, block.norm("post_ffw_norm", _feed_forward(x, block)))
+        return scaled(x, block.multiplier("layer_output_scale.weight"))
+
+    width = target.model.spec.width
+    narrow = head.linear("nextn.pre_projection", 2 * width, head.spec.width)
+    x = head.stack(narrow.of_pair(gemma2.embedding(target.model), Input("hidden", width)), layer)
+    x = output_rows(head.norm("output_norm", x))
+    head.offer_hidden(head.project("nextn.post_projection", x, width))
+    return logits(x, head)
+
+
+def _borrowed_attention(x: Op, block: Parameters, target: Target) -> Op:
+    """Over the model's last cache of the layer's kind. The token is not in it yet, so a window holds one less."""
+    spec, windows = block.attention, list(target.program.windows.values())
+    for index in [index for index, window in enumerate(windows) if bool(window) == bool(spec.window)][-1:]:
+        if (cache := SharedCache(target.program, index)).head_size == spec.head_size:
+            queries = block.project("attn_q", x, spec.heads * spec.head_size)
+            window = spec.window and max(1, min(spec.window, windows[index]) - 1)
+            return block.project("attn_output", replace(attend(queries, cache, block), window=window), x.width)
+    raise ModelError(f"the model has no KV cache that layer {block.index} could read")
 
 
 def _keys(config: Config) -> dict[str, Any]:

@@ -1,19 +1,20 @@
 """Qwen3.5: three gated delta-net layers to each layer of gated attention."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from minillm.arch.blocks import attend, feed_forward, kv_cache, qkv
+from minillm.arch.blocks import attend, feed_forward, kv_cache, logits, qkv
 from minillm.arch.keys import MAX_TAPS, Keys
-from minillm.arch.parameters import Layer, Parameters
+from minillm.arch.parameters import Layer, Parameters, Target
 from minillm.arch.recipe import Config, Order, Recipe, decoder_keys
-from minillm.arch.spec import Mixer, ModelSpec
+from minillm.arch.spec import AttentionSpec, Mixer, ModelSpec
 from minillm.arch.transformer import transformer
 from minillm.errors import ModelError
-from minillm.program import Add, Affine, DeltaNet, Gate, Norm, Op, ShortConv
+from minillm.files.metadata import Metadata
+from minillm.program import Add, Affine, DeltaNet, Gate, Input, Norm, Op, ShortConv, output_rows
 
 _MAX_STATE_SIZE = 256  # a head's memory is its square, which the size of the file does not bound
 
@@ -89,6 +90,26 @@ def _delta_net(x: Op, block: Parameters, spec: DeltaNetSpec) -> Op:
     return block.project("ssm_out", Gate(linears["attn_gate"](x), block.norm("ssm_norm", mixed, size), "silu"), x.width)
 
 
+def read_head(target: Target, metadata: Metadata, feed_forward: Layer = feed_forward) -> ModelSpec:
+    """The prediction head is the block after the last, and has the sizes of the model's attention layers."""
+    spec = target.model.spec
+    like = [layer for layer in spec.layers if isinstance(layer.mixer, AttentionSpec)][-1:]
+    if not like or metadata.text("general.architecture") != spec.architecture:
+        raise ModelError(f"it is not the head of a {spec.architecture} model")
+    return replace(spec, layers=(*spec.layers, *like), forward=partial(_predict, target.model, feed_forward))
+
+
+def _predict(model: Parameters, feed_forward: Layer, head: Parameters) -> Op:
+    block, width = replace(head, index=len(model.spec.layers)), model.spec.width
+    token = block.embed("nextn.embed_tokens") if "nextn.embed_tokens.weight" in block else model.embed("token_embd")
+    pair = block.norm("nextn.enorm", token), block.norm("nextn.hnorm", Input("hidden", width))
+    x = _layer(block.linear("nextn.eh_proj", 2 * width, width).of_pair(*pair), block, feed_forward)
+    own_norm = "nextn.shared_head_norm.weight" in block
+    x = output_rows(block.norm("nextn.shared_head_norm", x) if own_norm else model.norm("output_norm", x))
+    head.offer_hidden(x)
+    return logits(x, block, "nextn.shared_head_head") if "nextn.shared_head_head.weight" in block else logits(x, model)
+
+
 def checkpoint_keys(config: Config) -> dict[str, Any]:
     size, value_heads = config.integer("linear_key_head_dim"), config.integer("linear_num_value_heads")
     if config.integer("linear_value_head_dim") != size:
@@ -132,7 +153,12 @@ RECIPE = Recipe(
         "ssm_dt.bias": "linear_attn.dt_bias",
         "ssm_norm": "linear_attn.norm",
         "ssm_out": "linear_attn.out_proj",
+        "nextn.eh_proj": "fc",
+        "nextn.enorm": "pre_fc_norm_embedding",
+        "nextn.hnorm": "pre_fc_norm_hidden",
+        "nextn.shared_head_norm": "norm",
     },
+    head_prefix=r"(model\.)?mtp\.(layers\.0\.)?",
     orders=_values_in_turn,
     values={r"(?<!ssm_)norm\.weight": lambda gain: gain + 1, "ssm_a$": lambda rate: -np.exp(rate, dtype=float)},
 )

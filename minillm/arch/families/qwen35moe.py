@@ -6,15 +6,24 @@ from typing import Any
 from minillm.arch.blocks import feed_forward, gated_mlp
 from minillm.arch.families import qwen35
 from minillm.arch.keys import Keys
-from minillm.arch.parameters import Linear, Parameters
+from minillm.arch.parameters import Layer, Linear, Parameters, Target
 from minillm.arch.recipe import Config, gated_names
 from minillm.arch.spec import ModelSpec
+from minillm.files.metadata import Metadata
 from minillm.program import Add, Combine, Op, Route
 
 
 def read(keys: Keys) -> ModelSpec:
+    return qwen35.read(keys, _with_shared(keys)).with_experts(shared=0)
+
+
+def read_head(target: Target, metadata: Metadata) -> ModelSpec:
+    return qwen35.read_head(target, metadata, _with_shared(Keys(metadata, {})))
+
+
+def _with_shared(keys: Keys) -> Layer:
     shared = keys.count("expert_shared_feed_forward_length", 0, least=0) or keys.count("feed_forward_length")
-    return qwen35.read(keys, partial(_feed_forward, shared=shared)).with_experts(shared=0)
+    return partial(_feed_forward, shared=shared)
 
 
 def _feed_forward(x: Op, block: Parameters, shared: int) -> Op:

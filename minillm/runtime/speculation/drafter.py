@@ -6,6 +6,13 @@ from typing import NamedTuple, Protocol
 from minillm.runtime.request import Request
 from minillm.runtime.sequence import Sequence
 
+_COMMON_TOKENS = 32768
+
+
+def scored_tokens(vocabulary: int) -> int:
+    """Low ids are the frequent ones. Scoring the rest costs a drafter more than it earns."""
+    return min(vocabulary, max(_COMMON_TOKENS, vocabulary // 3))
+
 
 class Guess(NamedTuple):
     token: int

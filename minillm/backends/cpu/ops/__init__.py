@@ -15,7 +15,7 @@ _MODULES: dict[str, list[type[ops.Op]]] = {
     "delta_net": [ops.DeltaNet],
     "embed": [ops.Embed],
     "experts": [ops.ExpertMatmul],
-    "kv_cache": [ops.KVCache],
+    "kv_cache": [ops.KVCache, ops.SharedCache],
     "matmul": [ops.Matmul],
     "norm": [ops.Norm],
     "output_rows": [ops.OutputRows],

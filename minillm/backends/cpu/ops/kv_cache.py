@@ -141,7 +141,7 @@ def pairs(
     return widened
 
 
-def lower(plan: Plan, op: ops.KVCache, keys: Buffer, values: Buffer) -> Buffer:
+def _layout(plan: Plan, op: ops.KVCache) -> CacheLayout:
     padded, pool = round_up(op.head_size, BLOCK), plan.pools.index(plan.program.windows[op])
     size = PAGE * (F32.size + padded * CODE_BYTES[op.type] + padded // BLOCK * I16.size * (op.type == "q8_0"))
     # Where no later step reads a cache, each layer writes over the last one's.
@@ -149,12 +149,21 @@ def lower(plan: Plan, op: ops.KVCache, keys: Buffer, values: Buffer) -> Buffer:
     if room not in plan.shared:
         plan.shared[room] = plan.in_page(2 * op.heads * size, pool)
     place = {"pool": pool, "offset": plan.shared[room], "half_bytes": size}
-    cache = plan.shared[op] = CacheLayout(heads=op.heads, head_size=op.head_size, padded_size=padded, **place)
+    return CacheLayout(heads=op.heads, head_size=op.head_size, padded_size=padded, **place)
+
+
+def lower(plan: Plan, op: ops.KVCache | ops.SharedCache, *inputs: Buffer) -> Buffer:
+    if isinstance(op, ops.SharedCache):
+        owner = Plan(op.program, plan.step, plan.weights, plan.choose)
+        plan.shared[op] = [_layout(owner, each) for each in op.program.windows][op.index]
+        return Buffer(0)
+    keys, values = inputs
+    cache = plan.shared[op] = _layout(plan, op)
     entry, slot = Operand(0, 1, plan.step.entries), Operand(0, 1, plan.step.slots)
     return plan.by_row(op, store, op.type, entry=entry, slot=slot, cache=cache, keys=keys, values=values)
 
 
-def probe(op: ops.KVCache, samples: Samples, softcap: float = 0) -> ops.Op:
+def probe(op: ops.KVCache | ops.SharedCache, samples: Samples, softcap: float = 0) -> ops.Op:
     """Only attention can read a cache."""
     keys, values = samples.exact_heads(2, 70, q8_0_keys=op.type == "q8_0"), samples.exact_heads(2, 70)
     cache, sinks = ops.KVCache(keys, values, 70, op.type), as_floats([-20, 0, 2, 4, 6, -20])
