@@ -1,6 +1,7 @@
 """Where minillm keeps its own files, and how any file is written."""
 
 import hashlib
+import math
 import os
 import platform
 import re
@@ -14,7 +15,7 @@ from pathlib import Path
 import platformdirs
 import xxhash
 
-from minillm.errors import ModelError
+from minillm.errors import InputError, ModelError
 
 _CHECKSUM_BYTES = 32
 _PARTIAL = re.compile(r"\.(?:(?P<machine>[0-9a-f]{8})-(?P<pid>[0-9]{1,9})-)?[0-9a-f]{32}\.partial")
@@ -23,13 +24,22 @@ _IN_USE = (5, 32, 1224)  # ERROR_ACCESS_DENIED, ERROR_SHARING_VIOLATION, ERROR_U
 
 
 def cache_folder() -> Path:
-    """Holds what can be made again: kernels, driver verdicts, converted models."""
+    """Holds what can be made again: kernels, driver verdicts, converted models, saved prompts."""
     return Path(os.environ.get("MINILLM_CACHE") or platformdirs.user_cache_dir("minillm"))
 
 
 def data_folder() -> Path:
     """Holds what the user made: tuning profiles, chat history, conversations."""
     return Path(os.environ.get("MINILLM_DATA") or platformdirs.user_data_dir("minillm"))
+
+
+def gib_variable(name: str, default: float, what: str) -> int:
+    """The bytes that an environment variable allows a part of the cache."""
+    text = os.environ.get(name) or str(default)
+    with suppress(ValueError, OverflowError):
+        if 0 <= float(text) < math.inf:
+            return int(float(text) * 2**30)
+    raise InputError(f"{name} must be a number of GiB, or 0 to keep no {what}, not {text!r}")
 
 
 def path_key(path: Path) -> str:

@@ -37,7 +37,7 @@ LAYERS = {
         "matrices",
         "plan",
         "ops",
-        "engine timing",
+        "engine erasure timing",
         "backend",
     ],
     "server": [

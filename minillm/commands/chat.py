@@ -104,7 +104,7 @@ class Chat:
         self.conversation = conversation
         if self._files:
             self._files += [ConversationFile()] if new else []
-            self._files[-1].save(conversation, self._setup)
+            self._files[-1].save(conversation, self._setup, self.runtime.scheduler.slots.settle)
 
     def _flush(self) -> None:
         """Try again each save that has failed, and say when that changes anything."""
@@ -160,10 +160,12 @@ class Chat:
 
     def _ask(self, question: str) -> None:
         if question.strip():
-            self._answer(self.conversation.then("user", compose(self._documents, question)), self.settings)
+            asked = self.conversation.then("user", compose(self._documents, question))
+            self._answer(asked, self.settings, after_files=question if self._documents else "")
 
-    def _answer(self, asked: Conversation, settings: Settings, again: bool = False) -> None:
+    def _answer(self, asked: Conversation, settings: Settings, again: bool = False, after_files: str = "") -> None:
         answer = Answer(self.runtime, asked, settings, self.reasoning, self._quiet)
+        answer.request.question_tokens = len(self.runtime.tokenizer.encode(after_files))
 
         def keep(answered: Conversation) -> None:
             if answer.request.tokens or not again:

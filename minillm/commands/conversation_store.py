@@ -1,12 +1,14 @@
 """The conversations that `run` keeps in the data folder, each in a file of its own."""
 
 import os
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from minillm.commands.conversation import Conversation, Setup, encoded, read, write_private
 from minillm.commands.terminal import note
 from minillm.errors import InputError
+from minillm.runtime.prompt_store import Entry, forget, hold
 from minillm.storage import data_folder
 
 MOST_ONE_OFFS = 100
@@ -69,6 +71,7 @@ class ConversationFile:
         self.failure: str | None = None  # why the last save failed
         self._known: bytes | None = None  # what the file held when this process last read or wrote it
         self._wanted: bytes | None = None  # what it should hold; None for no file
+        self._prompts: set[Entry] = set()  # the saved prompts that have its text
 
     def open(self, path: Path) -> tuple[Conversation, Setup]:
         self.path = path
@@ -78,10 +81,15 @@ class ConversationFile:
         except InputError as error:
             raise InputError(f"{error}. `minillm conversations` lists the others, and can delete this one") from None
 
-    def save(self, conversation: Conversation, setup: Setup) -> None:
-        """A conversation with no messages has no file."""
+    def save(self, conversation: Conversation, setup: Setup, prompts: Callable[[], Iterable[Entry]] = set) -> None:
+        """A conversation with no messages has no file. `prompts` waits for those that are being saved for it."""
         self._wanted = encoded(conversation, setup) if conversation.turns else None
         self.flush()
+        self._prompts.update(prompts())
+        if self._known:
+            hold(self.path.stem, self._prompts)
+            if is_one_off(self.path):
+                _drop_old_one_offs(self.path)
 
     def flush(self) -> None:
         """Write what is not yet written. A failure is kept in `failure`, and the next call tries again."""
@@ -106,8 +114,6 @@ class ConversationFile:
                 forked = self._replace()
         elif self._wanted:
             write_private(self.path, self._wanted)
-            if is_one_off(self.path):
-                _drop_old_one_offs(self.path)
         self._known = self._wanted
         return forked
 
@@ -121,6 +127,9 @@ class ConversationFile:
         self.path = target
         if target != source and _bytes(source) == self._known:
             source.unlink(missing_ok=True)
+            if not self._wanted:
+                forget([source.stem])
+                self._prompts.clear()
         return forked
 
 
@@ -129,6 +138,7 @@ def _drop_old_one_offs(newest: Path) -> None:
     for path in _newest_first(others)[MOST_ONE_OFFS - 1 :]:
         with suppress(OSError):
             path.unlink()
+            forget([path.stem])
 
 
 def _bytes(path: Path) -> bytes | None:

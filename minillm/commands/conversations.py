@@ -12,8 +12,9 @@ from minillm.commands.conversation_store import complete_id, find, is_one_off, s
 from minillm.commands.tables import as_json
 from minillm.commands.terminal import counted, note, show
 from minillm.errors import InputError
+from minillm.runtime.prompt_store import forget
 
-_DELETE_HELP = "Delete this conversation. May be repeated."
+_DELETE_HELP = "Delete this conversation, with its saved prompts. May be repeated."
 
 
 def conversations(
@@ -33,6 +34,7 @@ def conversations(
     """
     if delete:
         paths = {find(conversation_id) for conversation_id in delete}  # a wrong id is found before any is deleted
+        forget([path.stem for path in paths], unheld_too=True)
         for path in paths:
             path.unlink(missing_ok=True)
         note(f"Deleted {counted(len(paths), 'conversation')}.")

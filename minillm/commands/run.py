@@ -22,6 +22,7 @@ from minillm.text.files import read_text
 _MODEL_HELP = f"{shared.MODEL_HELP} A conversation that is continued needs none."
 _RESUME_HELP = "Go on with this conversation, of those that `minillm conversations` lists."
 _PROMPT_HELP = "The question, for scripts: stdin is left unread, and no conversation is started."
+_NO_SAVE_HELP = "Store nothing that is asked or answered, and read no saved prompt."
 _FILE_HELP = "A UTF-8 file to ask about; - for stdin. With no question, it is the prompt. May be repeated."
 
 
@@ -40,7 +41,7 @@ def run(
     conversation_id: Annotated[
         str | None, typer.Option("--resume", metavar="ID", help=_RESUME_HELP, autocompletion=complete_id)
     ] = None,
-    no_save: Annotated[bool, typer.Option("--no-save", help="Store nothing that is asked or answered.")] = False,
+    no_save: Annotated[bool, typer.Option("--no-save", help=_NO_SAVE_HELP)] = False,
     quiet: Annotated[bool, typer.Option("-q", "--quiet", help="Show no progress, speed or greeting.")] = False,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
@@ -84,6 +85,7 @@ def run(
 
     from minillm.commands.answers import Answer, Completion
     from minillm.hub.sources import full_name
+    from minillm.runtime.prompt_store import RUN
     from minillm.runtime.runtime import Runtime
     from minillm.runtime.settings import Settings
 
@@ -102,9 +104,11 @@ def run(
         template = earlier.chat_template if template is None else template
         context = earlier.context if loading.context is None else loading.context
         loading = loading._replace(lora=loading.lora or [*earlier.lora], context=context)
-    load = loading.options(template)
+    # A script's -p or pipe leaves no text on disk.
+    saves = not no_save and (interactive or resume or bool(words and not raw) or bool({*sources} - {STDIN}))
+    load = loading.options(template)._replace(prompt_cache=saves)
     with _without_progress() if quiet else nullcontext():
-        runtime = Runtime(model_name, load)
+        runtime = Runtime(model_name, load, scope=RUN)
 
     with closing(runtime):
         runtime.require("generation")
@@ -137,8 +141,10 @@ def run(
             answer = Completion(runtime, runtime.request(runtime.encode(text), settings), quiet)
         else:
             answer = Answer(runtime, asked, settings, wanted, quiet)
+        if saves and documents and question:
+            answer.request.question_tokens = len(runtime.tokenizer.encode(sampling.typed(question)))
         if isinstance(answer, Answer) and (words or resume) and not no_save:
-            answer.show_and_keep(lambda answered: file.save(answered, setup))
+            answer.show_and_keep(lambda answered: file.save(answered, setup, runtime.scheduler.slots.settle))
         else:
             answer.show()
         if file.failure and resume:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _KEY_VARIABLE = "MINILLM_API_KEY"
 _MODELS_HELP = "The models to serve. Default: all that are downloaded."
+_PROMPTS_HELP = "Keep long prompts on disk, apart for each API key, so that a restart need not compute them again."
 _MEMORY_HELP = "GiB for models and their sequences; the least recently used make room. Default: 80% of what is free."
 
 
@@ -42,6 +43,7 @@ def serve(
     max_queue: Annotated[int, typer.Option(min=0, help="Requests that may wait; more get status 429.")] = 64,
     max_body: Annotated[int, typer.Option(min=1, help="The largest request, in bytes.")] = 2 * 2**20,
     max_memory: Annotated[float | None, typer.Option(min=0, help=_MEMORY_HELP)] = None,
+    prompt_cache: Annotated[bool, typer.Option("--prompt-cache", help=_PROMPTS_HELP)] = False,
     template_file: shared.TemplateFile = None,
     reasoning: shared.Reasoning = "auto",
     speculate: shared.Speculate = True,
@@ -89,8 +91,8 @@ def serve(
         return given.context
 
     def load(name: str, path: Path) -> Service:
-        runtime = Runtime(path, given._replace(context=context_of(path)), worker)
-        return Service(runtime, name, thinking, {"speculate": speculate})
+        options = given._replace(context=context_of(path), prompt_cache=prompt_cache)
+        return Service(Runtime(path, options, worker, scope="serve"), name, thinking, {"speculate": speculate})
 
     def measure(path: Path) -> Footprint:
         gguf, modelfile = read_model(path)

@@ -1,11 +1,13 @@
 """What a prompt holds, and so what decides whether two prompts share a prefix."""
 
 import operator
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import compress, count
 from typing import Any, NamedTuple
 
+import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 
@@ -15,7 +17,7 @@ class Chunk:
 
     start: int
     stop: int
-    key: Hashable
+    key: str | bytes | int  # the same in every process
     inputs: Mapping[str, NDArray[Any]] = field(compare=False)
     causal: bool = True  # or else it is computed in one step, or not at all
 
@@ -31,3 +33,11 @@ class Prompt(NamedTuple):
         length = min(len(self.tokens), len(other.tokens))
         length = next(compress(count(), map(operator.ne, self.tokens, other.tokens)), length)
         return min([length, *(chunk.start for chunk in {*self.chunks} ^ {*other.chunks})])
+
+    def content_keys(self) -> bytes:
+        """Eight bytes for each token. Two prompts of one owner have as many keys in common as `common_length` says."""
+        keys = np.array(self.tokens, "<u8")
+        for chunk in self.chunks:
+            content = repr([chunk.start, chunk.stop, chunk.key, chunk.causal])
+            keys[chunk.start : chunk.stop] ^= np.uint64(xxhash.xxh3_64_intdigest(content.encode()))
+        return keys.tobytes()

@@ -1,21 +1,11 @@
 """What a batch's answers depend on, so that one output file never mixes those of two models or two sets of flags."""
 
-import json
-import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-import xxhash
-
-from minillm.backends.cpu.matrices.disk import SETTLED_SECONDS
-from minillm.files.gguf import GgufFile, Tensor
+from minillm.runtime.identity import model_hash, value_hash
 from minillm.runtime.settings import Settings
 from minillm.server.service import Service
-from minillm.storage import cache_folder, load_code, path_key, save_code
-
-_READ_BYTES = 1 << 20
-_SAMPLE_BYTES = 256  # of each tensor, for systems on which a copy can keep all of a file's times
 
 
 class Run(NamedTuple):
@@ -28,47 +18,8 @@ class Run(NamedTuple):
 def identify(service: Service, scales: Sequence[float], **choices: Any) -> Run:
     """Stored outputs hold these hashes. A new choice must leave them as they are while it has its default."""
     file, settings, usual = service.runtime.file, service.settings({}), vars(Settings())
-    model = _hash([[*map(_content, [file.gguf, *(each.file for each in file.adapters)])], scales])
     choices |= {"template": file.chat_template, "tool_template": file.tool_template, "reasoning": [service.reasoning]}
     choices |= {f"ollama_{name}": getattr(service.runtime.modelfile, name) for name in ("system", "messages", "stop")}
     choices = {name: value for name, value in choices.items() if value}
     choices |= {name: value for name, value in vars(settings).items() if value != usual[name] and name != "max_tokens"}
-    return Run(model, _hash(choices), settings.max_tokens, file.context)
-
-
-def _hash(value: Any) -> str:
-    text = json.dumps(value, sort_keys=True, default=np.ndarray.tolist)
-    return xxhash.xxh3_64_hexdigest(text.encode())
-
-
-def _content(file: GgufFile) -> str:
-    """The same for a copy under any name, in any number of shards. Conversion names a model after its folder."""
-    keys = {key: value for key, value in file.metadata.items() if key != "general.name" and key[:6] != "split."}
-    tensors = [tensor for _, tensor in sorted(file.tensors.items())]
-    return _hash([keys, [(each.name, each.type.id, each.shape) for each in tensors], _weights(file, tensors)])
-
-
-def _weights(file: GgufFile, tensors: list[Tensor]) -> str:
-    """A hash of every byte. They are read once, and then not again until the file changes."""
-    statuses = dict.fromkeys(tensor.mapping.status for tensor in tensors)
-    states = [(each.st_dev, each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in statuses]
-    samples = b"".join(_read(each, each.nbytes // 2, _SAMPLE_BYTES) for each in tensors)
-    stamp = xxhash.xxh3_128_hexdigest(repr(states).encode() + samples)
-    path = cache_folder() / "hashes" / path_key(file.path)
-    if (known := load_code(path).decode()).startswith(stamp):
-        return known.removeprefix(stamp)
-    is_settled = all(abs(time.time() - at) >= SETTLED_SECONDS for s in statuses for at in (s.st_mtime, s.st_ctime))
-    digest = xxhash.xxh3_128()
-    for tensor in tensors:
-        for start in range(0, tensor.nbytes, _READ_BYTES):
-            digest.update(_read(tensor, start, _READ_BYTES))
-    if is_settled:
-        save_code(path, (stamp + digest.hexdigest()).encode())
-    return digest.hexdigest()
-
-
-def _read(tensor: Tensor, start: int, most: int) -> memoryview:
-    """Not through the mapping, which would hold a second copy of the weights in memory."""
-    piece = np.empty((1, min(most, tensor.nbytes - start)), np.uint8)
-    tensor.mapping.read_rows(tensor.offset + start, [0], piece)
-    return piece[0].data
+    return Run(model_hash(file, scales), value_hash(choices), settings.max_tokens, file.context)

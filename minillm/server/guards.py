@@ -1,10 +1,12 @@
 """Who may call the server, and with how much."""
 
+import hashlib
 import hmac
 import ipaddress
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from urllib.parse import urlsplit
 
 from minillm.server.errors import ApiError
@@ -20,7 +22,7 @@ class Policy:
     max_body: int  # bytes
 
     def guard(self, headers: Mapping[str, str], needs_key: bool) -> int | None:
-        """Which of the keys the caller has, if it needs one."""
+        """The owner that the caller's key stands for, if it needs one."""
         # Leaving out CORS headers only hides the answer from a web page. This also keeps it from starting the work.
         origin = headers.get("origin")
         if origin is not None and origin not in self.origins and "*" not in self.origins:
@@ -32,9 +34,9 @@ class Policy:
             return None
         scheme, _, token = headers.get("authorization", "").partition(" ")
         for offered in (token * (scheme.lower() == "bearer"), headers.get("x-api-key", "")):
-            for index, key in enumerate(self.api_keys):
+            for key in self.api_keys:
                 if hmac.compare_digest(offered.encode("latin-1"), key.encode()):
-                    return index
+                    return _owner(key)
         raise ApiError(401, "the API key is missing or wrong")
 
     def _knows(self, host: str) -> bool:
@@ -45,3 +47,9 @@ class Policy:
             is_local = name in ("localhost", "host.docker.internal", *self.hosts) or name.endswith(".localhost")
             return is_local or bool(ipaddress.ip_address(name))
         return False
+
+
+@cache
+def _owner(key: str) -> int:
+    """The same in every process. It goes into the names of saved prompts, so the hash is slow, as a password's is."""
+    return int.from_bytes(hashlib.pbkdf2_hmac("sha256", key.encode(), b"minillm prompts", 100_000), "big")

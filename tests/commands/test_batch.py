@@ -10,7 +10,7 @@ import pytest
 import minillm
 from minillm.files.writer import write_gguf
 from minillm.quant.weights import Weights
-from minillm.server import batch_identity
+from minillm.runtime import identity
 from tests.models import tiny_model
 from tests.talk import LETTERS, MINILLM, user
 
@@ -160,7 +160,7 @@ def afresh(batch, *arguments, **options):
 @pytest.fixture
 def settled(monkeypatch):
     """Hashes of files that were only just written are cached too."""
-    monkeypatch.setattr("minillm.server.batch_identity.SETTLED_SECONDS", 0)
+    monkeypatch.setattr("minillm.runtime.identity.SETTLED_SECONDS", 0)
 
 
 def test_a_model_is_known_by_its_content(batch, tmp_path, settled):
@@ -175,8 +175,8 @@ def test_a_model_is_known_by_its_content(batch, tmp_path, settled):
 
 def test_the_weights_are_hashed_once(batch, path, settled, monkeypatch):
     batch([asking("a")])
-    sizes, read = [], batch_identity._read  # noqa: SLF001
-    monkeypatch.setattr(batch_identity, "_read", lambda *given: sizes.append(len(piece := read(*given))) or piece)
+    sizes, read = [], identity._read  # noqa: SLF001
+    monkeypatch.setattr(identity, "_read", lambda *given: sizes.append(len(piece := read(*given))) or piece)
     batch([asking("a")])
     assert 0 < sum(sizes) < path.stat().st_size / 20
 

@@ -1,9 +1,15 @@
 """A client learns nothing about the prompts that came with another API key."""
 
+import json
+import shutil
+from pathlib import Path
+
 import anthropic
 import pytest
 
 import minillm
+from minillm.backends.cpu.codegen import open_library
+from minillm.storage import cache_folder
 from tests.models import tiny_model
 from tests.server.serving import SHORT, serving
 from tests.talk import LETTERS, record_steps, runtime_of, user
@@ -39,3 +45,21 @@ def test_each_key_has_its_own_prefixes_in_every_protocol(tmp_path):
             with anthropic.Anthropic(base_url=server.url, api_key=key) as client:
                 usage = client.messages.create(model="any", messages=messages, max_tokens=1).usage
             assert usage.cache_read_input_tokens == cached
+
+
+def test_saved_prompts_follow_their_key_across_restarts(tmp_path, monkeypatch):
+    path, prompt = tiny_model(tmp_path, context=1024), 10 * PROMPT
+    with minillm.load(path, backend="cpu") as model:  # so that the servers' own cache starts with its kernels
+        kernels = Path("cpu", open_library(runtime_of(model).backend.isa).fingerprint)
+    shutil.copytree(cache_folder() / kernels, tmp_path / "cache" / kernels)
+    monkeypatch.setenv("MINILLM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("MINILLM_PROMPTS_GIB", raising=False)
+
+    def cached(server, key):
+        _, body = server.ask({"prompt": prompt, "max_tokens": 1}, "/v1/completions", headers={"x-api-key": key})
+        return json.loads(body)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    with serving(path, "--prompt-cache", "--api-key", "one") as server:
+        assert cached(server, "one") == 0
+    with serving(path, "--prompt-cache", "--api-key", "two", "--api-key", "one") as server:
+        assert [cached(server, key) for key in ("two", "one")] == [0, len(prompt) - 1]
