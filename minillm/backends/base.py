@@ -18,7 +18,7 @@ class State(ABC):
     """One sequence's KV cache and recurrent memory. It grows with use, and is freed when dropped.
 
     The caller tracks the length. The KV cache is rewound by starting a span at an earlier position. Recurrent memory
-    is rewound by `restore`, or by starting a span at position 0.
+    is rewound by `restore`, by its engine's `take_back`, or by starting a span at position 0.
 
     A sliding-window layer keeps only what is needed to go back REWIND positions, or to about a `pinned` one.
     """
@@ -45,6 +45,7 @@ class Engine(ABC):
     """A program bound to buffers and kernels. One thread at a time may use it."""
 
     reuses_buffers = True  # for several results in turn
+    most_guesses = 0  # in one step
 
     def __init__(self, program: Program, context: int, batch: int) -> None:
         if context > (positions := program.indices.get("position", context)):
@@ -61,6 +62,7 @@ class Engine(ABC):
         assert len({id(span.state) for span in spans}) == len(spans)
         for span in spans:
             assert span.start >= 0 and 0 <= span.outputs <= len(span.tokens)
+            assert 0 <= span.hidden <= len(span.tokens) and 0 <= span.guesses < len(span.tokens)
             assert not self.program.pooled or (span.outputs and not span.start)
             if span.stop > self.context:
                 raise ContextError(f"{span.stop} tokens do not fit in a context of {self.context}")
@@ -80,6 +82,10 @@ class Engine(ABC):
     def predicted_seconds(self, most: int) -> list[float]:
         """Of a step, by its number of tokens; or nothing, unless more tokens leave each one's logits as they were."""
         return []
+
+    def take_back(self, state: Any, position: int) -> None:
+        """Return the recurrent memory to a position before one of the last step's `guesses`."""
+        raise NotImplementedError
 
     def profile(self, spans: Sequence[Span]) -> dict[str, float]:
         """Run a step, and return the seconds spent in each kind of work."""

@@ -28,6 +28,9 @@ class Span(NamedTuple):
     inputs: Mapping[str, NDArray[Any]] = {}
     causal: bool = True  # or else its tokens all see each other
     length: int = 0  # of the whole sequence, where that goes on past the span
+    # These two are for an engine that can speculate.
+    hidden: int = 0  # the last so many tokens get a row of the output "hidden", as those with `outputs` always do
+    guesses: int = 0  # the last so many tokens may be taken back before the next step
 
     @property
     def stop(self) -> int:

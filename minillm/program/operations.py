@@ -291,9 +291,9 @@ class SharedCache(Op):
     row_wise = False
 
     def __post_init__(self) -> None:
-        self.head_size: int = self.source.head_size
-        self.type: CacheType = self.source.type
-        self._shape(self.source.width)
+        source = self.source
+        self.heads, self.head_size, self.type = source.heads, source.head_size, source.type
+        self._shape(source.width)
 
     @property
     def source(self) -> KVCache:

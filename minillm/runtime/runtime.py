@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING
 
 from minillm.arch import read_spec
 from minillm.arch.adapters import Adapter
+from minillm.arch.prediction import is_head
 from minillm.backends import bind
 from minillm.errors import ContextError, InputError, ModelError
 from minillm.files.gguf import GgufFile, read_gguf
 from minillm.hub.conversions import converted_adapter
 from minillm.hub.modelfile import read_model
 from minillm.hub.sources import locate_adapter, resolve
+from minillm.program import Program
 from minillm.runtime.model_file import ModelFile, Purpose
 from minillm.runtime.options import LoadOptions, Source
 from minillm.runtime.request import Request
@@ -26,6 +28,7 @@ from minillm.runtime.sequence import Runner
 from minillm.runtime.settings import Settings, file_settings
 from minillm.runtime.speculation.controller import LARGEST_STEP, Speculator
 from minillm.runtime.speculation.draft_model import DraftModel, require_same_vocabulary
+from minillm.runtime.speculation.prediction_head import PredictionHead, find_head, read_head
 from minillm.runtime.worker import Worker
 from minillm.text.lengths import TokenFloor
 
@@ -76,12 +79,13 @@ class Runtime:
             replace(self.defaults, stop=modelfile.stop)  # only to check them
         except InputError as error:
             raise ModelError(f"the model's own parameters cannot be used: {error}") from None
-        self._draft = None if options.draft is None else _read_draft(file, options.draft)
+        self._draft = find_head(file) if options.draft is None else _read_draft(file, options.draft)
+        self._draft_is_named = options.draft is not None
         layers = 2**31 if options.gpu_layers == -1 else options.gpu_layers
         name, threads, device = options.backend, options.threads, options.device
         self.backend, engine = bind(file.program, self.context, name, threads, device, layers)
         self.purpose, self._generates, self.own_runner = file.purpose, file.spec.causal, Runner(self.backend, engine)
-        self._drafter: DraftModel | None = None
+        self._drafter: DraftModel | PredictionHead | None = None
         self._scheduler = None if file.spec.pooling else self._schedule(self.own_runner)
         self._embedder = None
         if file.spec.pooling:
@@ -95,9 +99,12 @@ class Runtime:
         """Only on the CPU does a guess leave the logits as they were."""
         speculator = None
         if predicted := runner.engine.predicted_seconds(LARGEST_STEP):
-            self._drafter = DraftModel(self._draft, self.backend, runner) if self._draft else None
-            speculator = Speculator(predicted, runner.recurrent, self._drafter)
-        elif self._draft:
+            if isinstance(self._draft, Program):
+                self._drafter = PredictionHead(self._draft, self.backend, runner)
+            elif self._draft:
+                self._drafter = DraftModel(self._draft, self.backend, runner)
+            speculator = Speculator(predicted, self._drafter)
+        elif self._draft_is_named:
             warnings.warn("the draft is not used, since only the CPU backend speculates", stacklevel=1)
         self._draft = None
         scheduler = Scheduler(runner, self.worker.parallel, speculator)
@@ -140,7 +147,9 @@ class Runtime:
         if self._scheduler:
             self._scheduler.slots.close()
             self._scheduler.runner.close()
-        if self._drafter:
+        if isinstance(self._drafter, PredictionHead):
+            self._drafter.close()
+        elif self._drafter:
             self._drafter.runner.close()
         self.own_runner.close()
         self.backend.close()
@@ -263,8 +272,14 @@ class Runtime:
         return room
 
 
-def _read_draft(model: ModelFile, source: Source) -> ModelFile:
-    draft = ModelFile(read_model(resolve(source))[0], None, None, "f16")
+def _read_draft(model: ModelFile, source: Source) -> ModelFile | Program:
+    """A second model, or a prediction head."""
+    if is_head(gguf := read_model(resolve(source))[0]):
+        try:
+            return read_head(model, gguf)
+        except ModelError as error:
+            raise ModelError(f"the prediction head {os.fspath(source)} does not fit the model: {error}") from None
+    draft = ModelFile(gguf, None, None, "f16")
     if draft.problems:
         raise ModelError(f"the draft {os.fspath(source)} cannot run: {draft.problems[0]}")
     require_same_vocabulary(model, draft, os.fspath(source))

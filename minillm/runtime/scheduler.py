@@ -12,6 +12,7 @@ from minillm.runtime.request import MASK_SECONDS, Request
 from minillm.runtime.sequence import Runner, Sequence
 from minillm.runtime.slots import SlotPool
 from minillm.runtime.speculation.controller import Speculator
+from minillm.runtime.speculation.prediction_head import PredictionHead
 
 _MOST_LOGITS = 2**24  # in one step, for prompts that are being scored
 _STEP_SECONDS = 0.3  # that prompts may add to a step while another caller waits for it
@@ -30,6 +31,7 @@ class _Part(NamedTuple):
 class Scheduler:
     def __init__(self, runner: Runner, slots: int | None, speculator: Speculator | None) -> None:
         self.runner, self.slots, self.speculator = runner, SlotPool(runner, slots), speculator
+        self._head = speculator.model if speculator and isinstance(speculator.model, PredictionHead) else None
         self.failure: str | None = None  # of the last step
         self.batch = runner.engine.batch
         self._share = 32  # tokens that take _STEP_SECONDS, as the last step went
@@ -86,6 +88,7 @@ class Scheduler:
         room = min(self.batch, share + sum(sequence.pending == 1 for _, sequence in running))
         parts, rows, used = list[_Part](), max(1, _MOST_LOGITS // self.runner.vocabulary), 0
         size = sum(sequence.pending for _, sequence in running)  # of the step, if it takes all of them
+        most = min(room, size + self.runner.engine.most_guesses)
         for request, sequence in sorted(running, key=lambda pair: pair[1].pending):
             if used >= room or (request.scoring and not rows):
                 continue
@@ -93,9 +96,11 @@ class Scheduler:
                 draft, span = [], sequence.next_span(min(room - used, rows), request.prompt_tokens)
                 rows = max(0, rows - span.outputs)
             else:
-                draft = self._draft(request, sequence, size, room - size) if sequence.pending == 1 else []
+                draft = self._draft(request, sequence, size, most - size) if sequence.pending == 1 else []
                 size += len(draft)
                 span = sequence.next_span(room - used, 1 + len(draft))
+                span = span._replace(guesses=len(draft)) if draft else span
+                span = self._head.with_rows(request, span) if self._head and request.settings.speculate else span
             if not used or used + len(span.tokens) <= self.batch:
                 parts.append(_Part(request, sequence, span, draft))
                 used += len(span.tokens)
@@ -105,7 +110,7 @@ class Scheduler:
         if not (self.speculator and request.settings.speculate):
             return []
         draft = self.speculator.draft(request, sequence, size, min(room, request.room - 1, sequence.room_to_guess))
-        sequence.guess(draft)
+        sequence.tokens += draft
         return draft
 
     def _accept(self, part: _Part, logits: Floats) -> int:
@@ -125,7 +130,7 @@ class Scheduler:
             request.cancel(error)
             return 0
         if draft:
-            sequence.rewind(len(request.history) - 1)
+            sequence.take_back(len(request.history) - 1)
             request.guessed, request.accepted = request.guessed + len(draft), request.accepted + accepted
         sequence.extend([token])
         if request.finish_reason and self.speculator:

@@ -4,6 +4,7 @@ import operator
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,7 +16,8 @@ from minillm.quant.weights import Floats
 from minillm.runtime.prompt import Chunk, Prompt
 
 T = TypeVar("T")
-MOST_SNAPSHOTS = 6  # five marks and a guess. Each is as large as the recurrent memory.
+MOST_SNAPSHOTS = 6  # each is as large as the recurrent memory
+MOST_HIDDEN = 512  # rows, kept for a prediction head
 
 
 class Runner:
@@ -52,7 +54,15 @@ class Runner:
         """Run each sequence's span in one step, and return their output rows."""
         for sequence, span in work:
             sequence.begin(span)
-        logits = self.engine.step([span for _, span in work])
+        spans = [span for _, span in work]
+        if any(span.hidden for span in spans):
+            logits, hidden = self.engine.run(spans).values()
+            for sequence, span in work:
+                count = max(span.hidden, span.outputs)
+                sequence.keep_hidden(span.stop, hidden[count - span.hidden : count])
+                hidden = hidden[count:]
+        else:
+            logits = self.engine.step(spans)
         for sequence, span in work:
             sequence.commit(span)
         return logits
@@ -94,7 +104,7 @@ class Sequence:
         # Recurrent memory cannot be cut back as a KV cache can. It stands at one position, and snapshots hold others.
         self._memory_at: int | None = 0
         self.snapshots: dict[int, Any] = {}
-        self._guessed_at = 0  # the snapshot for the latest guess
+        self.hidden: dict[int, Floats] = {}  # by position, in order: the latest rows that steps were asked for
         self.marks: list[int] = []  # where later prompts may branch off, in order; each gets a snapshot
         self.last_message = 0  # where it ends. A prompt that shares it is the same conversation going on.
 
@@ -139,6 +149,8 @@ class Sequence:
         self.snapshots = {at: snapshot for at, snapshot in self.snapshots.items() if at <= length}
         if self._memory_at != self.computed:
             self._memory_at = None
+        while self.hidden and next(reversed(self.hidden)) >= self.computed:
+            self.hidden.popitem()
         del self.tokens[length:]
 
     def beyond(self, prompt: Prompt, most: int) -> list[int]:
@@ -217,18 +229,18 @@ class Sequence:
     def mark(self, position: int) -> None:
         self.marks = self.state.pinned = sorted({*self.marks, position})
 
-    def guess(self, draft: list[int]) -> None:
-        """Append tokens that a rewind may soon take back."""
-        if (
-            draft
-            and self._runner.recurrent
-            and self._memory_at == self.computed
-            and self.computed not in self.snapshots
-        ):
-            if self._guessed_at not in self.marks:
-                self.snapshots.pop(self._guessed_at, None)
-            self.snapshots[self.computed], self._guessed_at = self.state.snapshot(), self.computed
-        self.tokens += draft
+    def take_back(self, length: int) -> None:
+        """Drop those of the last step's guesses that lie past `length`."""
+        if self._runner.recurrent and length < self.computed:
+            self._memory_at = None  # unknown if this is interrupted
+            self.engine.take_back(self.state, length)
+            self._memory_at = length
+        self.rewind(length)
+
+    def keep_hidden(self, stop: int, rows: Floats) -> None:
+        self.hidden |= enumerate(rows.copy(), stop - len(rows))
+        for position in list(islice(self.hidden, max(0, len(self.hidden) - MOST_HIDDEN))):
+            del self.hidden[position]
 
     def next_span(self, limit: int, outputs: int) -> Span:
         """Up to `limit` pending tokens or a whole chunk, with logits for those among the sequence's last `outputs`."""

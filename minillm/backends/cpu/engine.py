@@ -8,7 +8,7 @@ import numpy as np
 from minillm.backends.base import Engine, Outputs, TrialEngine
 from minillm.backends.cpu.codegen import Kernel
 from minillm.backends.cpu.matrices.choice import TileChooser
-from minillm.backends.cpu.matrices.store import WeightStore
+from minillm.backends.cpu.matrices.store import WeightStore, packed_size
 from minillm.backends.cpu.native.stages import Stage
 from minillm.backends.cpu.native.team import WALKER, Team
 from minillm.backends.cpu.ops import OPERATIONS
@@ -18,19 +18,32 @@ from minillm.backends.cpu.state import CpuState, StateLayout
 from minillm.backends.cpu.step import Step
 from minillm.backends.spans import Span
 from minillm.program import ExpertMatmul, Op, Program
-from minillm.quant.weights import Floats
+from minillm.quant.weights import Floats, Weights
 
 # Ctrl-C and a server's other answers wait for the step, so it is kept to about a second of a thread's work.
 _MULTIPLY_ADDS_A_THREAD = 8e10
 _BATCHES = (32, 64, 128, 256, 512)
+# Each guess takes a recurrent memory. Together they may have this share of the weights' size, or else these bytes.
+_GUESS_SHARE, _GUESS_BYTES = 1 / 8, 256 << 20
+
+
+class _HeadWeights(WeightStore):
+    """Never kept on disk, where a file has one entry, and that is the model's."""
+
+    def __init__(self, team: Team, matrices: Sequence[Weights]) -> None:
+        super().__init__(team, ())
+        self._sizes = {w: packed_size(self.isa, w.type.name, w.rows, w.columns) for w in matrices}
+        self._pack(list(self._sizes))
 
 
 class CpuEngine(Engine):
     def __init__(self, program: Program, context: int, team: Team, choose: TileChooser) -> None:
+        program = program.with_hidden() if program.feeds_head else program
         affordable = team.threads * _MULTIPLY_ADDS_A_THREAD / max(1, sum(w.rows * w.columns for _, w in program.active))
         super().__init__(program, context, max(size for size in _BATCHES if size <= max(affordable, _BATCHES[0])))
         self._team = team
-        self.plan = plan = Plan(program, Step(self.batch, team.threads), WeightStore(team, program.matrices), choose)
+        weights = (_HeadWeights if "hidden" in program.rows else WeightStore)(team, program.matrices)
+        self.plan = plan = Plan(program, Step(self.batch, team.threads), weights, choose)
         self.kernels: dict[Kernel, Op] = {}  # each with an operation whose probe will run it
         for op in program.ops:
             done = len(plan.work)
@@ -38,6 +51,8 @@ class CpuEngine(Engine):
             self.kernels |= {kernel: op for piece in plan.work[done:] for kernel in (WALKER, *piece.kernels)}
         self._schedule = Schedule(plan.work, team.library, self.batch, reuse=self.reuses_buffers)
         self._outputs = {name: plan.results[op].floats(op.width) for name, op in program.outputs.items()}
+        room = max(_GUESS_BYTES, _GUESS_SHARE * sum(each.data.nbytes for each in program.matrices))
+        self.most_guesses = int(room // max(1, plan.memory_bytes))
 
     def new_state(self) -> CpuState:
         return CpuState(StateLayout(self.plan.pools, self.plan.page_bytes, self.plan.memory_bytes))
@@ -49,7 +64,13 @@ class CpuEngine(Engine):
     def _run(self, spans: Sequence[Span]) -> Outputs:
         count = self._fill(spans)
         self._team.run(self._schedule.stages, len(self._schedule.labels))
-        return {name: rows[:count].copy() for name, rows in self._outputs.items()}
+        outputs = {name: rows[:count].copy() for name, rows in self._outputs.items()}
+        if "hidden" in outputs and (hidden := self.plan.step.hidden_rows["stop"][0]) > count:
+            outputs["hidden"] = self._outputs["hidden"][self.plan.step.output_sources[:hidden].argsort()]
+        return outputs
+
+    def take_back(self, state: CpuState, position: int) -> None:
+        self.plan.step.take_back(state, position)
 
     def predicted_seconds(self, most: int) -> list[float]:
         """By the matmuls alone. Tokens share the read of an expert only where they happen to choose the same one."""

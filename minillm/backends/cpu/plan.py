@@ -33,6 +33,10 @@ class Plan:
         for op in reversed(program.ops):
             if op in self.for_all_rows or op.position_bytes or op.memory_floats or program.pooled:
                 self.for_all_rows.update([op, *op.inputs])
+        self._for_hidden = {hidden} if (hidden := program.outputs.get("hidden")) else set()
+        for op in reversed(program.ops if hidden else ()):
+            if op in self._for_hidden:
+                self._for_hidden.update(op.inputs)
 
     def buffer(self, op: Op) -> Buffer:
         # The extra line keeps rows of a power-of-two width out of one cache set.
@@ -41,7 +45,7 @@ class Plan:
     def rows(self, op: Op) -> np.ndarray:
         """The Extent of the rows that an operation computes."""
         if op in self.program.output_only:
-            return self.step.output_rows
+            return self.step.hidden_rows if op in self._for_hidden else self.step.output_rows
         return self.step.all_rows if op in self.for_all_rows else self.step.tail_rows
 
     def by_row(self, op: Op, function: Callable[..., None], *settings: Any, parts: int = 0, **arguments: Any) -> Buffer:
@@ -73,10 +77,13 @@ class Plan:
         self.page_bytes[pool] += round_up(size, LINE)
         return offset
 
-    def in_memory(self, op: Op) -> Operand:
-        """The operation's recurrent state, in each row's sequence."""
+    def in_memory(self, op: Op) -> dict[str, Operand]:
+        """The operation's recurrent state `before` each row and `after` it, which are one unless a guess follows."""
         offset, self.memory_bytes = self.memory_bytes, self.memory_bytes + round_up(op.memory_floats * F32.size, LINE)
-        return Operand(offset, 1, self.step.memories)
+        return {
+            "before": Operand(offset, 1, self.step.memories_before),
+            "after": Operand(offset, 1, self.step.memories_after),
+        }
 
 
 def as_floats(values: ArrayLike) -> np.ndarray:

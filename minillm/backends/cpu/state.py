@@ -25,7 +25,6 @@ class CpuState(State):
         self.pages: dict[tuple[int, int], np.ndarray] = {}  # by index and pool
         self._table = np.zeros((0, len(layout.windows)), np.int64)
         self.memory = allocate(layout.memory_bytes, dense=True)
-        self.memory_address = address(self.memory)
 
     def resumable(self, length: int) -> int:
         sliding = list(enumerate(self.layout.windows))[1:]

@@ -11,7 +11,7 @@ from minillm.backends.cpu.codegen.flow import FloatPointer, Pointer
 from minillm.backends.cpu.codegen.vector import F32, Int
 from minillm.backends.cpu.memory import address, allocate
 from minillm.backends.cpu.native.stages import SHARE_BYTES
-from minillm.backends.cpu.state import PAGE
+from minillm.backends.cpu.state import PAGE, CpuState
 from minillm.backends.cpu.work import Extent, Place
 from minillm.backends.spans import Span
 from minillm.program import Rotation
@@ -55,18 +55,22 @@ class Step:
         self.places = np.array([(row, 0) for row in range(batch)], Place.dtype())  # of a product with no experts
         self.inputs: dict[str | Rotation, np.ndarray] = {}  # each has an entry a row
         self.readers: list[Callable[[int], None]] = []  # each is told the number of rows, once the inputs are written
-        self._table = np.zeros((3, batch), np.int64)
-        self.slots, self.entries, self.memories = self._table
+        self._table = np.zeros((4, batch), np.int64)
+        self.slots, self.entries, self.memories_before, self.memories_after = self._table
+        self._spares: list[np.ndarray] = []  # recurrent memories that nothing needs
+        self._kept: dict[tuple[int, int], np.ndarray] = {}  # those before the guesses, by the state's id and position
         self.output_sources, self.first_rows = np.zeros((2, batch), np.int64)  # by output row, and by span
         self._runs, self._finished = np.zeros(batch, Run.dtype()), allocate(2 * threads * SHARE_BYTES)
         self.workspace = np.zeros(1, Workspace.dtype())
         self.workspace[["runs", "finished"]] = address(self._runs), address(self._finished)
         self.workspace["partials_count"] = 2 * threads
         self._page_count = self.workspace["page_count"]
-        # The tail's rows and runs are those from the first output row on. Output rows are moved together.
-        self._extents = np.zeros(6 + batch, Extent.dtype())
-        self.all_rows, self.tail_rows, self.output_rows, self.all_runs, self.tail_runs = self._extents[:5, None]
-        self.spans = self._extents[5:]  # their number, and then each one's rows
+        # The tail's rows and runs are those from the first output row on. Output rows are moved together, and
+        # the hidden rows are those and then the ones that have no other output.
+        self._extents = np.zeros(7 + batch, Extent.dtype())
+        self.all_rows, self.tail_rows, self.output_rows, self.hidden_rows = self._extents[:4, None]
+        self.all_runs, self.tail_runs = self._extents[4:6, None]
+        self.spans = self._extents[6:]  # their number, and then each one's rows
         self._scratch_floats = self._page_floats = self._page_room = 0
 
     def reserve(self, scratch_floats: int, page_floats: int) -> None:
@@ -77,36 +81,54 @@ class Step:
     def fill(self, spans: Sequence[Span], pooled: bool) -> int:
         """Describe a step to the kernels. Returns the number of output rows."""
         rows: list[tuple[int, ...]] = []
-        outputs: list[int] = []
+        outputs, only_hidden = list[int](), list[int]()
         runs: list[tuple[int, ...]] = []
         page_count = 0
-        for index, (state, start, tokens, output_count, _, causal, _) in enumerate(spans):
+        while self._kept:
+            self._spares.append(self._kept.popitem()[1])
+        for index, (state, start, tokens, output_count, _, causal, _, hidden, guesses) in enumerate(spans):
             first_row, stop = len(rows), start + len(tokens)
             page_table = state.prepare(start, stop)
             if start == 0:
                 state.memory[:] = 0
-            table, entry_bytes, memory = address(page_table), page_table.strides[0], state.memory_address
-            rows += [(at % PAGE, table + at // PAGE * entry_bytes, memory) for at in range(start, stop)]
+            table, entry_bytes, memory = address(page_table), page_table.strides[0], address(state.memory)
+            memories = [memory] * (len(tokens) + 1)  # at each position from `start` to `stop`
+            for at in range(stop - guesses, stop) if guesses and len(state.memory) else ():
+                memories[at - start] = self._keep(state, at)
+            moves = enumerate(pairwise(memories), start)
+            rows += [(at % PAGE, table + at // PAGE * entry_bytes, before, after) for at, (before, after) in moves]
             outputs += range(len(rows) - (1 if pooled else output_count), len(rows))
+            only_hidden += range(len(rows) - hidden, len(rows) - output_count)
             self.spans[1 + index] = first_row, len(rows)
             self.first_rows[index] = len(rows) - output_count
-            first_output = start if pooled else stop - output_count
+            first_output = start if pooled else stop - max(output_count, hidden)
             edges = pairwise([*range(start, first_output, RUN_TOKENS), *range(first_output, stop, RUN_TOKENS), stop])
             runs += [(first_row + at - start, end - at, at, stop, causal, table, entry_bytes) for at, end in edges]
             page_count = max(page_count, ceil_div(stop, PAGE))
         for read in self.readers:
             read(len(rows))
         self._table.T[: len(rows)] = rows
-        self.output_sources[: len(outputs)] = outputs
+        sources = outputs + only_hidden
+        self.output_sources[: len(sources)] = sources
         self._runs[: len(runs)] = runs
-        tail = outputs[0] if outputs else len(rows)
-        row_extents = (0, len(rows)), (tail, len(rows)), (0, len(outputs))
+        tail = min(sources, default=len(rows))
+        row_extents = (0, len(rows)), (tail, len(rows)), (0, len(outputs)), (0, len(sources))
         run_extents = (0, len(runs)), (bisect_left(runs, (tail,)), len(runs))
-        self._extents[:6] = [*row_extents, *run_extents, (0, len(spans))]
+        self._extents[:7] = [*row_extents, *run_extents, (0, len(spans))]
         self._page_count[0] = page_count
         if page_count > self._page_room:
             self._grow_working_memory(2 * page_count)
         return len(outputs)
+
+    def _keep(self, state: CpuState, position: int) -> int:
+        """The address of a recurrent memory that will stand at this position, until the next step."""
+        memory = self._spares.pop() if self._spares else allocate(len(state.memory), dense=True)
+        self._kept[id(state), position] = memory
+        return address(memory)
+
+    def take_back(self, state: CpuState, position: int) -> None:
+        spare, state.memory = state.memory, self._kept.pop((id(state), position))
+        self._spares.append(spare)
 
     def _grow_working_memory(self, pages: int) -> None:
         self._page_room = 0  # until both are in place

@@ -13,7 +13,6 @@ from minillm.runtime.speculation.lookup import PromptLookup
 
 LARGEST_STEP = 16  # tokens, with guesses
 _MARGIN = 0.04  # taken off each guess's chance, which keeps bets that barely break even off the table
-_RECURRENT_MARGIN = 0.2  # a guess also costs a snapshot, and a wrong one has the right ones before it computed again
 _SURE_COPY = 0.7  # the chance from which a lookup, which is free, is preferred to a model
 # A model may lose this share of the time, besides what it has won. Both bounds count steps of one token.
 _ALLOWANCE, _FIRST_CREDIT, _MOST_CREDIT = 0.015, 8, 40
@@ -38,10 +37,9 @@ class StepPrices:
 
 
 class Speculator:
-    def __init__(self, predicted: Sequence[float], recurrent: bool, model: Drafter | None = None) -> None:
+    def __init__(self, predicted: Sequence[float], model: Drafter | None = None) -> None:
         """`predicted` has the seconds of a step by its tokens, up to LARGEST_STEP."""
         self.prices, self.model = StepPrices(predicted), model
-        self._margin = _MARGIN + _RECURRENT_MARGIN * recurrent
         self._lookups: WeakKeyDictionary[Request, PromptLookup] = WeakKeyDictionary()
         self._chances = deque([0.4, 0.6, 0.95], maxlen=24)  # of the model's latest guesses
         self._guess_seconds = 0.0  # that one of them takes
@@ -72,9 +70,9 @@ class Speculator:
         for token, chance in islice(guesses, limit):
             draft.append(token)
             survival *= chance
-            if survival <= self._margin:
+            if survival <= _MARGIN:
                 break
-            expected += survival - self._margin
+            expected += survival - _MARGIN
             best = max(best, (expected - rate * (self.prices[size + len(draft)] - self.prices[size]), len(draft)))
         return draft[: best[1]]
 
@@ -83,7 +81,7 @@ class Speculator:
         survival, rate = 1.0, self._rate(size)
         for tokens in range(size, LARGEST_STEP):
             larger = range(tokens + 1, min(tokens + 2, LARGEST_STEP) + 1)
-            price = self._margin + rate * min((self.prices[n] - self.prices[tokens]) / (n - tokens) for n in larger)
+            price = _MARGIN + rate * min((self.prices[n] - self.prices[tokens]) / (n - tokens) for n in larger)
             worth = sum(max(0, survival * chance - price) for chance in self._chances) / len(self._chances)
             if worth < rate * self._guess_seconds and tokens > 1:  # a lone request's first guess keeps it all measured
                 return

@@ -19,7 +19,8 @@ def delta_net(
     decays: FloatPointer,
     strengths: FloatPointer,
     decay_rates: FloatPointer,
-    memories: FloatPointer,
+    before: FloatPointer,
+    after: FloatPointer,
     key_heads: Int,
     key_size: Int,
     value_size: Int,
@@ -31,15 +32,15 @@ def delta_net(
     strength = maths.sigmoid(isa, strengths[part])
     for strip in strips(value_size, 4 * isa.lanes):
         at = strip.after(part * value_size)
-        memory = memories.after(at.start * key_size)
+        old, new = (memory.after(at.start * key_size) for memory in (before, after))
         recalled, answer = (Variable(constant(0, F32, at.lanes)) for _ in range(2))
         for i in loop(key_size):
-            recalled.set(isa.fma(memory[at._replace(start=i * at.lanes)], key[i], recalled.get()))
+            recalled.set(isa.fma(old[at._replace(start=i * at.lanes)], key[i], recalled.get()))
         surprise = (values[at] - recalled.get() * kept) * strength
         for i in loop(key_size):
             row = at._replace(start=i * at.lanes)
-            updated = isa.fma(surprise, key[i], memory[row] * kept)
-            memory[row] = updated
+            updated = isa.fma(surprise, key[i], old[row] * kept)
+            new[row] = updated
             answer.set(isa.fma(updated, query[i], answer.get()))
         out[at] = answer.get()
 
@@ -48,7 +49,7 @@ def lower(plan: Plan, op: ops.DeltaNet, *inputs: Buffer) -> Buffer:
     heads, key_size, value_size = op.memory_shape
     arguments: dict = dict(zip(("queries", "keys", "values", "decays", "strengths"), inputs, strict=True))
     arguments |= {"key_heads": op.key_heads, "key_size": key_size, "value_size": value_size}
-    arguments |= {"decay_rates": as_floats(op.decay_rate), "memories": plan.in_memory(op)}
+    arguments |= {"decay_rates": as_floats(op.decay_rate), **plan.in_memory(op)}
     return plan.by_row(op, delta_net, parts=heads, **arguments)
 
 

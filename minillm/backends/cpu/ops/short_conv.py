@@ -19,29 +19,30 @@ def short_conv(
     out: FloatPointer,
     x: FloatPointer,
     taps: FloatPointer,
-    history: FloatPointer,
+    before: FloatPointer,
+    after: FloatPointer,
     width: Int,
     past: Int,
     part: Int,
 ) -> None:
-    """`history` holds the last `past` rows of x, oldest first."""
+    """The memory holds the last `past` rows of x, oldest first."""
     first = part * CONV_PART
     for strip in strips(minimum(width - first, CONV_PART), isa.lanes):
         at = strip.after(first)
         total, newer = Variable(x[at] * taps[at.after(past * width)]), Variable(x[at])
         for age in loop(past):
             older_at = at.after((past - 1 - age) * width)
-            older = history[older_at]
+            older = before[older_at]
             total.set(isa.fma(older, taps[older_at], total.get()))
-            history[older_at] = newer.get()
+            after[older_at] = newer.get()
             newer.set(older)
         out[at] = maths.activate(isa, activation, total.get())
 
 
 def lower(plan: Plan, op: ops.ShortConv, x: Buffer) -> Buffer:
     past, parts = len(op.taps) - 1, ceil_div(op.width, CONV_PART)
-    taps, history = as_floats(op.taps), plan.in_memory(op)
-    return plan.by_row(op, short_conv, op.activation, parts=parts, x=x, taps=taps, history=history, past=past)
+    taps, memory = as_floats(op.taps), plan.in_memory(op)
+    return plan.by_row(op, short_conv, op.activation, parts=parts, x=x, taps=taps, past=past, **memory)
 
 
 def probe(op: ops.ShortConv, samples: Samples) -> ops.Op:
