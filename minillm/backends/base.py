@@ -58,15 +58,17 @@ class Engine(ABC):
 
     def run(self, spans: Sequence[Span]) -> Outputs:
         """Run spans of different sequences together. Each output is a new array of their rows, in order."""
-        assert 0 < sum(len(span.tokens) for span in spans) <= self.batch
-        assert len({id(span.state) for span in spans}) == len(spans)
+        tokens, states = 0, set()
         for span in spans:
+            tokens += len(span.tokens)
+            states.add(id(span.state))
             assert span.start >= 0 and 0 <= span.outputs <= len(span.tokens)
             assert 0 <= span.hidden <= len(span.tokens) and 0 <= span.guesses < len(span.tokens)
             assert not self.program.pooled or (span.outputs and not span.start)
             if span.stop > self.context:
                 raise ContextError(f"{span.stop} tokens do not fit in a context of {self.context}")
             self.inputs.check(span)
+        assert 0 < tokens <= self.batch and len(states) == len(spans)
         return self._run(spans)
 
     def step(self, spans: Sequence[Span]) -> Floats:

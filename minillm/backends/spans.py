@@ -41,14 +41,14 @@ class StepInputs:
     """Each of a program's inputs for a span, with what the span leaves out filled in."""
 
     def __init__(self, program: Program) -> None:
-        self._program = program
+        self._program, self._vocabulary = program, program.vocabulary
         self._angles: dict[Rotation, Floats] = {}  # from position 0 on, and longer with use
 
     def check(self, span: Span) -> None:
         """Kernels have no bounds checks."""
         limits = self._program.indices
-        if min(span.tokens) < 0 or max(span.tokens) >= self._program.vocabulary:
-            raise InputError(f"token ids must be from 0 to {self._program.vocabulary - 1}")
+        if min(span.tokens) < 0 or max(span.tokens) >= self._vocabulary:
+            raise InputError(f"token ids must be from 0 to {self._vocabulary - 1}")
         for name, values in span.inputs.items():
             width = self._program.rows.get(name)
             assert values.shape == ((len(span.tokens), width) if width else (len(span.tokens),))
@@ -68,15 +68,16 @@ class StepInputs:
 
     def angles(self, rotation: Rotation, span: Span) -> Floats:
         """A row for each token: RoPE's cosines, and then its sines."""
-        rotation = rotation.for_length(max(span.length, span.stop))
+        stop = span.stop
+        rotation = rotation.for_length(max(span.length, stop)) if rotation.long else rotation
         if "position" in span.inputs:
             return _table(rotation, span.inputs["position"])
         table = self._angles.get(rotation)
-        if table is None or len(table) < span.stop:
+        if table is None or len(table) < stop:
             known = [] if table is None else [table]
-            more = _table(rotation, np.arange(sum(map(len, known)), round_up(span.stop, _ANGLES_AT_ONCE)))
+            more = _table(rotation, np.arange(sum(map(len, known)), round_up(stop, _ANGLES_AT_ONCE)))
             table = self._angles[rotation] = np.concatenate([*known, more])
-        return table[span.start : span.stop]
+        return table[span.start : stop]
 
     def write(self, spans: Sequence[Span], targets: Mapping[str | Rotation, NDArray[Any]]) -> None:
         """Fill a backend's arrays, which have an entry for each token of the step."""

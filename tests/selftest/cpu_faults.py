@@ -16,14 +16,18 @@ from minillm.backends.cpu.matrices.blocking import Product
 from minillm.backends.cpu.matrices.choice import variants_of
 
 
-def half_of_the_rows(isa, type_name, panels, tokens, *, job: Product, task: Int, thread: Int):
+def half_of_the_rows(
+    isa, type_name, panels, tokens, *, job: Product, first_row: Int, first: Int, stop: Int, thread: Int
+):
     sums = blocking.sums
 
     def half(layout, job, starts, *rest):
         return tiles.zeros(isa, panels, tokens) | sums(layout, job, starts[: panels // 2], *rest)
 
     with patch.object(blocking, "sums", half):
-        blocking.direct(isa, type_name, panels, tokens, job=job, task=task, thread=thread)
+        blocking.direct(
+            isa, type_name, panels, tokens, job=job, first_row=first_row, first=first, stop=stop, thread=thread
+        )
 
 
 def plant_unwritten_rows(monkeypatch, size):

@@ -89,10 +89,9 @@ class CpuBackend(KernelBackend):
             variants = [self._own(force)] if force and force.type == type_name else variants_of(self.isa, type_name)
             while variants:  # only the tiles that are picked are compiled
                 seconds = costs.predict(variants, m, np.arange(batch + 1), k, self.threads)
-                used, picked = np.unique(seconds.argmin(axis=0), return_inverse=True)
-                chosen = [variants[index] for index in used]
-                if force or len(self._proven(chosen)) == len(chosen):
-                    return Choice.of(chosen, picked, m, k, seconds.min(axis=0))
+                choice = Choice.cheapest(variants, seconds, m, k)
+                if force or len(self._proven(choice.variants)) == len(choice.variants):
+                    return choice
                 variants = [variant for variant in variants if variant.kernel not in self._failed]
             raise BackendError(f"no {type_name} kernel computes correctly on this CPU; {_ADVICE}")
 

@@ -1,5 +1,6 @@
 """A program bound to the CPU."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -8,7 +9,7 @@ import numpy as np
 from minillm.backends.base import Engine, Outputs, TrialEngine
 from minillm.backends.cpu.codegen import Kernel
 from minillm.backends.cpu.matrices.choice import TileChooser
-from minillm.backends.cpu.matrices.store import WeightStore, packed_size
+from minillm.backends.cpu.matrices.store import WeightStore
 from minillm.backends.cpu.native.stages import Stage
 from minillm.backends.cpu.native.team import WALKER, Team
 from minillm.backends.cpu.ops import OPERATIONS
@@ -18,7 +19,7 @@ from minillm.backends.cpu.state import CpuState, StateLayout
 from minillm.backends.cpu.step import Step
 from minillm.backends.spans import Span
 from minillm.program import ExpertMatmul, Op, Program
-from minillm.quant.weights import Floats, Weights
+from minillm.quant.weights import Floats
 
 # Ctrl-C and a server's other answers wait for the step, so it is kept to about a second of a thread's work.
 _MULTIPLY_ADDS_A_THREAD = 8e10
@@ -27,22 +28,14 @@ _BATCHES = (32, 64, 128, 256, 512)
 _GUESS_SHARE, _GUESS_BYTES = 1 / 8, 256 << 20
 
 
-class _HeadWeights(WeightStore):
-    """Never kept on disk, where a file has one entry, and that is the model's."""
-
-    def __init__(self, team: Team, matrices: Sequence[Weights]) -> None:
-        super().__init__(team, ())
-        self._sizes = {w: packed_size(self.isa, w.type.name, w.rows, w.columns) for w in matrices}
-        self._pack(list(self._sizes))
-
-
 class CpuEngine(Engine):
     def __init__(self, program: Program, context: int, team: Team, choose: TileChooser) -> None:
         program = program.with_hidden() if program.feeds_head else program
         affordable = team.threads * _MULTIPLY_ADDS_A_THREAD / max(1, sum(w.rows * w.columns for _, w in program.active))
         super().__init__(program, context, max(size for size in _BATCHES if size <= max(affordable, _BATCHES[0])))
         self._team = team
-        weights = (_HeadWeights if "hidden" in program.rows else WeightStore)(team, program.matrices)
+        # A file has one entry on disk, and that is the model's and not its prediction head's.
+        weights = WeightStore(team, program.matrices, saved="hidden" not in program.rows)
         self.plan = plan = Plan(program, Step(self.batch, team.threads), weights, choose)
         self.kernels: dict[Kernel, Op] = {}  # each with an operation whose probe will run it
         for op in program.ops:
@@ -50,6 +43,7 @@ class CpuEngine(Engine):
             plan.results[op] = OPERATIONS[type(op)].lower(plan, op, *(plan.results[source] for source in op.inputs))
             self.kernels |= {kernel: op for piece in plan.work[done:] for kernel in (WALKER, *piece.kernels)}
         self._schedule = Schedule(plan.work, team.library, self.batch, reuse=self.reuses_buffers)
+        weakref.finalize(self, team.release, self._schedule)
         self._outputs = {name: plan.results[op].floats(op.width) for name, op in program.outputs.items()}
         room = max(_GUESS_BYTES, _GUESS_SHARE * sum(each.data.nbytes for each in program.matrices))
         self.most_guesses = int(room // max(1, plan.memory_bytes))

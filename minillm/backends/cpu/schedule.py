@@ -6,6 +6,7 @@ independent, and shares one barrier.
 """
 
 import struct
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from minillm.backends.cpu.native.team import Team
 from minillm.backends.cpu.work import Buffer, Call, Calls, Extent, Work, row_work
 
 _MOST_WORDS_A_PIECE = 256
+_NOTHING = Operand(0)  # a null pointer
 
 
 class Schedule:
@@ -34,7 +36,11 @@ class Schedule:
         self._placed: dict[int, tuple[int, Any]] = {}
         stages = _into_stages(work)
         self._place(stages, capacity, reuse)
-        self.stages = self._word([*map(self._stage, stages.values())])  # the first one's address
+        reading = [index for index, stage in enumerate(stages.values()) if any(piece.prefetch for piece in stage)]
+        upcoming = (
+            reading[bisect_right(reading, at) % len(reading)] - at if reading else 0 for at in range(len(stages))
+        )
+        self.stages = self._word([*map(self._stage, stages.values(), upcoming)])  # the first one's address
         self.labels = [" + ".join(dict.fromkeys(piece.label for piece in stage)) for stage in stages.values()]
 
     def written(self, record: Record) -> np.ndarray:
@@ -56,18 +62,20 @@ class Schedule:
                 buffer.data = dead.data if dead else self.buffers[-1]
                 peers.append(buffer)
 
-    def _stage(self, stage: list[Work]) -> Stage:
+    def _stage(self, stage: list[Work], upcoming: int) -> Stage:
         chains: dict[int, list[Work]] = defaultdict(list)
         for piece in stage:
             chains[id(piece.extent if piece.by_rows else piece)].append(piece)
-        return Stage(jobs=[*map(self._job, chains.values())], job_count=len(chains))
+        return Stage(
+            jobs=[*map(self._job, chains.values())], job_count=len(chains), upcoming=upcoming * Stage.dtype().itemsize
+        )
 
     def _job(self, chain: list[Work]) -> Job:
         first, job = chain[0], chain[0].arguments
         if first.kernel:
             calls = [Call(kernel=piece.kernel, table=[*map(_by_row, piece.arguments.values())]) for piece in chain]
             job = Calls(extent=first.extent, calls=calls, call_count=len(calls), parts=first.parts)
-        return Job(count=first.tasks[0], run=first.tasks[1], job=job, tasks=0)
+        return Job(count=first.tasks[0], run=first.tasks[1], prefetch=first.prefetch or _NOTHING, job=job, tasks=0)
 
     def _word(self, value: Any) -> int:
         if (kind := type(value)) is int:

@@ -34,6 +34,12 @@ class CpuState(State):
 
     def prepare(self, start: int, stop: int) -> np.ndarray:
         """Make room for a span. Returns the table of the pages' addresses, a row for each index."""
+        if (
+            len(self.layout.windows) == 1
+            and start >= (last := (stop - 1) // PAGE) * PAGE
+            and self._may_write((last, 0))
+        ):
+            return self._table  # as for most steps
         start = min(start, PAGE * len(self._table))
         assert self.resumable(start) == start  # kernels would read a page that is gone from address 0
         keys = [(index, pool) for index in _pages(start, stop) for pool in range(len(self.layout.windows))]
@@ -73,7 +79,7 @@ class CpuState(State):
         table = np.zeros((max(self.pages, default=(-1,))[0] + 1, len(self.layout.windows)), np.int64)
         for key, page in self.pages.items():
             table[key] = address(page)
-        self._table = table
+        self._table, self.table_address = table, address(table)
 
     def snapshot(self) -> np.ndarray:
         return self.memory.copy()

@@ -18,7 +18,8 @@ from minillm.program import Rotation
 from minillm.rounding import ceil_div, round_up
 
 RUN_TOKENS = 20  # tokens whose queries share one pass over the cache
-TILE_SCRATCH_BYTES = 96 << 10  # a thread's
+TILE_SCRATCH_BYTES = 144 << 10  # a thread's
+TASK_BYTES = 48 << 10  # at the end of that, for one task's results
 
 
 class Run(Record):
@@ -91,7 +92,9 @@ class Step:
             page_table = state.prepare(start, stop)
             if start == 0:
                 state.memory[:] = 0
-            table, entry_bytes, memory = address(page_table), page_table.strides[0], address(state.memory)
+            table, entry_bytes, memory = state.table_address, page_table.strides[0], 0
+            if len(state.memory):
+                memory = address(state.memory)
             memories = [memory] * (len(tokens) + 1)  # at each position from `start` to `stop`
             for at in range(stop - guesses, stop) if guesses and len(state.memory) else ():
                 memories[at - start] = self._keep(state, at)

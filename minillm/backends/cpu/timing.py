@@ -9,6 +9,7 @@ from minillm.backends.base import Limits
 from minillm.backends.cpu.codegen import Isa, Kernel, Operand
 from minillm.backends.cpu.codegen.flow import Pointer, Variable, loop
 from minillm.backends.cpu.codegen.vector import F32, I8, I32, U8, Int, constant
+from minillm.backends.cpu.matrices.blocking import Tiling
 from minillm.backends.cpu.matrices.blocks import QUAD
 from minillm.backends.cpu.matrices.choice import Choice, Variant
 from minillm.backends.cpu.matrices.layout import layout_of
@@ -112,8 +113,9 @@ class MatmulTimer:
             buffer.data.view(np.float32)[:] = 1
 
         repeats = int(np.clip(_LEAST_WORK * self._team.threads / (m * k * (n + 8)), 1, _MOST_REPEATS))
-        choice = Choice.of(variants, np.zeros(n + 1, np.int64), m, k)
-        entries = [Choice.of(variants, np.full(n + 1, i), m, k).by_tokens[n] for i in range(len(variants))]
+        choices = [Choice.cheapest([variant], np.ones((1, n + 1)), m, k) for variant in variants]
+        choice = choices[0]._replace(variants=list(variants), by_tokens=choices[0].by_tokens.copy())
+        tiling = choice.by_tokens[n].view(Tiling.dtype())
         step, tokens = Step(n, self._team.threads), np.array([(0, n)], Extent.dtype())
         work = [product_work(step, matrix, out, inputs, range(matrix.blocks), tokens, choice) for _ in range(repeats)]
         work = [replace(piece, out=None, alone=True) for piece in work]  # a stage each
@@ -124,7 +126,7 @@ class MatmulTimer:
         # In a fixed order, a disturbance with the period of a round would hit the same variants every time.
         turns = [(round_, index) for round_ in range(rounds) for index in self._rng.permutation(len(variants))]
         for round_, index in [turns[0], *turns]:  # the first only wakes the threads
-            choice.by_tokens[n] = entries[index]
+            choice.by_tokens[n], tiling["tile"] = choices[index].by_tokens[n], index
             for product in products:
                 product["weights"] = self._cold_copy(size)
             seconds[round_, index] = self._team.time(schedule.stages, repeats) / repeats

@@ -60,6 +60,7 @@ class Work:
     after: Buffer | None = None  # not an argument, but must be written first
     alone: bool = False  # it uses the step's working memory, so no other such work may share its stage
     also: tuple[Kernel, ...] = ()  # others that it relies on
+    prefetch: Kernel | None = None  # a Job's
 
     @property
     def by_rows(self) -> bool:
@@ -67,7 +68,7 @@ class Work:
 
     @property
     def kernels(self) -> list[Kernel]:
-        return [kernel for kernel in (self.kernel, *self.tasks, *self.also) if kernel]
+        return [kernel for kernel in (self.kernel, *self.tasks, self.prefetch, *self.also) if kernel]
 
 
 def tasks(count: Callable[..., Int], run: Callable[..., None], *settings: Any) -> tuple[Kernel, Kernel]:

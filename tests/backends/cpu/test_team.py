@@ -1,8 +1,6 @@
 """Threads: how many there are, and that their number and timing never show in a result."""
 
 import gc
-import inspect
-import sys
 import threading
 import time
 import weakref
@@ -14,6 +12,7 @@ import minillm
 from minillm import program as ops
 from minillm.backends.cpu import quotas
 from minillm.backends.cpu.backend import CpuBackend
+from minillm.backends.cpu.native.stages import ASLEEP, MEMBER_BYTES
 from minillm.backends.cpu.state import PAGE
 from minillm.backends.reference import ReferenceBackend
 from minillm.backends.spans import Span
@@ -64,9 +63,8 @@ def test_two_attentions_that_could_share_a_stage_do_not_mix():
     assert np.array_equal(run(CpuBackend(2), program, 900, 1), run(CpuBackend(1), program, 900, 300))
 
 
-def asleep(worker):
-    frames = sys._current_frames()  # noqa: SLF001
-    return "_alarm.get()" in inspect.getframeinfo(frames[worker.ident]).code_context[0]
+def asleep(backend):
+    return vars(backend.team)["_members"].view(np.int64)[ASLEEP // 8 :: MEMBER_BYTES // 8][1:].all()
 
 
 def test_closing_a_model_ends_its_threads_and_unmaps_its_file(tmp_path):
@@ -90,9 +88,12 @@ def test_idle_workers_sleep_and_end_with_their_backend():
     workers = set(threading.enumerate()) - before
     assert len(workers) == 2
     deadline = time.monotonic() + 60
-    while not all(asleep(worker) for worker in workers):
+    while not asleep(backend):
         assert time.monotonic() < deadline
         time.sleep(0.01)
+    vars(backend.team)["_working"][0] = 1  # so that no worker that wakes sleeps again
+    vars(backend.team)["_enter"](0, 0, 0)
+    assert not asleep(backend)
     del backend
     gc.collect()
     assert not any(worker.is_alive() for worker in workers)

@@ -69,6 +69,13 @@ class Record:
             setattr(record, name, from_word(start.word(place), kind))
         return record
 
+    def but(self: R, **values: "Int | Pointer | Record") -> R:
+        """In a kernel, a copy on the stack with some fields changed."""
+        copy = Pointer.to_stack(self.dtype().itemsize)
+        copy.store(self.address.load(I64, self.dtype().itemsize // 8))
+        self.write_at(copy, 0, **values)
+        return self.read(copy)
+
     @classmethod
     def write_at(cls, array: Pointer, index: Int | int, **values: "Int | Pointer | Record") -> None:
         """In a kernel, set some fields of a record."""

@@ -8,20 +8,30 @@ from itertools import product
 from typing import NamedTuple
 
 from minillm.backends.cpu.codegen import Isa, Record
-from minillm.backends.cpu.codegen.flow import Pointer, loop, strips
+from minillm.backends.cpu.codegen.flow import Pointer, Variable, call_words, loop, strips, when
 from minillm.backends.cpu.codegen.vector import F32, Int, Vector, constant, minimum
 from minillm.backends.cpu.matrices import tiles
 from minillm.backends.cpu.matrices.layout import STREAMS, Layout, PackedBlock, layout_of
 from minillm.backends.cpu.matrices.staging import Staged, staging_of
 from minillm.backends.cpu.matrices.tiles import Packed, Totals
 from minillm.backends.cpu.memory import LINE
-from minillm.backends.cpu.step import TILE_SCRATCH_BYTES
+from minillm.backends.cpu.step import TASK_BYTES, TILE_SCRATCH_BYTES
 from minillm.backends.cpu.work import Extent, Place
 from minillm.rounding import ceil_div, round_up
 
 _BYTES_IN_FLIGHT = 1792  # a mat-vec's prefetches, over all its panels. With more, they queue and it slows by a tenth.
 _STAGED_BYTES = 20 << 10  # leaves room in a 32 KiB L1 cache for the activations that go past
 _FACTOR_BYTES = 2 << 10  # what `unpack_block` makes of one block of a panel
+
+
+class Tiling(Record):
+    """How a product of some number of tokens is run."""
+
+    tasks: Int
+    task_tokens: Int
+    tile: Int  # the index of its kernel
+    tail: Int  # the last tokens, which would not fill that tile
+    tail_tile: Int
 
 
 class Product(Record):
@@ -43,18 +53,23 @@ class Product(Record):
     stop_block: Int
     scratch: Pointer
     tiles: Pointer  # kernels
-    choices: Pointer  # for each number of tokens: the index of the picker's tile, and the number of tasks
+    tilings: Pointer  # one for each number of tokens
 
-    def choice(self) -> tuple[Pointer, Int]:
-        """The tile, and the number of tasks."""
-        at = 2 * (self.tokens.stop - self.tokens.first)
-        return Pointer.at(self.tiles.word(self.choices.word(at))), self.choices.word(at + 1)
+    def tiling(self) -> Tiling:
+        return Tiling.read(self.tilings, self.tokens.stop - self.tokens.first)
 
-    def task(self, task: Int, rows: int, tokens: int) -> tuple[Int, Int, Int, Int]:
-        """Its first row, and where its rows stop; and the same for its tokens."""
-        row_blocks = ceil_div(self.rows, rows)
-        row, token = task % row_blocks * rows, self.tokens.first + task // row_blocks * tokens
-        return row, minimum(row + rows, self.rows), token, minimum(token + tokens, self.tokens.stop)
+    def block(self, isa: Isa, task: Int) -> tuple[Int, Int, Int]:
+        """A task's first row, its first token, and where its tokens stop."""
+        row_blocks, tokens = ceil_div(self.rows, isa.row_multiple), self.tiling().task_tokens
+        first = self.tokens.first + task // row_blocks * tokens
+        return task % row_blocks * isa.row_multiple, first, minimum(first + tokens, self.tokens.stop)
+
+    def run(self, isa: Isa, task: Int, thread: Int) -> None:
+        tiling, (row, first, stop) = self.tiling(), self.block(isa, task)
+        edge = minimum(stop, self.tokens.stop - tiling.tail)
+        for tile, (start, end) in zip((tiling.tile, tiling.tail_tile), ((first, edge), (edge, stop)), strict=True):
+            with when(start < end):
+                call_words(Pointer.at(self.tiles.word(tile)), self.address, row, start, end, thread)
 
     def panels(self, isa: Isa, row: Int, count: int) -> list[Pointer]:
         panel = row // isa.lanes
@@ -76,17 +91,26 @@ class Product(Record):
             (out + p * layout.isa.vector_bytes).store(total * step if layout.block_size > 1 else total)
 
 
-def task_shape(isa: Isa, tokens: int, staged: bool) -> tuple[int, int]:
-    """Rows and tokens."""
-    return isa.row_multiple, round_up(128 if staged else 32, tokens)
+def task_tokens(tokens: int, staged: bool) -> int:
+    return round_up(128 if staged else 32, tokens)
 
 
-def direct(isa: Isa, type_name: str, panels: int, tokens: int, *, job: Product, task: Int, thread: Int) -> None:
+def direct(
+    isa: Isa,
+    type_name: str,
+    panels: int,
+    tokens: int,
+    *,
+    job: Product,
+    first_row: Int,
+    first: Int,
+    stop: Int,
+    thread: Int,
+) -> None:
     """Sums stay in registers along all of k. Best for few tokens, where reading the weights is most of the work."""
-    layout = layout_of(isa, type_name)
-    first_row, stop_row, first_token, stop_token = job.task(task, *task_shape(isa, tokens, False))
+    layout, stop_row = layout_of(isa, type_name), minimum(first_row + isa.row_multiple, job.rows)
     for row in loop(stop_row, panels * isa.lanes, first_row):
-        for token in loop(stop_token, tokens, first_token):
+        for token in loop(stop, tokens, first):
             x = [job.input(token + t) for t in range(tokens)]
             totals = sums(layout, job, job.panels(isa, row, panels), x, job.scratch + thread * TILE_SCRATCH_BYTES)
             for t in range(tokens):
@@ -136,23 +160,34 @@ class _InMemory(NamedTuple):
         self.address.store(x)
 
 
-def staged(isa: Isa, type_name: str, panels: int, tokens: int, *, job: Product, task: Int, thread: Int) -> None:
+def staged(
+    isa: Isa,
+    type_name: str,
+    panels: int,
+    tokens: int,
+    *,
+    job: Product,
+    first_row: Int,
+    first: Int,
+    stop: Int,
+    thread: Int,
+) -> None:
     """A piece of k is unpacked into the L1 cache once, and many tokens run over it.
 
     Float totals wait in memory, which leaves every register to the integer sums.
     """
-    layout, (task_rows, task_tokens) = layout_of(isa, type_name), task_shape(isa, tokens, True)
-    first_row, stop_row, first_token, stop_token = job.task(task, task_rows, task_tokens)
+    layout, stop_row = layout_of(isa, type_name), minimum(first_row + isa.row_multiple, job.rows)
+    most_tokens = task_tokens(tokens, True)
     kind = staging_of(layout)
     size, mr, factors = kind.size(layout), panels * isa.lanes, job.scratch + thread * TILE_SCRATCH_BYTES
     piece = max(1, _STAGED_BYTES // (panels * size * layout.slices))  # blocks
     stage = factors + panels * _FACTOR_BYTES
     results = stage + piece * layout.slices * panels * size
-    used = panels * (_FACTOR_BYTES + piece * layout.slices * size) + task_rows * task_tokens * F32.size
-    assert used <= TILE_SCRATCH_BYTES
+    used = panels * (_FACTOR_BYTES + piece * layout.slices * size) + isa.row_multiple * most_tokens * F32.size
+    assert used <= TILE_SCRATCH_BYTES - TASK_BYTES and isa.row_multiple * most_tokens * F32.size <= TASK_BYTES
 
     def totals_at(row: Int, token: Int, count: int) -> Totals:
-        start = results + ((row - first_row) * task_tokens + (token - first_token) * mr) * F32.size
+        start = results + ((row - first_row) * most_tokens + (token - first) * mr) * F32.size
         cells = product(range(panels), range(count))
         return {(p, t): _InMemory(start + (t * panels + p) * isa.vector_bytes, isa.lanes) for p, t in cells}
 
@@ -160,22 +195,27 @@ def staged(isa: Isa, type_name: str, panels: int, tokens: int, *, job: Product, 
         return [kind(layout, stage + (index * panels + p) * size) for p in range(panels)]
 
     for row in loop(stop_row, mr, first_row):
-        for token in loop(first_token + round_up(stop_token - first_token, tokens), start=first_token):
+        for token in loop(first + round_up(stop - first, tokens), start=first):
             for total in totals_at(row, token, 1).values():
                 total.set(constant(0, F32, isa.lanes))
-    for first in loop(job.stop_block, piece, job.first_block):
-        count = minimum(job.stop_block - first, piece)
+    for first_block in loop(job.stop_block, piece, job.first_block):
+        count = minimum(job.stop_block - first_block, piece)
+        # The panels' next piece is prefetched evenly over the time that this one's arithmetic takes.
+        advance = ceil_div(piece * layout.panel_block_bytes, count * layout.slices * ceil_div(stop - first, tokens))
         for row in loop(stop_row, mr, first_row):
-            w = job.panels(isa, row, panels)
+            w, cursor = job.panels(isa, row, panels), Variable((first_block + count) * layout.panel_block_bytes)
             for block in loop(count):
-                for index, slices in _slices(layout, w, first + block, factors):
+                for index, slices in _slices(layout, w, first_block + block, factors):
                     for target, source in zip(staged_at(block * layout.slices + index), slices, strict=True):
                         target.fill(source)
-            for token in loop(stop_token, tokens, first_token):
+            for token in loop(stop, tokens, first):
                 x = [job.input(token + t) for t in range(tokens)]
                 for index in loop(count * layout.slices):
-                    inputs = [at + layout.input_at(first * layout.slices + index) for at in x]
+                    cursor.set((at := cursor.get()) + advance)
+                    for panel in w:
+                        (panel + at).prefetch(level=2)
+                    inputs = [at + layout.input_at(first_block * layout.slices + index) for at in x]
                     kind.add_slice(layout, totals_at(row, token, tokens), staged_at(index), inputs)
     for row in loop(stop_row, mr, first_row):
-        for token in loop(stop_token, start=first_token):
+        for token in loop(stop, start=first):
             job.write(layout, token, row, [total.get() for total in totals_at(row, token, 1).values()])

@@ -6,7 +6,6 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from minillm.backends.cpu.codegen import Isa, Kernel
 from minillm.backends.cpu.codegen.isa.portable import Tiles
@@ -36,7 +35,8 @@ def variants_of(isa: Isa, type_name: str) -> list[Variant]:
     variants = []
     for staged, (panels, nr) in [*product([False], shapes), *product([True], staged_shapes)]:
         mr, traits = panels * isa.lanes, ("staged",) if staged else letters.get((panels, nr), ())
-        name, (rows, tokens) = f"{mr}x{nr}{'-staged' * staged}", blocking.task_shape(isa, nr, staged)
+        name, tokens = f"{mr}x{nr}{'-staged' * staged}", blocking.task_tokens(nr, staged)
+        rows = isa.row_multiple
         variants += [Variant(type_name, name, mr, nr, token_block=tokens, traits=traits, panels=panels, task_rows=rows)]
     return variants
 
@@ -47,20 +47,37 @@ def k_slices(m: int, k: int) -> int:
 
 
 class Choice(NamedTuple):
-    """The picker's tile for each n, worked out once so that a step only looks it up."""
+    """The picker's tiles for each n, worked out once so that a step only looks them up."""
 
-    tiles: list[Kernel]
-    by_tokens: np.ndarray  # a Product's `choices`
+    variants: list[Variant]
+    by_tokens: np.ndarray  # a Product's `tilings`
     k_slices: int
     seconds: np.ndarray  # predicted, for each n
 
+    @property
+    def tiles(self) -> list[Kernel]:
+        return [variant.kernel for variant in self.variants]
+
     @classmethod
-    def of(cls, variants: Sequence[Variant], picked: np.ndarray, m: int, k: int, seconds: ArrayLike = ()) -> "Choice":
-        rows, tokens = np.array([(variant.task_rows, variant.token_block) for variant in variants])[picked].T
-        by_tokens = np.stack([picked, ceil_div(m, rows) * ceil_div(np.arange(len(picked)), tokens)], axis=1)
-        return cls(
-            [v.kernel for v in variants], by_tokens, max(variants[0].split_k, k_slices(m, k)), np.asarray(seconds)
-        )
+    def cheapest(cls, variants: Sequence[Variant], seconds: np.ndarray, m: int, k: int) -> "Choice":
+        """`seconds` has each variant's for every n from 0. A tail finds the weights in the cache."""
+        n, widths = np.arange(seconds.shape[1]), np.array([variant.nr for variant in variants])[:, None]
+        each, tails = np.arange(len(variants))[:, None], n % widths * (n > widths)
+        # What some more tokens cost a tile that has already made one pass.
+        with np.errstate(invalid="ignore"):
+            first_pass = np.minimum(widths, n[-1])
+            warm = seconds[each, np.minimum(first_pass + n[: widths.max()], n[-1])] - seconds[each, first_pass]
+        warm[np.isnan(warm) | [["staged" in variant.traits] for variant in variants]] = np.inf
+        apart = np.where(tails > 0, seconds[each, n - tails] + warm.min(axis=0)[tails], np.inf)
+        tails *= apart < seconds
+        tile = np.minimum(apart, seconds).argmin(axis=0)
+        tail = tails[tile, n]
+        used, indices = np.unique([tile, np.where(tail, warm.argmin(axis=0)[tail], tile)], return_inverse=True)
+        rows, tokens = np.array([(variant.task_rows, variant.token_block) for variant in variants])[tile].T
+        tile, tail_tile = indices.reshape(2, -1)
+        by_tokens = np.stack([ceil_div(m, rows) * ceil_div(n, tokens), tokens, tile, tail, tail_tile], axis=1)
+        slices = max(variants[0].split_k, k_slices(m, k))
+        return cls([variants[index] for index in used], by_tokens, slices, np.minimum(apart, seconds).min(axis=0))
 
 
 TileChooser = Callable[[str, int, int, int], Choice]  # of a type, m, k and the largest n

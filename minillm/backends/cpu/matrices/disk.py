@@ -4,7 +4,6 @@ An entry is the packed bytes and then their checksum, under a name that stands f
 Whatever goes wrong here costs only packing in memory.
 """
 
-import math
 import mmap
 import os
 import shutil
@@ -18,9 +17,8 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from minillm.errors import InputError
 from minillm.quant.weights import Weights
-from minillm.storage import atomic, cache_folder, path_key, remove_abandoned
+from minillm.storage import atomic, cache_folder, gib_variable, path_key, remove_abandoned
 
 DEFAULT_GIB = 16
 LEAST_BYTES = 32 << 20  # less than this is packed faster than it is worth keeping
@@ -30,11 +28,7 @@ _CHUNK, _CHECKSUM_BYTES = 16 << 20, 16
 
 
 def bound() -> int:
-    text = os.environ.get("MINILLM_PACKED_GIB") or str(DEFAULT_GIB)
-    with suppress(ValueError):
-        if 0 <= float(text) < math.inf:
-            return int(float(text) * 2**30)
-    raise InputError(f"MINILLM_PACKED_GIB must be a number of GiB, or 0 to keep no packed weights, not {text!r}")
+    return gib_variable("MINILLM_PACKED_GIB", DEFAULT_GIB, "packed weights")
 
 
 class Entry:

@@ -45,13 +45,13 @@ def packed_size(isa: Isa, type_name: str, m: int, k: int) -> int:
 
 
 class WeightStore:
-    def __init__(self, team: Team, matrices: Sequence[Weights]) -> None:
+    def __init__(self, team: Team, matrices: Sequence[Weights], saved: bool = True) -> None:
         self.isa, self._team = team.library.isa, team
         self.packed: dict[Weights, Matrix] = {}
         self._sizes = {w: packed_size(self.isa, w.type.name, w.rows, w.columns) for w in matrices}
         in_files = [weights for weights in self._sizes if weights.mapping]
         size = sum(map(self._sizes.__getitem__, in_files))
-        if disk.LEAST_BYTES <= size < disk.bound():
+        if saved and disk.LEAST_BYTES <= size < disk.bound():
             entry = disk.Entry(in_files, size, team.library.fingerprint, team.threads)
             if (stored := entry.load()) is None and entry.save(self._pack(in_files)):
                 self.packed.clear()  # frees this copy before the shared one is mapped

@@ -6,7 +6,6 @@ import time
 import weakref
 from collections.abc import Callable
 from functools import partial
-from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -15,11 +14,12 @@ from minillm.backends.cpu.codegen import Isa, Kernel, Library
 from minillm.backends.cpu.codegen.compiler import parsed, simplified
 from minillm.backends.cpu.host import yield_address
 from minillm.backends.cpu.memory import address, allocate
-from minillm.backends.cpu.native.stages import SHARE_BYTES, TeamState
+from minillm.backends.cpu.native.stages import ALARM, MEMBER_BYTES, ROUNDS, TeamState
 from minillm.progress import waiting
 
 # ctypes releases the GIL for the call. Numba's convention puts places for a result and an error before the arguments.
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int64] * 4)
+_VERBS = ("acquire", "release")
 _UNREAD = (ctypes.c_int64 * 2)()
 
 
@@ -55,27 +55,37 @@ class Team:
 
     def __init__(self, threads: int, library: Library) -> None:
         self.threads, self.library = threads, library
-        self._enter = partial(_ENTRY(library.address(WALKER)), _UNREAD, _UNREAD)
+        enter = partial(_ENTRY(library.address(WALKER)), _UNREAD, _UNREAD)
         self._lock = threading.Lock()
-        self._counters = counters = allocate((threads + 1) * SHARE_BYTES)
-        self._record = np.zeros(1, TeamState.dtype())
-        self._record[["threads", "done", "cursors"]] = threads, address(counters), address(counters) + SHARE_BYTES
-        self._record["yield_cpu"] = yield_address()
-        self._address = address(self._record)
-        self._working = self._record["working"]
-        self._workers = [_Worker(self._enter, self._record, counters, thread) for thread in range(1, threads)]
-        self.close = weakref.finalize(self, _dismiss, self._record, self._workers)
+        self._record, self._members = np.zeros(1, TeamState.dtype()), allocate(threads * MEMBER_BYTES)
+        locking = (ctypes.cast(ctypes.pythonapi[f"PyThread_{verb}_lock"], ctypes.c_void_p).value for verb in _VERBS)
+        self._record[0] = threads, address(self._members), yield_address(), *locking, 0, 0
+        self._enter, self._working = partial(enter, address(self._record)), self._record["working"]
+        alarms = self._members.view(np.int64)[ALARM // 8 :: MEMBER_BYTES // 8]
+        alarms[:] = [_held_lock() for _ in alarms]
+        self._workers = [
+            threading.Thread(target=self._enter, args=(thread, 0, 0), name=f"minillm-{thread}", daemon=True)
+            for thread in range(1, threads)
+        ]
+        self.close = weakref.finalize(self, _dismiss, self._enter, self._record, alarms, self._workers)
+        for worker in self._workers:
+            worker.start()
 
     def run(self, stages: int, count: int) -> None:
         """Run `count` stages in one native call."""
         with self._lock:
             try:
                 self._working[0] = 1
-                for worker in self._workers:
-                    worker.wake()
-                self._enter(self._address, 0, stages, count)
+                self._enter(0, stages, count)
             finally:
                 self._working[0] = 0
+
+    def release(self, _schedule: object) -> None:
+        """Hold a schedule until no worker can be reading it, as one that prefetches does after the step has ended."""
+        rounds = self._members.view(np.int64)[ROUNDS // 8 :: MEMBER_BYTES // 8][1:]
+        for index, (worker, begun) in enumerate(zip(self._workers, rounds.tolist(), strict=True)):
+            while begun % 2 and rounds[index] == begun and worker.is_alive():
+                time.sleep(0)
 
     def time(self, stages: int, count: int) -> float:
         start = time.perf_counter()
@@ -83,27 +93,17 @@ class Team:
         return time.perf_counter() - start
 
 
-class _Worker(threading.Thread):
-    def __init__(self, enter: Callable[..., int], team: np.ndarray, counters: np.ndarray, thread: int) -> None:
-        super().__init__(name=f"minillm-{thread}", daemon=True)
-        self._enter, self._team, self._thread = enter, team, thread
-        self._counters = counters  # the native code reads them for as long as this thread lives
-        self._alarm: SimpleQueue[bool] = SimpleQueue()  # unlike an Event, Ctrl-C cannot leave it half set
-        self.start()
-
-    def wake(self) -> None:
-        if self._alarm.empty():
-            self._alarm.put(True)
-
-    def run(self) -> None:
-        while self._alarm.get() and not self._team["stopping"][0]:
-            self._enter(address(self._team), self._thread, 0, 0)
+def _held_lock() -> int:
+    lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))()
+    ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(("PyThread_acquire_lock", ctypes.pythonapi))(lock, 1)
+    return lock
 
 
-def _dismiss(team: np.ndarray, workers: list[_Worker]) -> None:
+def _dismiss(enter: Callable[..., int], team: np.ndarray, alarms: np.ndarray, workers: list[threading.Thread]) -> None:
+    """It holds the memory that the workers read. They never run Python, so the garbage collector never runs on one."""
     team["stopping"] = 1
-    for worker in workers:
-        worker.wake()
-    for worker in workers:
-        if worker is not threading.current_thread():  # the garbage collector can run on any thread
-            worker.join()
+    enter(0, 0, 0)
+    for worker in filter(threading.Thread.is_alive, workers):
+        worker.join()
+    for lock in alarms.tolist():
+        ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThread_free_lock", ctypes.pythonapi))(lock)

@@ -53,16 +53,23 @@ class Heads(Record):
         few = (self.runs.stop - self.runs.first) * self.cache.heads <= self.workspace.partials_count
         return select(few, self.workspace.page_count, 1)
 
+    def parts(self) -> Int:
+        """Where there is only one page to share out, and fewer KV heads than threads, so are a group's query heads."""
+        units = (self.runs.stop - self.runs.first) * self.cache.heads
+        idle = (self.workspace.page_count < 2) & (2 * units < self.workspace.partials_count)
+        return select(idle, self.group, 1)
+
 
 def count_heads(isa: Isa, *, job: Heads, threads: Int) -> Int:
-    return (job.runs.stop - job.runs.first) * job.cache.heads * job.pieces()
+    return (job.runs.stop - job.runs.first) * job.cache.heads * job.pieces() * job.parts()
 
 
 def attend(isa: Isa, cache_type: str, capped: bool, *, job: Heads, task: Int, tasks: Int, thread: Int) -> None:
     """One KV head against a run's queries, over all its pages or just one."""
     work, split, unit, piece = job.workspace, job.pieces() > 1, task // job.pieces(), task % job.pieces()
-    run = Run.read(work.runs, job.runs.first + unit // job.cache.heads)
-    head = _Head(isa, cache_type, capped, job, run, unit % job.cache.heads, thread)
+    groups = job.cache.heads * job.parts()
+    run = Run.read(work.runs, job.runs.first + unit // groups)
+    head = _Head(isa, cache_type, capped, job, run, unit % groups, thread)
     first = select(split, maximum(piece, head.first_page), head.first_page)
     stop = select(split, minimum(piece + 1, head.stop_page), head.stop_page)
     partials = work.partials.after(select(split, unit, thread) * work.partials_stride)
@@ -90,9 +97,10 @@ class _Head:
 
     def __init__(self, isa: Isa, cache_type: str, capped: bool, job: Heads, run: Run, index: Int, thread: Int) -> None:
         self.isa, self.cache_type, self.capped = isa, cache_type, capped
-        self.job, self.run, self.index = job, run, index
+        self.job, self.run, self.index = job, run, index // job.parts()
+        self.group, self.first_head = job.group // job.parts(), index * (job.group // job.parts())
         self.cache, self.size, self.floats = job.cache, job.cache.padded_size, job.cache.padded_size + _SUMMARY
-        self.count = run.rows * job.group
+        self.count = run.rows * self.group
         self.ahead = select(job.causal * run.causal < 1, job.window - 1, 0)  # later positions that a query sees
         self.first_page = maximum(run.position + 1 - job.window, 0) // PAGE
         self.stop_page = ceil_div(minimum(run.position + run.rows + self.ahead, run.stop), PAGE)
@@ -103,15 +111,15 @@ class _Head:
         self.codes = self.results.after(self.count * self.floats)
 
     def _head(self, query: Int) -> Int:
-        return self.index * self.job.group + query % self.job.group
+        return self.first_head + query % self.group
 
     def _home(self, query: Int) -> Int:
-        row = self.run.first_row + query // self.job.group
+        row = self.run.first_row + query // self.group
         return row * self.job.stride + self._head(query) * self.cache.head_size
 
     def _visible(self, query: Int, page: Int) -> tuple[Int, Int]:
         """The slots of a page that a query sees."""
-        after = self.run.position + query // self.job.group + 1
+        after = self.run.position + query // self.group + 1
         first, stop = after - self.job.window, minimum(after + self.ahead, self.run.stop)
         return maximum(first - page * PAGE, 0), minimum(stop - page * PAGE, PAGE)
 

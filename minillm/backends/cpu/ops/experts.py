@@ -7,7 +7,7 @@ import numpy as np
 
 from minillm import program as ops
 from minillm.backends.cpu.codegen import Isa, Operand, Record, maths
-from minillm.backends.cpu.codegen.flow import FloatPointer, Pointer, Variable, call_words, loop, strips, when
+from minillm.backends.cpu.codegen.flow import FloatPointer, Pointer, Variable, loop, strips, when
 from minillm.backends.cpu.codegen.vector import F32, I64, Int, constant
 from minillm.backends.cpu.matrices.blocking import Product
 from minillm.backends.cpu.memory import LINE, address
@@ -85,12 +85,9 @@ def count_blocks(isa: Isa, *, job: Experts, threads: Int) -> Int:
 def multiply(isa: Isa, *, job: Experts, task: Int, tasks: Int, thread: Int) -> None:
     """A block of one expert's rows, by all its tokens."""
     expert = job.in_use.word(1 + task // job.row_blocks)
-    tokens, own = Extent.read(job.extents, expert), Pointer.to_stack(Product.dtype().itemsize)
-    own.store(job.product.address.load(I64, len(Product.__annotations__)))
-    Product.write_at(own, 0, tokens=tokens, weights=job.weights.word(expert))
-    tile, blocks = Product.read(own).choice()
-    for block in loop(blocks, job.row_blocks, task % job.row_blocks):
-        call_words(tile, own, block, thread)
+    product = job.product.but(tokens=Extent.read(job.extents, expert), weights=job.weights.word(expert))
+    for block in loop(product.tiling().tasks, job.row_blocks, task % job.row_blocks):
+        product.run(isa, block, thread)
 
 
 def finish(

@@ -1,13 +1,14 @@
 """Matmul: activations are rounded to int8 once, and each task runs tiles over a block of rows and tokens."""
 
+from dataclasses import replace
 from functools import reduce
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 
 from minillm import program as ops
 from minillm.backends.cpu.codegen import Isa, Kernel, maths
-from minillm.backends.cpu.codegen.flow import FloatPointer, Pointer, Strip, Variable, call_words, loop
+from minillm.backends.cpu.codegen.flow import FloatPointer, Pointer, Strip, Variable, loop
 from minillm.backends.cpu.codegen.vector import F32, I8, I32, Int, constant, maximum, select
 from minillm.backends.cpu.matrices.blocking import Product
 from minillm.backends.cpu.matrices.choice import Choice, k_slices
@@ -22,15 +23,23 @@ from minillm.backends.cpu.work import Buffer, Work, tasks
 from minillm.backends.harness import Samples
 from minillm.quant.formats import FLOAT_TYPES
 from minillm.quant.random import random_weights
-from minillm.rounding import round_up
+from minillm.rounding import ceil_div, round_up
 
 
 def count_blocks(isa: Isa, *, job: Product, threads: Int) -> Int:
-    return job.choice()[1]
+    return job.tiling().tasks
 
 
 def multiply(isa: Isa, *, job: Product, task: Int, tasks: Int, thread: Int) -> None:
-    call_words(job.choice()[0], job.address, task, thread)
+    job.run(isa, task, thread)
+
+
+def prefetch(isa: Isa, *, job: Product, task: Int, piece: Int) -> Int:
+    """Four lines of each stream of a task's weights."""
+    row = task % ceil_div(job.rows, isa.row_multiple) * isa.row_multiple
+    for line, panel in product(range(4), job.panels(isa, row, STREAMS)):
+        (panel + (4 * piece + line) * LINE).prefetch(level=2)
+    return maximum(job.panel_stride * (isa.row_multiple // isa.lanes // STREAMS) - 4 * (piece + 1) * LINE, 0)
 
 
 def quantise(isa: Isa, type_name: str, *, out: Pointer, x: FloatPointer, width: Int, k: Int, slot_bytes: Int) -> None:
@@ -81,7 +90,7 @@ def product_work(
         stop_block=blocks.stop,
         scratch=step.tile_scratch,
         tiles=choice.tiles,
-        choices=choice.by_tokens,
+        tilings=choice.by_tokens,
     )
     return Work(f"matmul {matrix.type}", out, _TASKS, record, also=(Kernel(pack, (matrix.type,)), *choice.tiles))
 
@@ -104,8 +113,21 @@ def lower(plan: Plan, op: ops.Matmul, x: Buffer) -> Buffer:
     edges = pairwise(matrix.blocks * index // count for index in range(count + 1))
     slices = {plan.buffer(op): range(*blocks) for blocks in edges}
     for out, blocks in slices.items():
-        plan.work.append(product_work(plan.step, matrix, out, x, blocks, plan.rows(op), choice))
+        work = product_work(plan.step, matrix, out, x, blocks, plan.rows(op), choice)
+        if count == 1 and _is_gated_pair(plan, op):
+            plan.shared[op, "work"] = work  # the Gate takes it over
+        else:
+            plan.work.append(replace(work, prefetch=Kernel(prefetch, direct=True)))
     return reduce(lambda total, part: plan.by_row(op, add, x=total, y=part, factor=1), slices)
+
+
+def _is_gated_pair(plan: Plan, op: ops.Matmul) -> bool:
+    gate = next(iter(plan.program.readers[op]), None)
+    return isinstance(gate, ops.Gate) and all(
+        isinstance(side, ops.Matmul)
+        and (side.x, side.weights.type, plan.program.readers[side]) == (op.x, op.weights.type, [gate])
+        for side in gate.inputs
+    )
 
 
 def probe(op: ops.Matmul, samples: Samples) -> ops.Op:
