@@ -17,6 +17,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 # Kernels are keyed by their sources, so one cache can serve every test run.
+os.environ["MINILLM_PROMPTS_GIB"] = "0"  # or a test would start from an earlier run's prompts
 os.environ["MINILLM_CACHE"] = str(ROOT / ".pytest_cache" / "minillm")
 # For xdist's workers and the commands that tests start, where BLAS's idle threads would spin on cores that others need.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

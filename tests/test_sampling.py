@@ -27,7 +27,7 @@ def test_largest_equals_a_full_stable_sort(seed, size, count, masked):
     logits = rng.standard_normal(size).round(1).astype(np.float32)
     logits[rng.random(size) < masked] = -np.inf
     expected = [token for token in np.argsort(-logits, kind="stable")[:count] if logits[token] > -np.inf]
-    assert largest(logits, count).tolist() == expected
+    assert largest(logits, count) == (expected, logits[expected].tolist())
 
 
 @pytest.mark.parametrize(

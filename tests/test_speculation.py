@@ -76,7 +76,7 @@ def test_a_model_that_drafts_for_itself_is_always_right_when_greedy(tmp_path, ea
 
 
 def test_a_draft_follows_a_text_longer_than_its_own_context(tmp_path, eager, monkeypatch):
-    monkeypatch.setattr(draft_model, "_COMMON_TOKENS", 300)
+    monkeypatch.setattr("minillm.runtime.speculation.drafter._COMMON_TOKENS", 300)
     monkeypatch.setattr(draft_model, "_OPENING", 4)
     monkeypatch.setattr(controller, "_SURE_COPY", 2)
     with minillm.load(tiny_model(tmp_path), backend="cpu", draft=twin(tmp_path, context=64)) as model:

@@ -33,7 +33,7 @@ def test_threads_share_steps_and_keep_their_texts(model, monkeypatch):
     steps, step = record_steps(model), engine_of(model).step
 
     def first_step_waits_for_all(spans):
-        while len(steps) == 0 and len(vars(runtime_of(model).worker)["_calls"]) < 4:
+        while len(steps) == 0 and len(vars(runtime_of(model).worker)["_calls"]) < 3:  # the first is not listed
             threading.Event().wait(0.001)
         return step(spans)
 

@@ -71,7 +71,7 @@ Speculate = Annotated[
     bool, typer.Option(help="Check several guessed tokens a step where that pays. The text is the same either way.")
 ]
 
-_DRAFT_HELP = "A smaller model of the same family, whose guesses speed up the answer and never change it."
+_DRAFT_HELP = "A smaller model of the same family, or a prediction head. Its guesses never change the answer."
 Draft = Annotated[
     str | None, typer.Option("-md", "--model-draft", metavar="MODEL", help=_DRAFT_HELP, autocompletion=complete_model)
 ]

@@ -1,5 +1,6 @@
 """From a row of logits to a token: bias, penalties, top-k, top-p, min-p, temperature, then one random draw."""
 
+import math
 import random
 from bisect import bisect_left, bisect_right
 from collections import Counter, deque
@@ -15,7 +16,6 @@ from minillm.quant.maths import exps, few_exps, log
 from minillm.quant.weights import Floats
 from minillm.runtime.settings import Settings
 
-Ids = NDArray[np.intp]
 _BLOCK = 1024
 _RIVALS = 40  # tokens that a guess weighs
 _UNIT = 2.0**40
@@ -29,17 +29,20 @@ class Logprob(NamedTuple):
     top: dict[int, float]  # the likeliest tokens at this position, likeliest first
 
 
-def largest(logits: Floats, count: int) -> Ids:
-    """The ids of the largest logits, largest first. Ties go to the lower id."""
-    bounds = logits
+def largest(logits: Floats, count: int) -> tuple[list[int], list[float]]:
+    """The ids of the largest logits and those logits, largest first. Ties go to the lower id."""
     if 4 * count <= _BLOCK <= len(logits):
         # Folded into columns, the count-th largest column maximum has at least `count` logits at or above it, and
         # few more. Two vector passes then replace a partition of the whole vocabulary.
-        bounds = logits[: len(logits) // _BLOCK * _BLOCK].reshape(-1, _BLOCK).max(axis=0)
-    rank = max(len(bounds) - count, 0)
-    floor = np.partition(bounds, rank)[rank]
-    ids = (logits >= floor if floor > -np.inf else logits > floor).nonzero()[0]
-    return ids[(-logits[ids]).argsort(kind="stable")[:count]]
+        bounds = np.maximum.reduce(logits[: len(logits) // _BLOCK * _BLOCK].reshape(-1, _BLOCK))
+    else:
+        bounds = logits.copy()
+    bounds.partition(rank := max(len(bounds) - count, 0))
+    floor = bounds.item(rank)
+    (ids,) = (logits >= floor if floor > -math.inf else logits > floor).nonzero()
+    values, found = logits.take(ids).tolist(), ids.tolist()
+    order = sorted(range(len(values)), key=values.__getitem__, reverse=True)[:count]
+    return [found[at] for at in order], [values[at] for at in order]
 
 
 def _block_sums(weights: Floats) -> NDArray[np.int64]:
@@ -54,7 +57,7 @@ def _total(weights: Floats) -> float:
 def logprob(logits: Floats, token: int, alternatives: int) -> Logprob:
     shifted = logits - logits.max()
     logs = shifted - np.float32(log(_total(exps(shifted))))
-    top = largest(logits, alternatives).tolist() if alternatives else []
+    top = largest(logits, alternatives)[0] if alternatives else []
     return Logprob(token, float(logs[token]), {other: float(logs[other]) for other in top})
 
 
@@ -79,10 +82,10 @@ class Sampler:
         if settings.temperature < 1e-6:
             token = int(logits.argmax())
         elif 0 < settings.top_k < len(logits):
-            token = self._draw_among_few(logits, largest(logits, settings.top_k))
+            token = self._draw_among_few(*largest(logits, settings.top_k))
         else:
             token = self._draw_among_all(logits)
-        if logits[token] == -np.inf:
+        if logits.item(token) == -math.inf:
             raise InputError("logit_bias forbids every token that could come next")
         return token
 
@@ -95,17 +98,16 @@ class Sampler:
         if self._penalising or settings.logit_bias:
             logits = self.adjust(np.pad(logits, (0, self._vocabulary - len(logits)), constant_values=-np.inf), history)
         by_rank = settings.temperature >= 1e-6 and 0 < settings.top_k < self._vocabulary
-        ids = largest(logits, min(settings.top_k, _RIVALS) if by_rank else _RIVALS)
-        if not len(ids):
+        ids, values = largest(logits, min(settings.top_k, _RIVALS) if by_rank else _RIVALS)
+        if not ids:
             return 0, 0.0
-        values = logits[ids].tolist()
         if not by_rank:
-            return ids.item(0), 1 / sum(few_exps([value - values[0] for value in values]))
+            return ids[0], 1 / sum(few_exps([value - values[0] for value in values]))
         while len(self._upcoming) <= ahead:
             self._upcoming.append(self.random.random())
         ends = self._ends(values)
         # The likeliest token's share of the draws starts at 0 in any model, so only its end is in doubt.
-        return ids.item(0), max(0, ends[0] / ends[-1] - self._upcoming[ahead]) if len(ends) > 1 else 1
+        return ids[0], max(0, ends[0] / ends[-1] - self._upcoming[ahead]) if len(ends) > 1 else 1
 
     def _uniform(self) -> float:
         return self._upcoming.popleft() if self._upcoming else self.random.random()
@@ -122,11 +124,11 @@ class Sampler:
             logits[ids] = seen - times * settings.frequency_penalty - settings.presence_penalty
         return logits
 
-    def _draw_among_few(self, logits: Floats, ids: Ids) -> int:
-        if not len(ids):
+    def _draw_among_few(self, ids: list[int], values: list[float]) -> int:
+        if not ids:
             return 0  # forbidden, like all the rest
-        ends = self._ends(logits[ids].tolist())
-        return ids.item(bisect_right(ends, self._uniform() * ends[-1]))
+        ends = self._ends(values)
+        return ids[bisect_right(ends, self._uniform() * ends[-1])]
 
     def _ends(self, values: list[float]) -> list[float]:
         """Where each token's share of the draws ends, for logits in falling order.
@@ -137,7 +139,7 @@ class Sampler:
         weights = few_exps([value - values[0] for value in values])  # the likeliest has weight 1
         mass = list(accumulate(weights))
         floor = max(settings.min_p, weights[bisect_left(mass, settings.top_p * mass[-1])])
-        kept = values[: sum(weight >= floor for weight in weights)]
+        kept = values[: sum(map(float(floor).__le__, weights))]
         return list(accumulate(few_exps([(value - values[0]) / settings.temperature for value in kept])))
 
     def _draw_among_all(self, logits: Floats) -> int:

@@ -34,7 +34,7 @@ class Scheduler:
         self._head = speculator.model if speculator and isinstance(speculator.model, PredictionHead) else None
         self.failure: str | None = None  # of the last step
         self.batch = runner.engine.batch
-        self._share = 32  # tokens that take _STEP_SECONDS, as the last step went
+        self._token_seconds = _STEP_SECONDS / 32  # as the last step went
 
     def step(self, requests: list[Request], others_wait: bool = False) -> None:
         """Advance the requests together, by one step of the engine. A fault of one ends that one alone.
@@ -47,17 +47,19 @@ class Scheduler:
         with self.runner.lock:
             try:
                 parts, logits, seconds = self.runner.with_fallback(lambda: self._run(ready, others_wait))
-                tokens, accepted = sum(len(part.span.tokens) for part in parts), 0
+                tokens = guessed = accepted = 0
                 for part in parts:
                     sampling, prompting = part.request, len(part.request.history) == part.request.prompt_tokens
                     accepted += self._accept(part, logits[: part.span.outputs])
-                    part.request.computed, logits = part.sequence.computed, logits[part.span.outputs :]
+                    sampling.computed, logits = part.sequence.computed, logits[part.span.outputs :]
+                    tokens, guessed = tokens + len(part.span.tokens), guessed + len(part.draft)
                     if prompting:
-                        part.request.prompt_seconds += time.perf_counter() - began
+                        sampling.prompt_seconds += time.perf_counter() - began
                     else:
-                        part.request.generation_seconds += time.perf_counter() - began
-                if self.speculator and parts:
-                    guessed = sum(len(part.draft) for part in parts)
+                        sampling.generation_seconds += time.perf_counter() - began
+                if tokens:
+                    self._token_seconds = seconds / tokens
+                if self.speculator and sampling and sampling.settings.speculate:
                     self.speculator.learn(tokens - guessed, guessed, accepted, seconds)
                 self.slots.save()
             except Exception as error:
@@ -74,29 +76,30 @@ class Scheduler:
         """The step's parts, its logits, and the seconds that the engine took."""
         # Another thread may have closed one meanwhile, and a later one taken its sequence.
         running = [(each, sequence) for each, sequence in self.slots.assign(requests) if not each.finish_reason]
-        self.batch = min(self.batch, self.runner.engine.batch)
-        if not (parts := self._plan(running, self._share if others_wait else self.batch)):
+        if self.runner.fell_back:
+            self.batch = self.runner.engine.batch
+        share = max(_LEAST_SHARE, int(_STEP_SECONDS / self._token_seconds)) if others_wait else self.batch
+        if not (parts := self._plan(running, share)):
             return [], np.empty(0, np.float32), 0
         self.failure, began = None, time.perf_counter()
         logits = self.runner.step([(part.sequence, part.span) for part in parts])
-        seconds = max(time.perf_counter() - began, 1e-6)
-        self._share = max(_LEAST_SHARE, int(sum(len(part.span.tokens) for part in parts) * _STEP_SECONDS / seconds))
-        return parts, logits, seconds
+        return parts, logits, time.perf_counter() - began + 1e-6
 
     def _plan(self, running: list[tuple[Request, Sequence]], share: int) -> list[_Part]:
         """Share out a step's tokens: first to answers under way, then up to `share` to the shortest prompts."""
-        room = min(self.batch, share + sum(sequence.pending == 1 for _, sequence in running))
-        parts, rows, used = list[_Part](), max(1, _MOST_LOGITS // self.runner.vocabulary), 0
-        size = sum(sequence.pending for _, sequence in running)  # of the step, if it takes all of them
+        pending = [sequence.pending for _, sequence in running]
+        room, size = min(self.batch, share + pending.count(1)), sum(pending)  # if the step takes all of them
+        parts, rows, used = [], _MOST_LOGITS // self.runner.vocabulary or 1, 0
         most = min(room, size + self.runner.engine.most_guesses)
-        for request, sequence in sorted(running, key=lambda pair: pair[1].pending):
+        for index in sorted(range(len(running)), key=pending.__getitem__):
+            request, sequence = running[index]
             if used >= room or (request.scoring and not rows):
                 continue
             if request.scoring:
                 draft, span = [], sequence.next_span(min(room - used, rows), request.prompt_tokens)
                 rows = max(0, rows - span.outputs)
             else:
-                draft = self._draft(request, sequence, size, most - size) if sequence.pending == 1 else []
+                draft = self._draft(request, sequence, size, most - size) if pending[index] == 1 else []
                 size += len(draft)
                 span = sequence.next_span(room - used, 1 + len(draft))
                 span = span._replace(guesses=len(draft)) if draft else span

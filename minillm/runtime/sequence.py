@@ -30,6 +30,7 @@ class Runner:
         self.position_bytes, self.memory_bytes = sum(op.position_bytes for op in program.ops), 4 * program.memory_floats
         self.recurrent = self.memory_bytes > 0
         self._engine: Engine | None = engine
+        self.fell_back = False  # which voids the states of its first engine
 
     @property
     def engine(self) -> Engine:
@@ -47,15 +48,17 @@ class Runner:
                     raise
             with suppress(BackendError):
                 self.engine.close()
-            self._engine = spare
+            self._engine, self.fell_back = spare, True
             return work()
 
     def step(self, work: list[tuple["Sequence", Span]]) -> Floats:
         """Run each sequence's span in one step, and return their output rows."""
+        spans, hidden_rows = [], 0
         for sequence, span in work:
             sequence.begin(span)
-        spans = [span for _, span in work]
-        if any(span.hidden for span in spans):
+            spans.append(span)
+            hidden_rows += span.hidden
+        if hidden_rows:
             logits, hidden = self.engine.run(spans).values()
             for sequence, span in work:
                 count = max(span.hidden, span.outputs)
@@ -94,7 +97,7 @@ class Sequence:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         with runner.lock:
-            self.engine, self.state = runner.engine, runner.engine.new_state()
+            self.on_fallback, self.state = runner.fell_back, runner.engine.new_state()
         self.tokens: list[int] = []
         self._chunks: tuple[Chunk, ...] = ()
         self._owner: int | None = None
@@ -129,9 +132,9 @@ class Sequence:
 
     def compute(self, outputs: int) -> Floats:
         """Run every pending token, and return the logits of the last `outputs`."""
-        if self.engine is not (engine := self._runner.engine):
-            self.engine, self.state, self.computed, self.snapshots = engine, engine.new_state(), 0, {}
-        rows = []
+        engine, rows = self._runner.engine, []
+        if self.on_fallback != self._runner.fell_back:
+            self.state, self.computed, self.snapshots, self.on_fallback = engine.new_state(), 0, {}, True
         while self.pending:
             rows.append(self._runner.step([(self, self.next_span(engine.batch, outputs))]))
         return rows[0] if len(rows) == 1 else np.concatenate(rows)
@@ -233,7 +236,7 @@ class Sequence:
         """Drop those of the last step's guesses that lie past `length`."""
         if self._runner.recurrent and length < self.computed:
             self._memory_at = None  # unknown if this is interrupted
-            self.engine.take_back(self.state, length)
+            self._runner.engine.take_back(self.state, length)
             self._memory_at = length
         self.rewind(length)
 
@@ -249,7 +252,7 @@ class Sequence:
         if self._runner.recurrent:
             stop = next((mark for mark in self.marks if start < mark < stop), stop)
         inputs, causal = {}, True
-        if chunk := next((chunk for chunk in self._chunks if chunk.stop > start), None):
+        if self._chunks and (chunk := next((chunk for chunk in self._chunks if chunk.stop > start), None)):
             if start < chunk.start:
                 stop = min(stop, chunk.start)
             else:

@@ -62,10 +62,10 @@ class SlotPool:
 
     def assign(self, requests: list[Request]) -> list[tuple[Request, Sequence]]:
         """Those that can run now. One waits while another is about to compute a prefix that they share."""
-        if any(each.engine is not self._runner.engine for each in self.sequences[:1]):
+        if self.sequences and self.sequences[0].on_fallback != self._runner.fell_back:
             self.clear()
         running = [(each, sequence) for each in requests if (sequence := self.held.get(each))]
-        for request in (each for each in requests if each not in self.held):
+        for request in [each for each in requests if each not in self.held] if len(running) < len(requests) else ():
             prompt, ahead = request.prompt, [each for _, each in running if each.pending >= _WORTH_SHARING]
             if ahead and not request.scoring:
                 leader = max(ahead, key=lambda sequence: sequence.shared(prompt))

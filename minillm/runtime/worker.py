@@ -42,7 +42,8 @@ class Worker:
         """Of the jobs that are submitted, only the oldest `parallel` run."""
         self.parallel = parallel
         self._calls: list[Call] = []  # oldest first
-        self._changed = threading.Condition()
+        self._changed = threading.Condition(lock := threading.RLock())
+        self._lock = lock
         self._turn: int | None = None  # the thread that is running a step
         self._in_step: list[Call] = []
         self._returning: dict[int, int] = {}  # the id of each job that is likely to be read again at once: its thread
@@ -50,18 +51,40 @@ class Worker:
 
     def run(self, stepper: Stepper, jobs: Sequence[Job], until: Callable[[], object]) -> None:
         """Advance the jobs until the caller has enough, which it must once they finish. An interrupt cancels them."""
-        call, own = Call(stepper, jobs, until, thread=threading.get_ident()), {*map(id, jobs)}
         try:
-            with self._changed:
-                self._returning = {
-                    job: by for job, by in self._returning.items() if by != call.thread and job not in own
-                }
-                self.submit(call)
-            self._work(lambda: call not in self._in_step and until())
+            self._run_alone(stepper, jobs, until)
+            if not until():
+                self._run_in_company(Call(stepper, jobs, until, thread=threading.get_ident()))
         except BaseException:
             for job in jobs:
                 job.cancel()
             raise
+
+    def _run_alone(self, stepper: Stepper, jobs: Sequence[Job], until: Callable[[], object]) -> None:
+        """For as long as nobody else comes. A step leaves the caches cold, so bookkeeping would show in the speed."""
+        me = threading.get_ident()
+        try:
+            with self._lock:
+                if self._calls or self._returning or self._turn or self._closed:
+                    return
+                self._turn = me
+            while not (self._calls or self._closed or until()):
+                _step_or_cancel(stepper, list(jobs), False)
+        finally:
+            if self._turn == me:
+                with self._lock:
+                    self._turn = None
+                    if self._calls or self._closed:
+                        self._returning = {id(job): me for job in jobs if not job.finish_reason}
+                        self._changed.notify_all()
+
+    def _run_in_company(self, call: Call) -> None:
+        try:
+            with self._changed:
+                own, expected = {*map(id, call.jobs)}, self._returning.items()
+                self._returning = {job: by for job, by in expected if by != call.thread and job not in own}
+                self.submit(call)
+            self._work(lambda: call not in self._in_step and call.has_enough())
         finally:
             self.withdraw(call)
 
@@ -124,12 +147,8 @@ class Worker:
         for call in calls:
             groups[call.stepper] |= {job: call for job in call.jobs if not job.finish_reason and job not in waiting}
         for stepper, jobs in groups.items():
-            try:
-                if jobs:
-                    stepper.step(list(jobs), len(calls) > 1)
-            except Exception as error:  # each caller raises it, and later steps may fare better
-                for job in jobs:
-                    job.cancel(error)
+            if jobs:
+                _step_or_cancel(stepper, list(jobs), len(calls) > 1)
             for notify in {call.notify for call in jobs.values() if call.notify}:
                 notify()
 
@@ -137,5 +156,13 @@ class Worker:
         with self._changed:
             served, self._turn, self._in_step = self._in_step, None, []
             self._changed.notify_all()
-            leaving = (call for call in served if call.has_enough())
+            leaving = (call for call in served if call.has_enough() and len(self._calls) > 1)
             self._returning = {id(job): call.thread for call in leaving for job in call.jobs if not job.finish_reason}
+
+
+def _step_or_cancel(stepper: Stepper, jobs: list[Job], others_wait: bool) -> None:
+    try:
+        stepper.step(jobs, others_wait)
+    except Exception as error:  # each caller raises it, and later steps may fare better
+        for job in jobs:
+            job.cancel(error)

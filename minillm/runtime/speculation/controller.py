@@ -14,8 +14,9 @@ from minillm.runtime.speculation.lookup import PromptLookup
 LARGEST_STEP = 16  # tokens, with guesses
 _MARGIN = 0.04  # taken off each guess's chance, which keeps bets that barely break even off the table
 _SURE_COPY = 0.7  # the chance from which a lookup, which is free, is preferred to a model
-# A model may lose this share of the time, besides what it has won. Both bounds count steps of one token.
-_ALLOWANCE, _FIRST_CREDIT, _MOST_CREDIT = 0.015, 8, 40
+# Beside what it has won, a model may lose this share of the time, which it saves up for a trial. The bounds on its
+# credit count steps of one token.
+_ALLOWANCE, _TRIAL, _MOST_CREDIT = 0.01, 2.5, 20
 
 
 class StepPrices:
@@ -44,7 +45,8 @@ class Speculator:
         self._chances = deque([0.4, 0.6, 0.95], maxlen=24)  # of the model's latest guesses
         self._guess_seconds = 0.0  # that one of them takes
         self._spent = 0.0  # on them, for the coming step
-        self._credit = float(_FIRST_CREDIT)
+        self._credit = _TRIAL
+        self._debt = 0.0  # seconds that the model took to read prompts. They are charged only if its guesses then fail.
         self._yield = 1.0  # tokens that one request has lately got in the time of a one-token step
 
     def draft(self, request: Request, sequence: sequences.Sequence, size: int, limit: int) -> list[int]:
@@ -88,13 +90,11 @@ class Speculator:
             began = time.perf_counter()
             guess = next(guesses, None)
             seconds = time.perf_counter() - began
-            self._spent += seconds
             if guess is None:
                 return
-            # A first guess may also have had a prompt to read.
-            self._guess_seconds += 0.2 * (
-                min(seconds, 2 * self._guess_seconds or self.prices[1] / 4) - self._guess_seconds
-            )
+            own = min(seconds, 2 * self._guess_seconds or self.prices[1] / 4)  # a first guess may also read a prompt
+            self._spent, self._debt = self._spent + own, self._debt + seconds - own
+            self._guess_seconds += 0.2 * (own - self._guess_seconds)
             self._chances.append(guess.chance)
             survival *= guess.chance
             yield guess
@@ -108,7 +108,12 @@ class Speculator:
             won = plain * (1 + accepted / size) - taken if spent else 0
             if size == 1:
                 self._yield += 0.05 * (1 + accepted - self._yield * taken / plain)
-        self._credit = min(self._credit + (won + _ALLOWANCE * seconds) / self.prices[1], _MOST_CREDIT)
+        if self.model:
+            self._credit += (won + _ALLOWANCE * seconds * (self._credit < _TRIAL)) / self.prices[1]
+            if self._credit <= 0:
+                self._credit, self._debt = self._credit - self._debt / self.prices[1], 0
+            elif self._credit > _MOST_CREDIT:
+                self._credit, self._debt = _MOST_CREDIT, 0
 
     def forget(self, request: Request) -> None:
         """A finished generation may be kept, and its index is large."""

@@ -12,9 +12,8 @@ from minillm.runtime.model_file import ModelFile
 from minillm.runtime.prompt import Prompt
 from minillm.runtime.request import Request
 from minillm.runtime.sequence import Runner, Sequence
-from minillm.runtime.speculation.drafter import Calibration, Guess
+from minillm.runtime.speculation.drafter import Calibration, Guess, scored_tokens
 
-_COMMON_TOKENS = 32768  # Low ids are the frequent ones. Scoring the rest costs more than it earns.
 _SPARE_TOKENS = 512  # by which vocabularies may differ, since a family's sizes pad theirs and add control tokens
 # A draft reads only the start of a long text and its latest part, which keeps it cheap.
 _OPENING, _LEAST_WINDOW, _CONTEXT = 32, 384, 1536
@@ -44,7 +43,7 @@ def require_same_vocabulary(model: ModelFile, draft: ModelFile, name: str) -> No
 
 class DraftModel:
     def __init__(self, file: ModelFile, backend: Backend, beside: Runner) -> None:
-        scored = min(len(file.tokenizer), max(_COMMON_TOKENS, len(file.tokenizer) // 3))
+        scored = scored_tokens(len(file.tokenizer))
         program = build_program(replace(file.spec, scored=scored), file.gguf)
         self._context = int(min(_CONTEXT, file.spec.context, program.short_length))
         self.runner = Runner(backend, backend.bind(program, self._context), beside)

@@ -55,6 +55,8 @@ class TextStream:
         return text.encode(errors="ignore").decode() if self._placeholders else text
 
     def _release(self, new: str) -> str:
+        if not self._stops:
+            return new
         if self.stopped:
             return ""
         text = self._held + new
