@@ -20,7 +20,7 @@ LAYERS = {
         "quant",
         "program picker files",
         "arch backends text",
-        "convert standin",
+        "convert images standin",
         "hub",
         "runtime",
         "model measure server selftest",

@@ -6,11 +6,12 @@ import math
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
-from itertools import chain
+from itertools import chain, islice
 from os import PathLike
 from typing import NamedTuple
 
 from minillm.errors import ContextError, InputError
+from minillm.files.kinds import binary_kind
 
 _READ_BYTES = 1 << 18
 
@@ -27,6 +28,15 @@ def read_chunks(path: str | PathLike[str]) -> Iterator[bytes]:
         yield from iter(lambda: file.read1(_READ_BYTES), b"")  # type: ignore[union-attr]
 
 
+def text_chunks(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
+    """The same chunks, unless the first shows that the file is of another kind."""
+    for head in islice(chunks, 1):
+        if kind := binary_kind(head):
+            raise InputError(f"{name} is {kind.description}, not text")
+        yield head
+    yield from chunks
+
+
 def decode(chunks: Iterable[bytes], name: str) -> Iterator[str]:
     """UTF-8, without its byte-order mark."""
     try:
@@ -40,12 +50,16 @@ def decode(chunks: Iterable[bytes], name: str) -> Iterator[str]:
 
 
 def read_text(path: str | PathLike[str], longest: float = math.inf) -> str:
+    return text_of(read_chunks(path), name_of(path), longest)
+
+
+def text_of(chunks: Iterator[bytes], name: str, longest: float) -> str:
     """With LF line ends. Reading ends with a `ContextError` as soon as there are more than `longest` characters."""
     held = io.StringIO()
-    for text in decode(read_chunks(path), name_of(path)):
+    for text in decode(text_chunks(chunks, name), name):
         held.write(text)
         if held.tell() > longest:
-            raise ContextError(f"{name_of(path)} is too long")
+            raise ContextError(f"{name} is too long")
     return io.StringIO(held.getvalue(), newline=None).read()
 
 
@@ -66,7 +80,7 @@ def read_lines(path: str | PathLike[str], longest: int) -> Iterator[tuple[list[L
     Only LF ends a line, as for `wc` and `paste`, so that results can be matched with lines by number.
     """
     count, held, skipping = 0, b"", False
-    for data in chain(read_chunks(path), [b""]):
+    for data in chain(text_chunks(read_chunks(path), name_of(path)), [b""]):
         *raws, held = (held + data).split(b"\n")
         if skipping:
             raws, held, skipping = raws[1:], held if raws else b"", not raws

@@ -1,0 +1,37 @@
+import io
+
+import pytest
+
+from minillm import InputError
+from minillm.images.pdf import read_pages
+from tests.images.samples import DRAWING, lines, pdf
+
+
+def texts(data):
+    return [page.text for page in read_pages(io.BytesIO(data), "a.pdf")]
+
+
+def test_each_page_gives_its_text():
+    data = pdf(lines("One", "and two"), lines("A hyphen-", "ated word"))
+    assert texts(data) == ["One\nand two", "A hyphenated word"]
+
+
+def test_what_was_typed_into_a_form_is_text_too():
+    assert texts(pdf(lines("Name:"), field="Ada Lovelace"))[0].split() == ["Name:", "Ada", "Lovelace"]
+
+
+def test_a_page_with_no_text_is_a_picture_unless_it_is_blank():
+    pages = read_pages(io.BytesIO(pdf("", DRAWING)), "a.pdf")
+    assert next(pages).scan is None
+    picture = next(pages).picture()
+    image = picture.pixels()
+    assert (picture.name, image.size) == ("page 2 of a.pdf", (2048, 1366))
+    assert [image.getpixel(at) for at in ((10, 1300), (10, 10), (2000, 1300))] == [(255, 0, 0), *[(255, 255, 255)] * 2]
+
+
+def test_a_damaged_or_locked_file_is_refused():
+    with pytest.raises(InputError, match=r"a\.pdf is a damaged PDF"):
+        texts(pdf(lines("One"))[:60])
+    lock = f"/ID [<00> <00>] /Encrypt << /Filter /Standard /V 1 /R 2 /P -4 /O <{'1' * 64}> /U <{'2' * 64}> >>"
+    with pytest.raises(InputError, match=r"a\.pdf is a PDF that needs a password"):
+        texts(pdf(lines("One"), trailer=lock))
