@@ -18,6 +18,7 @@ from minillm.quant.maths import log
 MAX_LAYERS = 1024
 MAX_HEAD_SIZE = 1024
 MAX_TAPS = 16
+MAX_STATE_SIZE = 256  # it multiplies a recurrent memory, which the size of the file does not bound
 MAX_COUNT = 1 << 24
 MAX_NUMBER = 1e15
 MEAN, RANKING = 1, 4  # as a pooling_type
@@ -127,7 +128,8 @@ class Keys:
 
     def _layer(self, layer: int, mixer: Mixer) -> LayerSpec:
         if not (count := self.count("expert_count", 0, least=0, most=MAX_EXPERTS)):
-            return LayerSpec(mixer, self.per_layer("feed_forward_length", layer))
+            least = 0 if self.is_array("feed_forward_length") else 1  # 0 marks a layer that has none
+            return LayerSpec(mixer, self.per_layer("feed_forward_length", layer, least=least))
         if self.count("expert_group_count", 0, least=0) > 1:
             raise ModelError("the model chooses its experts by groups, which minillm cannot run")
         used = self.count("expert_used_count", most=min(count, MAX_EXPERTS_USED))

@@ -29,6 +29,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "quick_gelu": lambda x: x * sigmoid(1.702 * x),
     "exact_gelu": lambda x: 0.5 * x * np.vectorize(math.erfc, otypes=[float])(-x / np.sqrt(2)),
     "tanh": np.tanh,
+    "relu2": lambda x: np.maximum(x, 0) ** 2,
 }
 POOLINGS: dict[str | None, Callable[[Array], Array]] = {
     None: lambda x: x,
@@ -103,9 +104,10 @@ class ReferenceEngine(Engine):
             case ops.Clamp():
                 return x.clip(op.low, op.high)
             case ops.Norm():
-                runs = x.reshape(-1, len(op.gain))
+                runs = x.reshape(-1, op.size)
                 runs = runs - runs.mean(axis=1, keepdims=True) if op.centred else runs
-                return (runs / np.sqrt((runs**2).mean(axis=1, keepdims=True) + op.epsilon) * op.gain).reshape(x.shape)
+                runs = runs / np.sqrt((runs**2).mean(axis=1, keepdims=True) + op.epsilon)
+                return (runs.reshape(-1, len(op.gain)) * op.gain).reshape(x.shape)
             case ops.Affine():
                 return x * op.scale + (0 if op.bias is None else op.bias)
             case ops.Add():
@@ -127,8 +129,8 @@ class ReferenceEngine(Engine):
                 return _attention(op, span, *inputs)
             case ops.ShortConv():
                 return _short_conv(op, span.state, x)
-            case ops.DeltaNet():
-                return _delta_net(op, span.state, *inputs)
+            case ops.DeltaNet() | ops.StateSpace():
+                return _recurrence(op, span.state, *inputs)
         raise NotImplementedError(type(op))
 
     def _experts(self, op: ops.ExpertMatmul, x: Array, route: Array) -> Array:
@@ -195,20 +197,25 @@ def _attention(op: ops.Attention, span: Span, queries: Array, cache: Array) -> A
 def _short_conv(op: ops.ShortConv, state: ReferenceState, x: Array) -> Array:
     history = np.concatenate([state.memories.get(op, np.zeros((len(op.taps) - 1, op.width))), x])
     state.memories[op] = history[len(x) :]
-    return ACTIVATIONS[op.activation](np.sum([tap * history[i : i + len(x)] for i, tap in enumerate(op.taps)], axis=0))
+    blended = np.sum([tap * history[i : i + len(x)] for i, tap in enumerate(op.taps)], axis=0)
+    return ACTIVATIONS[op.activation](blended + (0 if op.bias is None else op.bias))
 
 
-def _delta_net(op: ops.DeltaNet, state: ReferenceState, *inputs: Array) -> Array:
+def _recurrence(op: ops.DeltaNet | ops.StateSpace, state: ReferenceState, *inputs: Array) -> Array:
     heads, key_size, value_size = op.memory_shape
-    key_head = np.arange(heads) % op.key_heads
+    key_head = np.arange(heads) // op.key_run % op.key_heads
     memory = state.memories.get(op, np.zeros(op.memory_shape))
     out = []
-    for query, key, value, decay, strength in zip(*inputs, strict=True):
+    for query, key, value, decay, *strength in zip(*inputs, strict=True):
         query, key = (x.reshape(-1, key_size, 1)[key_head] for x in (query, key))
-        memory = memory * np.exp(op.decay_rate * np.logaddexp(0, decay))[:, None, None]
-        surprise = value.reshape(heads, value_size) - (memory * key).sum(axis=1)
-        memory = memory + key * (sigmoid(strength)[:, None] * surprise)[:, None, :]
-        out.append((memory * query).sum(axis=1).ravel())
+        value, step = value.reshape(heads, value_size), np.logaddexp(0, decay)
+        memory = memory * np.exp(op.decay_rate * step)[:, None, None]
+        if isinstance(op, ops.DeltaNet):
+            written, skipped = sigmoid(*strength)[:, None] * (value - (memory * key).sum(axis=1)), 0
+        else:
+            written, skipped = step[:, None] * value, op.skip[:, None] * value
+        memory = memory + key * written[:, None, :]
+        out.append(((memory * query).sum(axis=1) + skipped).ravel())
     state.memories[op] = memory
     return np.array(out)
 

@@ -16,8 +16,8 @@ from minillm.errors import ModelError
 from minillm.quant.maths import cos_and_sin, log
 from minillm.quant.weights import Floats, Weights
 
-# gelu is the tanh form
-Activation = Literal["identity", "silu", "gelu", "sigmoid", "quick_gelu", "exact_gelu", "tanh"]
+# gelu is the tanh form, and relu2 the square of ReLU
+Activation = Literal["identity", "silu", "gelu", "sigmoid", "quick_gelu", "exact_gelu", "tanh", "relu2"]
 Pooling = Literal["mean", "first", "last"]
 Gating = Literal["softmax", "sigmoid"]
 CacheType = Literal["f16", "q8_0"]
@@ -146,15 +146,21 @@ class Combine(Op):
 
 
 class Norm(Op):
-    """RMS norm over each run of len(gain) columns (a whole row, or a head), times the gain."""
+    """RMS norm over each run of `size` columns (a whole row, or a head), times the gain."""
 
     x: Op
     gain: Floats
     epsilon: float
     centred: bool = False  # the run's mean is taken off first, as in LayerNorm
+    groups: int = 1  # the gain covers this many runs
 
     def __post_init__(self) -> None:
-        self._shape(self.x.width, self.gain.ndim == 1 and self.gain.size > 0 and self.x.width % self.gain.size == 0)
+        fits = self.gain.ndim == 1 and self.gain.size > 0 and self.x.width % self.gain.size == 0
+        self._shape(self.x.width, fits and self.groups > 0 and self.gain.size % self.groups == 0)
+
+    @property
+    def size(self) -> int:
+        return len(self.gain) // self.groups
 
 
 class Affine(Op):
@@ -328,40 +334,37 @@ class ShortConv(Op):
     x: Op
     taps: Floats  # (taps, width)
     activation: Activation
+    bias: Floats | None = None  # added before the activation
     row_wise = False
 
     def __post_init__(self) -> None:
-        self._shape(self.x.width, self.taps.shape[1:] == (self.x.width,) and len(self.taps) >= 2)
+        fits = self.taps.shape[1:] == (self.x.width,) and len(self.taps) >= 2
+        self._shape(self.x.width, fits and (self.bias is None or self.bias.shape == (self.x.width,)))
 
     @property
     def memory_floats(self) -> int:
         return self.taps[1:].size
 
 
-class DeltaNet(Op):
-    """The gated delta rule, with a (key size, value size) memory for each value head.
+class Recurrence(Op):
+    """Linear attention. Each value head has a (key size, value size) memory, which keys write and queries read.
 
-    Value head h reads query and key head h % key_heads. Queries and keys arrive normalised and scaled.
+    Value head h reads query and key head h // key_run % key_heads.
     """
 
     queries: Op
     keys: Op
     values: Op
     decay: Op  # a head's memory is multiplied by exp(decay_rate * softplus(decay))
-    strength: Op  # a head writes with strength sigmoid(strength)
     decay_rate: Floats  # (value heads,), negative
     key_heads: int
+    key_run: int
     row_wise = False
 
-    def __post_init__(self) -> None:
-        fits = (
-            self.decay_rate.shape == (self.decay.width,) == (self.strength.width,)
-            and self.queries.width == self.keys.width
-            and self.key_heads > 0
-            and self.keys.width % self.key_heads == 0
-            and self.values.width % self.decay.width == 0
-        )
-        self._shape(self.values.width, fits)
+    def _check(self, fits: bool) -> None:
+        fits &= self.decay_rate.shape == (self.decay.width,) and self.values.width % self.decay.width == 0
+        fits &= self.queries.width == self.keys.width and min(self.key_heads, self.key_run) > 0
+        self._shape(self.values.width, fits and self.keys.width % self.key_heads == 0)
 
     @property
     def memory_shape(self) -> tuple[int, int, int]:
@@ -371,6 +374,27 @@ class DeltaNet(Op):
     @property
     def memory_floats(self) -> int:
         return prod(self.memory_shape)
+
+
+class DeltaNet(Recurrence):
+    """The gated delta rule, which writes only what the memory got wrong. Queries and keys arrive normalised."""
+
+    strength: Op  # a head writes with strength sigmoid(strength)
+
+    def __post_init__(self) -> None:
+        self._check(self.strength.width == self.decay.width)
+
+
+class StateSpace(Recurrence):
+    """Mamba-2's selective scan, which writes the values times softplus(decay).
+
+    Its paper calls the queries C, the keys B, the values x, the decay delta, its rate A and the skip D.
+    """
+
+    skip: Floats  # (value heads,): this share of the values is added to the result
+
+    def __post_init__(self) -> None:
+        self._check(self.skip.shape == self.decay_rate.shape)
 
 
 class OutputRows(Op):

@@ -52,13 +52,14 @@ def _cases(rounding: float) -> dict[str, Callable[[Generator], Case]]:
 
     for activation in ("identity", "sigmoid", "silu", "gelu", "quick_gelu"):
         add("GATE", _gate, activation=activation)
-    for activation in ("exact_gelu", "tanh"):
+    for activation in ("exact_gelu", "tanh", "relu2"):
         add("ACTIVATE", _activate, activation=activation)
     add("NORM", _layer_norm, size=_WIDTH, centred=True)
     for pooling in ("mean", "first", "last"):
         add("POOL", _pool, pooling=pooling)
     for size, heads in ((_WIDTH, 1), (4096, 1), (64, 9)):
         add("NORM", _norm, size=size, heads=heads)
+    add("NORM", _norm, size=80, heads=6, groups=3)
     for style, turned in (("norm", 64), ("neox", 64), ("neox", 24)):
         add("ROPE", _rope, style=style, turned=turned, start=4000)
     attention = partial(_attention, rounding)
@@ -72,8 +73,12 @@ def _cases(rounding: float) -> dict[str, Callable[[Generator], Case]]:
     add("ATTENTION", attention, tokens=600, heads=3, kv_heads=1, head_size=64, window=70, causal=False)
     add("SHORT_CONV", _short_conv, taps=3, activation="identity")
     add("SHORT_CONV", _short_conv, taps=4, activation="silu")
+    add("SHORT_CONV", _short_conv, taps=4, activation="silu", bias=True)
     add("DELTA_NET", _delta_net, key_heads=2, value_heads=4, head_size=128)
     add("DELTA_NET", _delta_net, key_heads=1, value_heads=1, head_size=20)
+    add("DELTA_NET", _delta_net, key_heads=2, value_heads=6, head_size=20, key_run=3)
+    add("STATE_SPACE", _state_space, groups=1, heads=3, head_size=64, state_size=128)
+    add("STATE_SPACE", _state_space, groups=2, heads=10, head_size=80, state_size=22)
     return cases
 
 
@@ -128,6 +133,8 @@ def _gate(rng: Generator, activation: ops.Activation) -> Case:
 
 def _activate(rng: Generator, activation: ops.Activation) -> Case:
     x = _wide(rng)
+    if activation == "relu2":
+        return Case(ops.Activate(given(x), activation), _SMALLEST_NORMAL, relative=ULP)
     return Case(ops.Activate(given(x), activation), _SIGMOID_ERROR * (2 if activation == "tanh" else np.abs(x)))
 
 
@@ -155,11 +162,13 @@ def _add(rng: Generator) -> Case:
     return Case(ops.Add(ops.Affine(ops.Slice(given(x), 5, 5 + _WIDTH), 1.5, bias), given(y)), 3 * 4 * ULP)
 
 
-def _norm(rng: Generator, size: int, heads: int) -> Case:
+def _norm(rng: Generator, size: int, heads: int, groups: int = 1) -> Case:
     """The root halves the error of the sum of squares, which rounds to nearest."""
     x = uniform(rng, TOKENS, size * heads)
     x[0], x[1, 0], x[2] = 0, 1e5, x[2] * 1e-3  # the last is small enough for epsilon to matter
-    return Case(ops.Norm(given(x), uniform(rng, size, limit=2), 1e-5), 0, relative=(size / 4 + 8) * ULP)
+    return Case(
+        ops.Norm(given(x), uniform(rng, groups * size, limit=2), 1e-5, groups=groups), 0, relative=(size / 4 + 8) * ULP
+    )
 
 
 def _rope(rng: Generator, style: str, turned: int, start: int) -> Case:
@@ -213,13 +222,14 @@ def _attention(
     return Case(output, 2 * share_error + tokens * ULP, steps=steps)
 
 
-def _short_conv(rng: Generator, taps: int, activation: ops.Activation) -> Case:
-    """The sum is at most `taps`, and the activation's slope at most 1.1."""
-    output = ops.ShortConv(given(uniform(rng, TOKENS, _WIDTH)), uniform(rng, taps, _WIDTH), activation)
-    return Case(output, taps * (1.1 * taps * ULP + _SIGMOID_ERROR))
+def _short_conv(rng: Generator, taps: int, activation: ops.Activation, bias: bool = False) -> Case:
+    """Each term of the sum is at most 1, and the activation's slope at most 1.1."""
+    x, weights, terms = given(uniform(rng, TOKENS, _WIDTH)), uniform(rng, taps, _WIDTH), taps + bias
+    output = ops.ShortConv(x, weights, activation, uniform(rng, _WIDTH) if bias else None)
+    return Case(output, terms * (1.1 * terms * ULP + _SIGMOID_ERROR))
 
 
-def _delta_net(rng: Generator, key_heads: int, value_heads: int, head_size: int) -> Case:
+def _delta_net(rng: Generator, key_heads: int, value_heads: int, head_size: int, key_run: int = 1) -> Case:
     queries, keys = (
         given((x / np.linalg.norm(x, axis=2, keepdims=True)).reshape(TOKENS, -1))
         for x in uniform(rng, 2, TOKENS, key_heads, head_size)
@@ -228,5 +238,15 @@ def _delta_net(rng: Generator, key_heads: int, value_heads: int, head_size: int)
     rates = rng.uniform(-2, -1, value_heads).astype(np.float32)
     # Unit keys never stretch the memory, so both it and its error are geometric series in the slowest decay.
     series = 1 / (1 - np.exp(rates.max() * np.logaddexp(0, -1)))
-    output = ops.DeltaNet(queries, keys, values, decay, strength, rates, key_heads)
+    output = ops.DeltaNet(queries, keys, values, decay, rates, key_heads, key_run, strength)
     return Case(output, (head_size + 32) * ULP * series**2)
+
+
+def _state_space(rng: Generator, groups: int, heads: int, head_size: int, state_size: int) -> Case:
+    """As for the delta rule: queries and keys are at most of unit length, and a step is at most softplus(1)."""
+    queries, keys = (given(x / state_size**0.5) for x in uniform(rng, 2, TOKENS, groups * state_size))
+    values, decay = (given(uniform(rng, TOKENS, heads * size)) for size in (head_size, 1))
+    rates = rng.uniform(-2, -1, heads).astype(np.float32)
+    series = 1 / (1 - np.exp(rates.max() * np.logaddexp(0, -1)))
+    output = ops.StateSpace(queries, keys, values, decay, rates, groups, heads // groups, uniform(rng, heads))
+    return Case(output, np.logaddexp(0, 1) * (state_size + 32) * ULP * series**2)

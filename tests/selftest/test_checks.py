@@ -85,6 +85,7 @@ FAULTS = {
     "ATTENTION tokens=140 heads=4": setting(ops.Attention, softcap=lambda cap: cap * 1.02),
     "SHORT_CONV": first_input(ops.ShortConv, halves),
     "DELTA_NET": first_input(ops.DeltaNet, without_last_column),
+    "STATE_SPACE": first_input(ops.StateSpace, without_last_column),
     "MODEL f16": setting(ops.Attention, scale=lambda scale: scale * 1.02),
 }
 

@@ -7,16 +7,14 @@ from typing import Any
 import numpy as np
 
 from minillm.arch.blocks import attend, feed_forward, kv_cache, logits, qkv
-from minillm.arch.keys import MAX_TAPS, Keys
-from minillm.arch.parameters import Layer, Parameters, Target
+from minillm.arch.keys import MAX_STATE_SIZE, MAX_TAPS, Keys
+from minillm.arch.parameters import Layer, Linear, Parameters, Target
 from minillm.arch.recipe import Config, Order, Recipe, decoder_keys
 from minillm.arch.spec import AttentionSpec, Mixer, ModelSpec
 from minillm.arch.transformer import transformer
 from minillm.errors import ModelError
 from minillm.files.metadata import Metadata
 from minillm.program import Add, Affine, DeltaNet, Gate, Input, Norm, Op, ShortConv, output_rows
-
-_MAX_STATE_SIZE = 256  # a head's memory is its square, which the size of the file does not bound
 
 
 @dataclass(frozen=True)
@@ -33,12 +31,21 @@ class DeltaNetSpec(Mixer):
         keys = self.key_heads * self.head_size
         return keys, keys, self.value_heads * self.head_size
 
+    @property
+    def key_run(self) -> int:
+        """How many neighbouring value heads read one key head."""
+        return 1
 
-def read(keys: Keys, feed_forward: Layer = feed_forward) -> ModelSpec:
-    delta_net = DeltaNetSpec(
+    def linears(self, block: Parameters, columns: int) -> dict[str, Linear]:
+        linears = block.linears("attn_qkv_gate", columns, attn_qkv=sum(self.widths), attn_gate=self.widths[2])
+        return linears | block.linears("ssm_beta_alpha", columns, ssm_beta=self.value_heads, ssm_alpha=self.value_heads)
+
+
+def read(keys: Keys, feed_forward: Layer = feed_forward, layout: type[DeltaNetSpec] = DeltaNetSpec) -> ModelSpec:
+    delta_net = layout(
         key_heads=keys.count("ssm.group_count"),
         value_heads=keys.count("ssm.time_step_rank"),
-        head_size=keys.count("ssm.state_size", most=_MAX_STATE_SIZE),
+        head_size=keys.count("ssm.state_size", most=MAX_STATE_SIZE),
         taps=keys.count("ssm.conv_kernel", least=2, most=MAX_TAPS),
     )
     # Its RoPE has sections for an image's rows and columns. For text they all hold the position, which is plain RoPE.
@@ -68,9 +75,7 @@ def _gated_attention(x: Op, block: Parameters) -> Op:
 
 def _delta_net(x: Op, block: Parameters, spec: DeltaNetSpec) -> Op:
     """In place of a growing cache, each head keeps a matrix from keys to values and corrects it with every token."""
-    size, widths = spec.head_size, spec.widths
-    linears = block.linears("attn_qkv_gate", x.width, attn_qkv=sum(widths), attn_gate=widths[2])
-    linears |= block.linears("ssm_beta_alpha", x.width, ssm_beta=spec.value_heads, ssm_alpha=spec.value_heads)
+    size, widths, linears = spec.head_size, spec.widths, spec.linears(block, x.width)
 
     # Blend each column with its last few values.
     taps = np.split(block.taps("ssm_conv1d", spec.taps, sum(widths)), np.cumsum(widths[:2]), axis=1)
@@ -84,9 +89,8 @@ def _delta_net(x: Op, block: Parameters, spec: DeltaNetSpec) -> Op:
 
     decay = Affine(linears["ssm_alpha"](x), bias=block.vector("ssm_dt.bias", spec.value_heads))
     strength, decay_rate = linears["ssm_beta"](x), block.vector("ssm_a", spec.value_heads)
-    mixed = DeltaNet(
-        with_length(queries, size**-0.5), with_length(keys, 1), values, decay, strength, decay_rate, spec.key_heads
-    )
+    normalised = with_length(queries, size**-0.5), with_length(keys, 1)
+    mixed = DeltaNet(*normalised, values, decay, decay_rate, spec.key_heads, spec.key_run, strength)
     return block.project("ssm_out", Gate(linears["attn_gate"](x), block.norm("ssm_norm", mixed, size), "silu"), x.width)
 
 

@@ -135,9 +135,9 @@ class _Fuser:
                     if matmul := self._private(source, ops.Matmul):
                         return [replace(self._product([matmul], op), residual=residual)]
                     if norm := self._private(source, ops.Norm):
-                        return [replace(self._heads(norm, len(norm.gain), op), residual=residual)]
+                        return [replace(self._heads(norm, norm.size, op), residual=residual)]
             case ops.Norm():
-                return [self._heads(op, len(op.gain), op)]
+                return [self._heads(op, op.size, op)]
             case ops.Rope():
                 return [self._heads(op, op.head_size, op)]
             case ops.KVCache():
@@ -151,7 +151,7 @@ class _Fuser:
             return isinstance(op, ops.Matmul) or (isinstance(op, ops.ExpertMatmul) and op.experts[0].columns == x.width)
 
         read_whole = all(map(multiplies, self._readers[x]))
-        if isinstance(x, ops.Norm) and not x.centred and len(x.gain) == x.width and read_whole:
+        if isinstance(x, ops.Norm) and not x.centred and x.size == x.width and read_whole:
             self._absorbed.add(x)
             return x.x, x
         return x, None
@@ -206,7 +206,7 @@ class _Fuser:
             op = task.x
             if not isinstance(op, kind) or (op is not output and not self._private(op, kind)):
                 return None
-            run = op.head_size if isinstance(op, ops.Rope) else len(op.gain) if isinstance(op, ops.Norm) else size
+            run = op.head_size if isinstance(op, ops.Rope) else op.size if isinstance(op, ops.Norm) else size
             if run != size:
                 return None
             self._absorbed.add(op)

@@ -98,8 +98,8 @@ class Lowering:
                 return [Stage("attention", [dispatch]) for dispatch in self._attention(op)]
             case Single(ops.ShortConv() as op):
                 return [Stage("recurrent", [self._short_conv(op)])]
-            case Single(ops.DeltaNet() as op):
-                return [Stage("recurrent", [self._delta_net(op)])]
+            case Single(ops.Recurrence() as op):
+                return [Stage("recurrent", [self._recurrence(op)])]
             case Single(ops.Slice() as op) if op.start % 4 == 0:
                 self.results[op] = self.results[op.x].skip(columns=op.start)
                 return []
@@ -227,7 +227,7 @@ class Lowering:
             angles, pairs, neox = self._setup.inputs[rotation], len(rotation.frequencies), rotation.neox
         rounded = isinstance(op, ops.KVCache) and op.type == "q8_0"
         threads = 32 if task.size <= 64 else 128 if task.size <= 256 else min(512, self._info.most_threads)
-        shape = (task.size, runs, pairs, neox, bool(task.norm and task.norm.centred))
+        shape = (task.size, runs, pairs, neox, *((task.norm.centred, task.norm.groups) if task.norm else (False, 1)))
         return Dispatch(
             Kernel("heads", (threads, task.size * rounded, rounded and task.cache_side == 0)),
             (runs, self._row_count(op), 1),
@@ -259,21 +259,23 @@ class Lowering:
         return Dispatch(
             Kernel("short_conv", (min(256, self._info.most_threads), columns)),
             (ceil_div(op.width, columns), shape.spans, 1),
-            (x.region, self._constants.vector(op.taps), self._tokens, self._addresses(op), y.region),
+            (x.region, *map(self._constants.vector, (op.taps, op.bias)), self._tokens, self._addresses(op), y.region),
             (shape.tokens, shape.spans, op.width, len(op.taps), x.stride, y.stride, ACTIVATIONS.index(op.activation)),
         )
 
-    def _delta_net(self, op: ops.DeltaNet) -> Dispatch:
+    def _recurrence(self, op: ops.Recurrence) -> Dispatch:
         (heads, key_size, value_size), threads = op.memory_shape, 32
         batch = min(8, self._info.shared_bytes // (8 * padded(key_size) + 4 * threads + 8))
         if batch < 1:
             raise BackendError(f"recurrent heads of {key_size} are too large for {self._info.name}; use --backend cpu")
         regions, strides = zip(*(self.results[source] for source in op.inputs), strict=True)
-        y = self._allocate(op)
+        y, shader, vectors = self._allocate(op), "delta_net", [op.decay_rate]
+        if isinstance(op, ops.StateSpace):
+            shader, vectors = "state_space", [op.decay_rate, op.skip]
         return Dispatch(
-            Kernel("delta_net", (threads, key_size, batch)),
+            Kernel(shader, (threads, key_size, batch)),
             (heads * ceil_div(value_size, threads), self._shape.spans, 1),
-            (*regions, self._constants.vector(op.decay_rate), self._tokens, self._addresses(op), y.region),
-            (self._shape.tokens, self._shape.spans, op.key_heads, value_size, *strides, y.stride),
+            (*regions, *map(self._constants.vector, vectors), self._tokens, self._addresses(op), y.region),
+            (self._shape.tokens, self._shape.spans, op.key_heads, op.key_run, value_size, *strides, y.stride),
             group_work=3 * threads * key_size * self._shape.tokens,
         )

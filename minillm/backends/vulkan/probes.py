@@ -49,6 +49,7 @@ def _heads(samples: Samples, threads: int, *_: int) -> Iterator[Probe]:
     size = 2 * threads - 2
     x, gain = ops.Affine(samples.rows(2 * size), 0.7, 1 + samples.floats(2 * size)), samples.floats(size)
     yield Probe(ops.Add(ops.Norm(x, gain, 1e-6, centred=True), samples.rows(2 * size)))
+    yield Probe(ops.Norm(x, samples.floats(2 * size), 1e-6, groups=2), (3,))
     for neox in (False, True):
         yield Probe(ops.Rope(ops.Norm(x, gain, 1e-6), size, ops.Rotation(tuple(0.9 ** np.arange(size // 3)), neox)))
 
@@ -66,13 +67,18 @@ def _attention(samples: Samples, *constants: int) -> Iterator[Probe]:
 
 def _short_conv(samples: Samples, *_: int) -> Iterator[Probe]:
     x = samples.rows()
-    yield Probe(ops.ShortConv(x, samples.floats(4, x.width), "silu"))
+    yield Probe(ops.ShortConv(x, samples.floats(4, x.width), "silu", samples.floats(x.width)))
 
 
 def _delta_net(samples: Samples, threads: int, key_size: int, *_: int) -> Iterator[Probe]:
     queries, keys = (given(samples.floats(samples.TOKENS, 2 * key_size) * key_size**-0.5) for _ in range(2))
     values, decay, strength = (samples.rows(4 * width) for width in (threads + 3, 1, 1))
-    yield Probe(ops.DeltaNet(queries, keys, values, decay, strength, -abs(samples.floats(4)), key_heads=2))
+    yield Probe(ops.DeltaNet(queries, keys, values, decay, -abs(samples.floats(4)), 2, 1, strength))
+
+
+def _state_space(samples: Samples, threads: int, key_size: int, *_: int) -> Iterator[Probe]:
+    queries, keys, values, decay = map(samples.rows, (2 * key_size, 2 * key_size, 4 * (threads + 3), 4))
+    yield Probe(ops.StateSpace(queries, keys, values, decay, -abs(samples.floats(4)), 2, 2, samples.floats(4)))
 
 
 def _route(samples: Samples, *_: int) -> Iterator[Probe]:
@@ -91,6 +97,7 @@ _PROBES: dict[str, Callable[..., Iterator[Probe]]] = {
     "pointwise": _pointwise,
     "route": _route,
     "short_conv": _short_conv,
+    "state_space": _state_space,
 }
 
 

@@ -96,5 +96,5 @@ def test_the_cache_rounds_to_nearest_and_saturates(vulkan):
 def test_delta_net(vulkan, rng, key_size, value_size):
     queries, keys = (source(rng, 2 * key_size, scale=0.7 * key_size**-0.5) for _ in range(2))
     gates = (source(rng, 4, scale=4), source(rng, 4))
-    output = ops.DeltaNet(queries, keys, source(rng, 4 * value_size), *gates, -floats(rng, 4), key_heads=2)
+    output = ops.DeltaNet(queries, keys, source(rng, 4 * value_size), gates[0], -floats(rng, 4), 2, 1, gates[1])
     assert error_against_reference(vulkan, output, [19, 1, 2]) <= ERROR

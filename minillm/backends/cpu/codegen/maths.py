@@ -104,6 +104,8 @@ def activate(isa: Isa, activation: str, x: Vector) -> Vector:
             return x * normal_cdf(isa, x)
         case "tanh":
             return tanh(isa, x)
+        case "relu2":
+            return maximum(x, 0) * maximum(x, 0)
     assert activation == "identity"
     return x
 

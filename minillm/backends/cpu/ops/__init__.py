@@ -24,5 +24,6 @@ _MODULES: dict[str, list[type[ops.Op]]] = {
     "rope": [ops.Rope],
     "route": [ops.Route, ops.Combine],
     "short_conv": [ops.ShortConv],
+    "state_space": [ops.StateSpace],
 }
 OPERATIONS = {kind: import_module(f"{__name__}.{name}") for name, kinds in _MODULES.items() for kind in kinds}

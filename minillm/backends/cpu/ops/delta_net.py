@@ -22,12 +22,13 @@ def delta_net(
     before: FloatPointer,
     after: FloatPointer,
     key_heads: Int,
+    key_run: Int,
     key_size: Int,
     value_size: Int,
     part: Int,
 ) -> None:
     """One head. Its memory is stored strip by strip, so that both passes over a strip stay in the L1 cache."""
-    query, key = (x.after(part % key_heads * key_size) for x in (queries, keys))
+    query, key = (x.after(part // key_run % key_heads * key_size) for x in (queries, keys))
     kept = maths.exp(isa, decay_rates[part] * maths.softplus(isa, decays[part]))
     strength = maths.sigmoid(isa, strengths[part])
     for strip in strips(value_size, 4 * isa.lanes):
@@ -48,11 +49,13 @@ def delta_net(
 def lower(plan: Plan, op: ops.DeltaNet, *inputs: Buffer) -> Buffer:
     heads, key_size, value_size = op.memory_shape
     arguments: dict = dict(zip(("queries", "keys", "values", "decays", "strengths"), inputs, strict=True))
-    arguments |= {"key_heads": op.key_heads, "key_size": key_size, "value_size": value_size}
+    arguments |= {"key_heads": op.key_heads, "key_run": op.key_run, "key_size": key_size, "value_size": value_size}
     arguments |= {"decay_rates": as_floats(op.decay_rate), **plan.in_memory(op)}
     return plan.by_row(op, delta_net, parts=heads, **arguments)
 
 
 def probe(op: ops.DeltaNet, samples: Samples) -> ops.Op:
     queries, keys = (ops.Affine(samples.rows(24), 0.2) for _ in range(2))
-    return ops.DeltaNet(queries, keys, samples.rows(280), samples.rows(4), samples.rows(4), -abs(samples.floats(4)), 2)
+    return ops.DeltaNet(
+        queries, keys, samples.rows(420), samples.rows(6), -abs(samples.floats(6)), 2, 2, samples.rows(6)
+    )

@@ -22,6 +22,7 @@ def norm(
     gain: FloatPointer,
     width: Int,
     size: Int,
+    gains: Int,
     epsilon: Float,
 ) -> None:
     def mean(add: Callable[[Strip, Vector], Vector]) -> Vector:
@@ -36,14 +37,15 @@ def norm(
     for first in loop(width, size):
         centre = mean(lambda at, total: total + x[at]) if centred else None
         inverse = 1 / maths.sqrt(mean(lambda at, total: isa.fma(each := value(at), each, total)) + epsilon)
+        own_gain = gain.after(first % gains)
         for at in strips(size, isa.lanes):
-            out[at.after(first)] = value(at.after(first)) * inverse * gain[at]
+            out[at.after(first)] = value(at.after(first)) * inverse * own_gain[at]
 
 
 def lower(plan: Plan, op: ops.Norm, x: Buffer) -> Buffer:
     out, gain = plan.in_place(op), as_floats(op.gain)
-    return plan.by_row(op, norm, op.centred, out=out, x=x, gain=gain, size=len(gain), epsilon=op.epsilon)
+    return plan.by_row(op, norm, op.centred, out=out, x=x, gain=gain, size=op.size, gains=len(gain), epsilon=op.epsilon)
 
 
 def probe(op: ops.Norm, samples: Samples) -> ops.Op:
-    return ops.Norm(samples.rows(), samples.floats(70), 0.1, op.centred)
+    return ops.Norm(samples.rows(), samples.floats(140), 0.1, op.centred, groups=2)

@@ -1,5 +1,7 @@
 """ShortConv. Each call takes one token, for one part of the columns, and tokens come in order."""
 
+import numpy as np
+
 from minillm import program as ops
 from minillm.backends.cpu.codegen import Isa, maths
 from minillm.backends.cpu.codegen.flow import FloatPointer, Variable, loop, strips
@@ -19,6 +21,7 @@ def short_conv(
     out: FloatPointer,
     x: FloatPointer,
     taps: FloatPointer,
+    bias: FloatPointer,
     before: FloatPointer,
     after: FloatPointer,
     width: Int,
@@ -36,14 +39,15 @@ def short_conv(
             total.set(isa.fma(older, taps[older_at], total.get()))
             after[older_at] = newer.get()
             newer.set(older)
-        out[at] = maths.activate(isa, activation, total.get())
+        out[at] = maths.activate(isa, activation, total.get() + bias[at])
 
 
 def lower(plan: Plan, op: ops.ShortConv, x: Buffer) -> Buffer:
     past, parts = len(op.taps) - 1, ceil_div(op.width, CONV_PART)
     taps, memory = as_floats(op.taps), plan.in_memory(op)
-    return plan.by_row(op, short_conv, op.activation, parts=parts, x=x, taps=taps, past=past, **memory)
+    bias = as_floats(np.full(op.width, -0.0) if op.bias is None else op.bias)  # adding -0 changes no bit
+    return plan.by_row(op, short_conv, op.activation, parts=parts, x=x, taps=taps, bias=bias, past=past, **memory)
 
 
 def probe(op: ops.ShortConv, samples: Samples) -> ops.Op:
-    return ops.ShortConv(samples.rows(), samples.floats(4, 140), op.activation)
+    return ops.ShortConv(samples.rows(), samples.floats(4, 140), op.activation, samples.floats(140))

@@ -38,7 +38,8 @@ struct Token {
 };
 readonly ARRAY(Token, 8, Tokens);
 
-const uint IDENTITY = 0, SILU = 1, GELU = 2, SIGMOID = 3, QUICK_GELU = 4, EXACT_GELU = 5, TANH = 6, NO_ACTIVATION = 7;
+const uint IDENTITY = 0, SILU = 1, GELU = 2, SIGMOID = 3, QUICK_GELU = 4, EXACT_GELU = 5, TANH = 6, RELU2 = 7;
+const uint NO_ACTIVATION = 8;
 
 uint ceil_div(uint a, uint b) { return (a + b - 1) / b; }
 
@@ -59,6 +60,7 @@ float activate(float x, uint activation) {
     if (activation == IDENTITY) return x;
     if (activation == EXACT_GELU) return x * normal_share(x);
     if (activation == TANH) return softcap(x, 1.0);
+    if (activation == RELU2) return x * max(x, 0.0);
     float steeper = activation == QUICK_GELU ? 1.702 * x : x;
     float share = sigmoid(activation == GELU ? 1.5957691216 * (x + 0.044715 * x * x * x) : steeper);
     return activation == SIGMOID ? share : x * share;

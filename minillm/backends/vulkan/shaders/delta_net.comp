@@ -1,5 +1,5 @@
 #version 460
-// The gated delta rule. A thread keeps one column of one head's memory in registers, and walks the span's tokens.
+// The gated delta rule.
 #include "common.glsl"
 
 layout(push_constant) uniform Arguments {
@@ -8,77 +8,14 @@ layout(push_constant) uniform Arguments {
     Tokens tokens;
     Addresses memories;  // each (heads, key size, value size)
     Floats y;
-    uint token_count, spans, key_heads, value_size;
+    uint token_count, spans, key_heads, key_run, value_size;
     uint query_stride, key_stride, value_stride, decay_stride, strength_stride, y_stride;
 } p;
 
-#include "span.glsl"
+const bool CORRECTS = true;
 
-layout(constant_id = 1) const uint KEY_SIZE = 128;
-layout(constant_id = 2) const uint BATCH = 8;  // tokens whose inputs are fetched together, to share the wait
+float strength(uint token, uint head, float step) { return sigmoid(p.strength.at[token * p.strength_stride + head]); }
 
-const uint FOURS = (KEY_SIZE + 3) / 4;
-shared vec4 queries[BATCH * FOURS], keys[BATCH * FOURS];
-shared float values[BATCH * THREADS], fades[BATCH], strengths[BATCH];
+float skip(uint head) { return 0; }
 
-float softplus(float x) {
-    float small = exp(-abs(x));  // log(1 + small) would lose it
-    return max(x, 0) + (small < 0.02 ? small * (1 - small * (0.5 - small * (1.0 / 3 - small / 4))) : log(1 + small));
-}
-
-void fetch(uint first, uint count, uint head, uint column) {
-    for (uint i = THREAD; i < count * FOURS; i += THREADS) {
-        uint token = first + i / FOURS, row = i % FOURS * 4, at = head % p.key_heads * KEY_SIZE + row;
-        vec4 query = vec4(0), key = vec4(0);
-        UNROLLED(j, 4) if (KEY_SIZE % 4 == 0 || row + j < KEY_SIZE) {
-            query[j] = p.queries.at[token * p.query_stride + at + j];
-            key[j] = p.keys.at[token * p.key_stride + at + j];
-        }
-        queries[i] = query;
-        keys[i] = key;
-    }
-    UNROLLED(t, BATCH) {
-        uint token = first + min(t, count - 1);
-        values[t * THREADS + THREAD] = p.values.at[token * p.value_stride + head * p.value_size + column];
-    }
-    if (THREAD < count) {
-        fades[THREAD] = exp(p.decay_rate.at[head] * softplus(p.decay.at[(first + THREAD) * p.decay_stride + head]));
-        strengths[THREAD] = sigmoid(p.strength.at[(first + THREAD) * p.strength_stride + head]);
-    }
-}
-
-void main() {
-    Span span = my_span();
-    uint groups = ceil_div(p.value_size, THREADS), head = GROUP.x / groups, column = GROUP.x % groups * THREADS + THREAD;
-    bool inside = column < p.value_size;
-    column = min(column, p.value_size - 1);
-    uint start = head * KEY_SIZE * p.value_size + column;
-
-    vec4 memory[FOURS];
-    UNROLLED(i, FOURS) memory[i] = vec4(0);
-    if (!span.fresh) UNROLLED(i, FOURS) UNROLLED(j, 4) {
-        if (4 * i + j < KEY_SIZE) memory[i][j] = span.memory.at[start + (4 * i + j) * p.value_size];
-    }
-    for (uint first = span.first; first < span.end; first += BATCH) {
-        uint count = min(BATCH, span.end - first);
-        fetch(first, count, head, column);
-        barrier();
-        for (uint t = 0; t < count; t++) {
-            vec4 recalled = vec4(0), answer = vec4(0);
-            UNROLLED(i, FOURS) {
-                memory[i] *= fades[t];
-                recalled += memory[i] * keys[t * FOURS + i];
-            }
-            float surprise = strengths[t] * (values[t * THREADS + THREAD] - dot(recalled, vec4(1)));
-            UNROLLED(i, FOURS) {
-                memory[i] += surprise * keys[t * FOURS + i];
-                answer += memory[i] * queries[t * FOURS + i];
-            }
-            if (inside) p.y.at[(first + t) * p.y_stride + head * p.value_size + column] = dot(answer, vec4(1));
-        }
-        barrier();
-    }
-    if (inside) UNROLLED(i, FOURS) UNROLLED(j, 4) {
-        if (4 * i + j < KEY_SIZE) span.memory.at[start + (4 * i + j) * p.value_size] = memory[i][j];
-    }
-}
+#include "recurrence.glsl"

@@ -18,7 +18,7 @@ layout(push_constant) uniform Arguments {
     Tokens tokens;
     Addresses caches;
     Floats y;
-    uint size, runs, pairs, neox, centred;
+    uint size, runs, pairs, neox, centred, gain_runs;
     uint x_stride, residual_stride, y_stride, cache_step, position_mask;
     float scale, epsilon;
 } p;
@@ -33,7 +33,7 @@ float biased(uint column) {
 
 float gained(uint column) {
     float x = biased(column);
-    if (PRESENT(p.gain)) x *= p.gain.at[column];
+    if (PRESENT(p.gain)) x *= p.gain.at[GROUP.x % p.gain_runs * p.size + column];
     return x;
 }
 

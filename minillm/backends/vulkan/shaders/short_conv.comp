@@ -4,7 +4,7 @@
 
 layout(push_constant) uniform Arguments {
     uvec2 first_group;
-    ConstFloats x, taps;
+    ConstFloats x, taps, bias;
     Tokens tokens;
     Addresses memories;
     Floats y;
@@ -27,6 +27,7 @@ void main() {
     for (uint t = THREAD / COLUMNS; t < count && column < p.width; t += THREADS / COLUMNS) {
         float sum = 0;
         for (uint i = 0; i < p.tap_count; i++) sum += p.taps.at[i * p.width + column] * history(span, t + i, column);
+        if (PRESENT(p.bias)) sum += p.bias.at[column];
         p.y.at[(span.first + t) * p.y_stride + column] = activate(sum, p.activation);
     }
     groupMemoryBarrier();
