@@ -8,6 +8,7 @@ import numpy as np
 from minillm.backends.spans import Span
 from minillm.errors import BackendError, MinillmError
 from minillm.quant.weights import Floats
+from minillm.runtime.choice import Choice
 from minillm.runtime.request import MASK_SECONDS, Request
 from minillm.runtime.sequence import Runner, Sequence
 from minillm.runtime.slots import SlotPool
@@ -75,7 +76,12 @@ class Scheduler:
     def _run(self, requests: list[Request], others_wait: bool) -> tuple[list[_Part], Floats, float]:
         """The step's parts, its logits, and the seconds that the engine took."""
         # Another thread may have closed one meanwhile, and a later one taken its sequence.
-        running = [(each, sequence) for each, sequence in self.slots.assign(requests) if not each.finish_reason]
+        running = [
+            (each, sequence)
+            for each, slot in self.slots.assign(requests)
+            if not each.finish_reason
+            for sequence in (each.sequences(slot, len(requests)) if isinstance(each, Choice) else (slot,))
+        ]
         if self.runner.fell_back:
             self.batch = self.runner.engine.batch
         share = max(_LEAST_SHARE, int(_STEP_SECONDS / self._token_seconds)) if others_wait else self.batch
@@ -93,10 +99,13 @@ class Scheduler:
         most = min(room, size + self.runner.engine.most_guesses)
         for index in sorted(range(len(running)), key=pending.__getitem__):
             request, sequence = running[index]
-            if used >= room or (request.scoring and not rows):
+            scored = (
+                request.scored(sequence) if isinstance(request, Choice) else request.scoring * request.prompt_tokens
+            )
+            if used >= room or (scored and not rows):
                 continue
-            if request.scoring:
-                draft, span = [], sequence.next_span(min(room - used, rows), request.prompt_tokens)
+            if scored:
+                draft, span = [], sequence.next_span(min(room - used, max(0, pending[index] - scored) + rows), scored)
                 rows = max(0, rows - span.outputs)
             else:
                 draft = self._draft(request, sequence, size, most - size) if pending[index] == 1 else []
@@ -120,6 +129,9 @@ class Scheduler:
         """Sample as plain decoding would, for as long as the draft was what came. Returns how many guesses were."""
         (request, sequence, _, draft), accepted = part, 0
         try:
+            if isinstance(request, Choice):
+                request.read(sequence, logits)
+                return 0
             while len(logits) and request.scoring:
                 request.score(logits[0])
                 logits = logits[1:]
