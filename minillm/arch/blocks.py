@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container
 
 from minillm import program as ops
-from minillm.arch.parameters import Linear, Parameters
+from minillm.arch.parameters import Linear, Parameters, scaled
 from minillm.arch.rope import rotation
 from minillm.program import Op
 from minillm.quant.weights import Floats
@@ -68,11 +68,17 @@ def experts(x: Op, block: Parameters, scores: Op, gating: Gating = swiglu) -> Op
     """The same, in only the few experts that the router's scores choose for each token."""
     spec = block.layer.experts
     assert spec
-    bias = block.vector("exp_probs_b.bias", spec.count) if spec.biased else None
-    route = ops.Route(scores, spec.used, spec.gating, bias)
+    chosen = route(scores, block)
     gate, up = block.gate_and_up_experts(x.width, spec.hidden, spec.count)
     down = block.experts("ffn_down", spec.hidden, x.width, spec.count)
-    return ops.Combine(down(gating(gate(x, route), up(x, route)), route), route)
+    return scaled(ops.Combine(down(gating(gate(x, chosen), up(x, chosen)), chosen), chosen), spec.scale)
+
+
+def route(scores: Op, block: Parameters) -> ops.Route:
+    spec = block.layer.experts
+    assert spec
+    bias = block.vector("exp_probs_b.bias", spec.count) if spec.biased else None
+    return ops.Route(scores, spec.used, spec.gating, bias, spec.normalised, spec.groups, spec.groups_used)
 
 
 def logits(x: Op, model: Parameters, name: str = "output") -> Op:

@@ -11,7 +11,7 @@ from minillm.arch.transformer import transformer
 from minillm.errors import ModelError
 from minillm.files.gguf import Tensor
 from minillm.files.metadata import Metadata
-from minillm.program import MAX_EXPERTS, MAX_EXPERTS_USED, Activation, Op, Pooling
+from minillm.program import MAX_EXPERTS, MAX_EXPERTS_USED, MAX_GROUPS, Activation, Op, Pooling
 from minillm.quant.maths import log
 
 # Far above any real model. Widths are bounded again by the tensors, which must lie inside the file.
@@ -130,14 +130,20 @@ class Keys:
         if not (count := self.count("expert_count", 0, least=0, most=MAX_EXPERTS)):
             least = 0 if self.is_array("feed_forward_length") else 1  # 0 marks a layer that has none
             return LayerSpec(mixer, self.per_layer("feed_forward_length", layer, least=least))
-        if self.count("expert_group_count", 0, least=0) > 1:
-            raise ModelError("the model chooses its experts by groups, which minillm cannot run")
+        groups = self.count("expert_group_count", 0, least=0, most=MAX_GROUPS) or 1
+        groups_used = self.count("expert_group_used_count", most=groups) if groups > 1 else 1
         used = self.count("expert_used_count", most=min(count, MAX_EXPERTS_USED))
         # A file whose layers all have experts may give either width alone.
         hidden = self.per_layer("expert_feed_forward_length", layer, 0, least=0)
         dense = self.per_layer("feed_forward_length", layer, 0, least=0) or hidden
         shared = self.count("expert_shared_feed_forward_length", 0, least=0)
-        return LayerSpec(mixer, dense, ExpertsSpec(count, used, hidden or dense, shared=shared))
+        experts = ExpertsSpec(count, used, hidden or dense, shared=shared, groups=groups, groups_used=groups_used)
+        return LayerSpec(mixer, dense, experts)
+
+    def routing(self) -> dict[str, Any]:
+        """For `with_experts`, in a family whose files say how the chosen experts are weighted."""
+        scale = self.number("expert_weights_scale", 0.0) or 1.0
+        return {"normalised": self.flag("expert_weights_norm", False), "scale": scale}
 
     def _pooling(self, causal: bool) -> PoolingSpec | None:
         """A model whose tokens see later ones cannot generate, so it pools even where the file does not say how."""

@@ -81,6 +81,16 @@ def decoder_keys(config: Config) -> dict[str, Any]:
     }
 
 
+def routing_keys(config: Config) -> dict[str, Any]:
+    """For a router in DeepSeek's style."""
+    return {
+        "expert_group_count": config.integer("n_group", 1),
+        "expert_group_used_count": config.integer("topk_group", 1),
+        "expert_weights_norm": config.flag("norm_topk_prob", True),
+        "expert_weights_scale": config.number("routed_scaling_factor", 1.0),
+    }
+
+
 def encoder_keys(config: Config) -> dict[str, Any]:
     return decoder_keys(config) | {
         "attention.layer_norm_rms_epsilon": None,

@@ -52,6 +52,10 @@ class ExpertsSpec:
     gating: Gating = "softmax"
     biased: bool = False  # the choice of experts has a bias
     shared: int = 0  # the hidden width of one more expert, which every token uses
+    normalised: bool = True  # the chosen experts' shares are divided by their sum
+    scale: float = 1.0  # and then multiplied by this
+    groups: int = 1  # of neighbouring experts
+    groups_used: int = 1  # by each token
 
 
 @dataclass(frozen=True)

@@ -147,7 +147,10 @@ def _route(op: ops.Route, logits: Array) -> Array:
     shares = (
         np.exp(logits - np.logaddexp.reduce(logits, 1, keepdims=True)) if op.gating == "softmax" else sigmoid(logits)
     )
-    chosen = np.sort(np.argsort(-shares - (0 if op.bias is None else op.bias), kind="stable")[:, : op.used])
+    scores = (shares + (0 if op.bias is None else op.bias)).reshape(len(logits), op.groups, op.experts // op.groups)
+    leaders = np.sort(scores)[..., -1 if op.gating == "softmax" else -2 :].sum(axis=2)
+    np.put_along_axis(scores, np.argsort(-leaders, kind="stable")[:, op.groups_used :, None], -np.inf, axis=1)
+    chosen = np.sort(np.argsort(-scores.reshape(logits.shape), kind="stable")[:, : op.used])
     shares = np.take_along_axis(shares, chosen, axis=1)
     total = np.maximum(shares.sum(axis=1, keepdims=True), LEAST_SHARES) if op.normalised else 1
     return np.hstack([chosen, shares / total])

@@ -21,7 +21,7 @@ Activation = Literal["identity", "silu", "gelu", "sigmoid", "quick_gelu", "exact
 Pooling = Literal["mean", "first", "last"]
 Gating = Literal["softmax", "sigmoid"]
 CacheType = Literal["f16", "q8_0"]
-MAX_EXPERTS, MAX_EXPERTS_USED = 1024, 32
+MAX_EXPERTS, MAX_EXPERTS_USED, MAX_GROUPS = 1024, 128, 128
 
 
 @dataclass_transform(eq_default=False)
@@ -94,6 +94,9 @@ class Route(Op):
 
     The gating turns logits into shares. The greatest win once the bias is added, and ties go to the lower number.
     Whatever the logits hold, the numbers are distinct and in range, since kernels index by them.
+
+    With groups of neighbouring experts, only those in the best groups can win. A group is as good as its best expert
+    under a softmax, and as its best two together under a sigmoid.
     """
 
     logits: Op
@@ -101,9 +104,13 @@ class Route(Op):
     gating: Gating = "softmax"
     bias: Floats | None = None  # sways the choice, but not the shares
     normalised: bool = True  # the chosen shares are divided by their sum
+    groups: int = 1
+    groups_used: int = 1
 
     def __post_init__(self) -> None:
-        fits = self.used <= min(self.experts, MAX_EXPERTS_USED) and self.experts <= MAX_EXPERTS
+        fits = 0 < self.groups_used <= self.groups <= MAX_GROUPS and self.experts % self.groups == 0
+        fits = fits and self.used <= min(self.experts // self.groups * self.groups_used, MAX_EXPERTS_USED)
+        fits &= self.experts <= MAX_EXPERTS and (self.groups == 1 or self.experts > self.groups)
         self._shape(2 * self.used, fits and (self.bias is None or self.bias.shape == (self.experts,)))
 
     @property

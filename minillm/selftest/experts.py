@@ -23,7 +23,11 @@ def checks(backend: KernelBackend) -> Iterator[Check]:
     for gating, experts, used in _ROUTERS:
         case = partial(_route, gating, experts, used)
         yield Check(f"ROUTE gating={gating} experts={experts} used={used}", partial(check_case, backend, case))
+    for gating, _, used in _ROUTERS[::2]:
+        case = partial(_grouped_route, gating, used)
+        yield Check(f"ROUTE gating={gating} groups=8 used={used}", partial(check_case, backend, case))
     yield Check("ROUTE_NOT_FINITE", partial(_not_finite, backend))
+    yield Check("ROUTE_NOT_FINITE groups=4", partial(_not_finite, backend, experts=12, groups=(4, 2)))
     for type_name, m, slots in (("Q4_K", 128, 1), ("Q8_0", 75, 3), ("F16", 33, 3)):
         case = partial(_experts, backend, type_name, m, slots)
         yield Check(f"EXPERTS {label(type_name)} m={m} inputs={slots}", partial(check_case, backend, case))
@@ -41,11 +45,21 @@ def _route(gating: ops.Gating, experts: int, used: int, rng: Generator) -> Case:
     return Case(ops.Route(_logits(rng, experts), used, gating, bias), 0, (2 * exp_ulps(8) + used + 8) * ULP)
 
 
-def _not_finite(backend: KernelBackend, rng: Generator, experts: int = 13, used: int = 4) -> Result:
+def _grouped_route(gating: ops.Gating, used: int, rng: Generator, groups: int = 8, size: int = 5) -> Case:
+    """Shares of seven logits, whose sums by twos are tied or over 0.001 apart."""
+    logits = rng.choice([-3, -2, -1.25, -0.5, 0.25, 1.5, 3.5], (TOKENS, groups, size))
+    output = ops.Route(given(logits.reshape(TOKENS, -1)), used, gating, groups=groups, groups_used=3)
+    return Case(output, 0, (2 * exp_ulps(8) + used + 8) * ULP)
+
+
+def _not_finite(
+    backend: KernelBackend, rng: Generator, experts: int = 13, used: int = 4, groups: tuple[int, int] = (1, 1)
+) -> Result:
     """Kernels index by the numbers, so they must be distinct and in range. NaN must reach the shares."""
     logits = rng.choice([np.nan, -np.nan, np.inf, -np.inf, 3e38, 0], (TOKENS, experts))
     logits[0], logits[1], logits[2] = np.nan, np.inf, -np.inf
-    routes = run_program(backend, ops.Program(ops.Route(given(logits), used)), STEPS)
+    route = ops.Route(given(logits), used, groups=groups[0], groups_used=groups[1])
+    routes = run_program(backend, ops.Program(route), STEPS)
     sound = np.isin(routes[:, :used], range(experts)) & (np.diff(routes[:, :used], prepend=-1) > 0)
     sound[0] &= np.isnan(routes[0, used:])
     return compare(sound.astype(np.float32), np.ones(sound.shape), 0)

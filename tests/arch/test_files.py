@@ -53,7 +53,7 @@ def test_every_family_has_a_tiny_model():
         ({"llama.expert_count": 8, "llama.expert_used_count": 9}, "expert_used_count is 9; it must be from 1 to 8"),
         ({"llama.expert_count": 2**20, "llama.expert_used_count": 2}, "llama.expert_count"),
         ({"llama.expert_count": 8, "llama.expert_used_count": 2}, "no tensor 'blk.0.ffn_gate_inp.weight'"),
-        ({"llama.expert_count": 8, "llama.expert_group_count": 2}, "by groups"),
+        ({"llama.expert_count": 8, "llama.expert_group_count": 2}, "llama.expert_group_used_count"),
         ({"llama.pooling_type": 5}, "llama.pooling_type"),
         ({"llama.rope.global.freq_base": 1e6}, "Ollama"),
         ({"prism.hadamard.version": 1}, "Hadamard"),

@@ -165,7 +165,7 @@ class Lowering:
     def _route(self, op: ops.Route) -> Dispatch:
         logits = self.results[op.logits]
         regions = (logits.region, self._constants.vector(op.bias), self._allocate(op).region)
-        numbers = (op.experts, op.used, logits.stride, op.gating == "softmax", op.normalised)
+        numbers = (op.experts, op.used, logits.stride, op.gating == "softmax", op.normalised, op.groups, op.groups_used)
         return Dispatch(ROUTE, (1, self._row_count(op), 1), regions, numbers)
 
     def _norm(self, op: ops.Norm | None) -> tuple[Region | None, float]:

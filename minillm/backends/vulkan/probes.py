@@ -84,7 +84,7 @@ def _state_space(samples: Samples, threads: int, key_size: int, *_: int) -> Iter
 def _route(samples: Samples, *_: int) -> Iterator[Probe]:
     """With more experts than threads. Numbers would drown an error in the shares, so they are checked apart."""
     logits, used = samples.rows(300), 6
-    biased = ops.Route(logits, used, "sigmoid", samples.floats(logits.width))
+    biased = ops.Route(logits, used, "sigmoid", samples.floats(logits.width), groups=10, groups_used=3)
     for route in (ops.Route(logits, used, normalised=False), biased):
         yield Probe(ops.Slice(route, 0, used), (5,))
         yield Probe(ops.Combine(samples.rows(used * 9), route), (5,))

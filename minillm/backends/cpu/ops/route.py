@@ -24,14 +24,17 @@ def route(
     isa: Isa,
     gating: str,
     normalised: bool,
+    grouped: bool,
     *,
     out: FloatPointer,
     logits: FloatPointer,
     bias: FloatPointer,
     count: Int,
     used: Int,
+    groups: Int,
+    groups_used: Int,
 ) -> None:
-    """The row has room after its result for every expert's share and key."""
+    """The row has room after its result for every expert's share and key, and every group's key."""
     padded = round_up(count, _LANES)
     shares, keys = out.after(2 * used), out.after(2 * used + padded)
 
@@ -54,6 +57,22 @@ def route(
         if gating == "softmax":
             shares[at] /= sums.get().fold()
         keys[at] = real(first, _key(shares[at] + bias[at]), _ABSENT).view(F32)
+
+    if grouped:
+        size, group_keys = count // groups, keys.after(padded)
+        for group in loop(groups):
+            best, second = (Variable(constant(-1e38, F32)) for _ in range(2))
+            for expert in loop((group + 1) * size, start=group * size):
+                score = shares[expert] + bias[expert]
+                second.set(maximum(second.get(), minimum(best.get(), score)))
+                best.set(maximum(best.get(), score))
+            group_keys[group] = _key(best.get() if gating == "softmax" else best.get() + second.get()).view(F32)
+        for group in loop(groups):
+            key, rank = group_keys[group].view(I32), Variable(constant(0, I64))
+            for other in loop(groups):  # ties go to the lower
+                rank.set(rank.get() + (group_keys[other].view(I32) > key - (other < group).to(I32)).to(I64))
+            for expert in loop(select(rank.get() >= groups_used, (group + 1) * size, 0), start=group * size):
+                keys[expert] = constant(_ABSENT, I32).view(F32)
 
     for _ in loop(used):
         best, winner = Variable(constant(_ABSENT, I32, _LANES)), Variable(constant(0, I32, _LANES))
@@ -86,13 +105,15 @@ def lower(plan: Plan, op: ops.Route | ops.Combine, x: Buffer, chosen: Buffer | N
     if isinstance(op, ops.Combine):
         return plan.by_row(op, combine, x=x, route=chosen, used=op.route.used)
     padded = round_up(op.experts, _LANES)
-    out, bias = Buffer(plan.buffer(op).stride + 2 * padded * F32.size), as_floats([0] * padded)
+    out, bias = Buffer(plan.buffer(op).stride + 3 * padded * F32.size), as_floats([0] * padded)
     bias[: op.experts] = 0 if op.bias is None else op.bias
-    settings = op.gating, op.normalised
-    return plan.by_row(op, route, *settings, out=out, logits=x, bias=bias, count=op.experts, used=op.used)
+    settings = op.gating, op.normalised, op.groups > op.groups_used
+    sizes = {"count": op.experts, "used": op.used, "groups": op.groups, "groups_used": op.groups_used}
+    return plan.by_row(op, route, *settings, out=out, logits=x, bias=bias, **sizes)
 
 
 def probe(op: ops.Route | ops.Combine, samples: Samples) -> ops.Op:
     if isinstance(op, ops.Combine):
         return ops.Combine(samples.rows(3 * 70), ops.Route(samples.rows(5), 3))
-    return ops.Route(samples.rows(21), 4, op.gating, 0.1 * samples.floats(21), op.normalised)
+    groups = (7, 2) if op.groups > op.groups_used else ()
+    return ops.Route(samples.rows(21), 4, op.gating, 0.1 * samples.floats(21), op.normalised, *groups)

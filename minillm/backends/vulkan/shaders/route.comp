@@ -10,12 +10,12 @@ layout(push_constant) uniform Arguments {
     uvec2 first_group;
     ConstFloats logits, bias;
     Floats route;
-    uint experts, used, logit_stride, softmax, normalised;
+    uint experts, used, logit_stride, softmax, normalised, groups, groups_used;
 } p;
 
 const float LEAST_SHARES = 1.0 / 16384;  // as in reference.py
 const uint BATCH = 8;                    // loads in flight
-shared uint keys[MOST_EXPERTS + BATCH], chosen[MOST_EXPERTS / 32];
+shared uint keys[MOST_EXPERTS + BATCH], chosen[MOST_EXPERTS / 32], group_keys[MOST_GROUPS];
 shared float shares[MOST_USED];
 float top, total;
 
@@ -31,6 +31,23 @@ bool is_finite(float x) { return floatBitsToUint(x) << 1 < 0xff000000u; }
 uint in_order(float x) {
     uint bits = floatBitsToUint(x);
     return bits >> 31 == 0 ? bits + 0x80000000u : -bits;
+}
+
+// Leaves a key only to the experts of the best groups. A thread takes a group.
+void drop_groups() {
+    uint size = p.experts / p.groups, first = THREAD * size, end = min(first + size, p.experts), rank = 0;
+    float best = -1e38, second = -1e38;
+    for (uint expert = first; expert < end; expert++) {
+        float score = share(expert);
+        if (PRESENT(p.bias)) score += p.bias.at[expert];
+        second = max(second, min(best, score));
+        best = max(best, score);
+    }
+    uint key = in_order(p.softmax != 0 ? best : best + second);
+    if (THREAD < p.groups) group_keys[THREAD] = key;
+    barrier();
+    for (uint other = 0; other < p.groups; other++) rank += uint(group_keys[other] > key - uint(other < THREAD));
+    for (uint expert = first; expert < end && rank >= p.groups_used; expert++) keys[expert] = 0;
 }
 
 void main() {
@@ -51,13 +68,14 @@ void main() {
         keys[expert] = in_order(score);
     }
     if (THREAD < BATCH) keys[p.experts + THREAD] = 0;  // below every expert's
+    if (p.groups > p.groups_used) drop_groups();
     barrier();
     MY_EXPERTS {
         uint key = keys[expert], rank = 0;
         for (uint first = 0; first < p.experts; first += BATCH) {
             UNROLLED(i, BATCH) rank += uint(keys[first + i] > key - uint(first + i < expert));  // ties go to the lower
         }
-        if (rank < p.used) atomicOr(chosen[expert / 32], 1u << expert % 32);
+        if (rank < p.used && key != 0) atomicOr(chosen[expert / 32], 1u << expert % 32);
     }
     barrier();
 
