@@ -43,6 +43,39 @@ def test_every_published_template_continues_after_any_reasoning_and_shows_every_
         assert not prompt.removesuffix(STARTED["content"]).rstrip().endswith(("<think>", "<|start|>assistant"))
 
 
+LATER = {"role": "system", "content": "In French."}
+HOISTING = "{% for m in messages if m.role == 'system' %}{{ m.content }}{% endfor %}" + PLAIN.replace(
+    "in messages", "in messages if m.role != 'system'"
+)
+
+
+def assert_later_system_stays(template, tools=None):
+    call = {"id": "call00001", "type": "function", "function": {"name": "add", "arguments": {"age": 3}}}
+    done = {"role": "tool", "tool_call_id": call["id"], "content": "Done."}
+    result = [{"role": "assistant", "tool_calls": [call]}, done] * bool(tools)
+    earlier = [SYSTEM, *user("Hi"), {"role": "assistant", "content": "Hello."}]
+    for later in ([LATER, *user("Go.")], [*user("Go."), LATER], [*user("Go."), *result, LATER], [LATER, LATER]):
+        prompt, plain = (template.render(earlier + each, tools=tools) for each in (later, user("Go.")))
+        before, _, after = prompt.partition("Hello.")
+        assert before == plain.partition("Hello.")[0], template.source[:80]
+        assert all(message.get("content", "") in after for message in later), template.source[:80]
+
+
+def test_a_later_system_message_leaves_the_prompt_before_it_alone():
+    dropping = PLAIN.replace(
+        "in messages", "in messages if m.role != 'system' or not m.content.startswith(('In', 'the'))"
+    )
+    for source in (PLAIN, HOISTING, dropping):
+        assert_later_system_stays(ChatTemplate(source, make_tokenizer("qwen2")))
+
+
+def test_a_later_system_message_stays_in_place_in_published_templates(shared):
+    tools = [{"type": "function", "function": {"name": "add", "description": "d", "parameters": {"properties": {}}}}]
+    for path in (shared / "chat-templates").iterdir():
+        takes_tools = not path.name.startswith(("google-gemma-2", "microsoft"))
+        assert_later_system_stays(published(shared, path.stem), tools if takes_tools else None)
+
+
 def test_gemma_2s_system_message_is_joined_to_the_first_user_message(shared):
     template = published(shared, "google-gemma-2-2b-it")
     assert template.render([SYSTEM, *user("Hi")]) == template.render(user("Be brief.\n\nHi"))

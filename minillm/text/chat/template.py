@@ -138,16 +138,15 @@ class ChatTemplate:
     def _prompt(self, conversation: str, reasoning: bool | None, open_turn: bool) -> str:
         """Where the template has no place for a part of the conversation, that goes where the model will see it."""
         messages, tools, variables = json.loads(conversation)
+        if any(message["role"] == "system" for message in messages[1:]) and not self._shows_later_system:
+            messages = _without_later_system(messages)
         if tools and self._calls and self._calls.listing and "tools" not in self.source:
             listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
             listing = {"role": "system", "content": listed.join(map(self._mark, self._calls.listing.split("TOOLS")))}
             messages = _one_system_message([*messages, listing])
         if self._calls and "tool_calls" not in self.source:
             messages = [self._with_calls_as_text(message, self._calls) for message in messages]
-        systems = [at for at, message in enumerate(messages) if message["role"] == "system"]
-        if systems and systems != [0] and not self._shows_later_system:
-            messages = _one_system_message(messages)
-        if systems and not self._shows_first_system:
+        if any(message["role"] == "system" for message in messages) and not self._shows_first_system:
             messages = _without_system_message(messages)
 
         last = messages[-1]
@@ -185,9 +184,11 @@ class ChatTemplate:
         return self._shows("user", "assistant", "system", "user")
 
     def _shows(self, *roles: str) -> bool:
+        """Whether the system message is written, and no earlier than it stands."""
         messages = [{"role": role, "content": f"the {role} speaks"} for role in roles]
         with suppress(InputError):
-            return "the system speaks" in self._run({"messages": messages, "add_generation_prompt": True}, 0)
+            prompt = self._run({"messages": messages, "add_generation_prompt": True}, 0)
+            return "the system speaks" in prompt.rpartition("the assistant speaks")[2]
         return False
 
     def _run(self, variables: dict[str, Any], size: int) -> str:
@@ -211,6 +212,20 @@ def _one_system_message(messages: list[Message]) -> list[Message]:
         return messages
     others = (message for message in messages if message["role"] != "system")
     return [{"role": "system", "content": "\n\n".join(texts)}, *others]
+
+
+def _without_later_system(messages: list[Message]) -> list[Message]:
+    """Each joins a message beside it. At the front, it would have the whole conversation computed again."""
+    joined, takes_next = messages[:1], False
+    for message in messages[1:]:
+        last, is_system = joined[-1], message["role"] == "system"
+        joins = last["role"] != "assistant" if is_system else takes_next and message["role"] == "user"
+        if joins and isinstance(last["content"], str) and isinstance(message["content"], str):
+            joined[-1] = last | {"content": f"{last['content']}\n\n{message['content']}"}
+        else:
+            joined.append(message | {"role": "user"} if is_system else message)
+        takes_next = is_system and joined[-1]["role"] == "user"  # templates want the roles to alternate
+    return joined
 
 
 def _without_system_message(messages: list[Message]) -> list[Message]:
