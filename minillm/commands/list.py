@@ -29,6 +29,7 @@ def list(
             {"name": model.name, "quant": model.quant, "size": model.size, "download_size": download}
             | {"last_used": used.astimezone().isoformat(), "origin": model.origin}
             | {"path": str(model.files[0]) if model.files else None}
+            | {"projector": next(map(str, model.projectors), None)}
             for model, download, used in models
         ]
         show(json.dumps(entries, indent=2) + "\n")

@@ -13,6 +13,7 @@ DEFAULT_QUANTS = ("Q4_K_M", "Q4_0", "Q8_0")  # in order of preference
 _TOKENIZERS = ("tokenizer.model", "tokenizer.json", "vocab.txt")
 _SETTINGS = """config.json generation_config.json tokenizer_config.json special_tokens_map.json added_tokens.json
     chat_template.jinja chat_template.json model.safetensors.index.json
+    preprocessor_config.json processor_config.json
     modules.json sentence_bert_config.json config_sentence_transformers.json"""
 TEMPLATE_FILES = (f"{TEMPLATES}/tool_use.jinja", f"{TEMPLATES}/rag.jinja")  # the names that have a meaning
 SETTINGS_FILES = (*_SETTINGS.split(), *TEMPLATE_FILES, *_TOKENIZERS)
@@ -37,9 +38,13 @@ def head_files(files: Collection[str], model: str) -> list[str]:
     return [str(path) for path in sorted(heads, key=lambda path: -SequenceMatcher(None, path.name, own.name).ratio())]
 
 
-def heads_beside(model: Path) -> list[Path]:
+def repository_top(model: Path) -> Path:
     """In a download, a model may have a folder to itself."""
-    top = next((folder for folder in model.parents if folder.parent.name == "snapshots"), model.parent)
+    return next((folder for folder in model.parents if folder.parent.name == "snapshots"), model.parent)
+
+
+def heads_beside(model: Path) -> list[Path]:
+    top = repository_top(model)
     files = {path.relative_to(top).as_posix() for folder in (top, model.parent) for path in folder.glob("*mtp-*")}
     return [top / name for name in head_files(files, model.relative_to(top).as_posix())]
 

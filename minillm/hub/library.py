@@ -13,6 +13,7 @@ from minillm.files.gguf import shard_names
 from minillm.hub import ollama
 from minillm.hub.contents import SETTINGS_FILES, choose, is_whole_checkpoint, matching, quant_in, whole_models
 from minillm.hub.conversions import CONVERTED_TYPES, Conversion, conversions, converted
+from minillm.hub.projectors import find_projector
 from minillm.hub.repository import Repository, cached_repositories
 from minillm.storage import cache_folder, path_key
 
@@ -42,8 +43,14 @@ class LocalModel:
         return [path for path in files if path.exists()]
 
     @property
+    def projectors(self) -> list[Path]:
+        """The one to load, and then those of older revisions."""
+        firsts = (path for path in self.files if shard_names(path.name)[0] == path.name)
+        return [*dict.fromkeys(filter(None, map(find_projector, firsts)))]
+
+    @property
     def size(self) -> int:
-        return total_size(self.files)
+        return total_size([*self.files, *self.projectors])
 
     @property
     def last_used(self) -> float:

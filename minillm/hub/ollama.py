@@ -27,7 +27,7 @@ else:
 class Manifest(NamedTuple):
     name: str  # as `ollama list` shows it
     quant: str
-    layers: dict[str, list[Path]]  # by kind: model, adapter, template, system, params, messages
+    layers: dict[str, list[Path]]  # by kind: model, projector, adapter, template, system, params, messages
     has_renderer: bool  # its prompts are written by Ollama's own code, and not by a template
 
     @property

@@ -36,17 +36,18 @@ def files_of(models: Sequence[LocalModel], download_only: bool) -> list[Path]:
     others = [other for other in downloaded(models[0].stem) if other not in models]
     needed = {path for other in others for path in other.download}
     own = [path for model in models for path in model.files]
-    own += sorted(_heads(models) - _heads(others) - {path for other in others for path in other.files})
+    own += sorted(_companions(models) - _companions(others) - {path for other in others for path in other.files})
     stamps = [path.with_suffix(".stamp") for path in own if path.is_relative_to(cache_folder())]
     packed = [entry for path in own for entry in (cache_folder() / "packed").glob(f"{path_key(path)}-*")]
     notes = [path for path in (*stamps, *map(use_marker, own)) if path.exists()]
     return [*_with_blobs([*own, *(path for path in download if path not in needed)]), *packed, *notes]
 
 
-def _heads(models: Sequence[LocalModel]) -> set[Path]:
-    """The prediction heads that were downloaded with them."""
+def _companions(models: Sequence[LocalModel]) -> set[Path]:
+    """The prediction heads and the projectors that were downloaded or converted with them."""
     files = (path for model in models for path in model.files if path.is_relative_to(hub_cache()))
-    return {head for path in files for head in heads_beside(path)}
+    heads = (head for path in files for head in heads_beside(path))
+    return {*heads, *(path for model in models for path in model.projectors)}
 
 
 def _with_blobs(paths: list[Path]) -> list[Path]:

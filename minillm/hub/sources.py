@@ -24,6 +24,7 @@ from minillm.hub.contents import (
 from minillm.hub.conversions import CONVERTED_TYPES, conversions, converted, converted_type
 from minillm.hub.library import find, mark_used, named
 from minillm.hub.ollama import SCHEME, WeightsPath
+from minillm.hub.projectors import projector_files
 from minillm.hub.removal import remove_unfinished
 from minillm.hub.repository import NotOnHubError, Repository, UnreachableError
 
@@ -177,6 +178,11 @@ def _on_hub(repository: Repository, quant: str | None, kind: Kind, update: bool)
         repository.default_file = chosen
     if heads := head_files(sizes.keys() - {name for model in models for name in shard_names(model)}, chosen):
         _download_head(repository, heads[0], sizes, snapshot / chosen)
+    if kind == "model" and (projectors := projector_files(sizes, chosen, in_repository=True)):
+        try:
+            repository.download(projectors[:1], sizes)
+        except MinillmError as error:
+            warnings.warn(f"the model sees no images until `minillm pull` fetches its projector: {error}", stacklevel=2)
     return snapshot / chosen
 
 

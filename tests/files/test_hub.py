@@ -131,7 +131,7 @@ QUANTS = [
     ],
 )
 def test_only_the_named_quant_is_fetched_and_only_once(hub, name, expected):
-    hub.offer(*QUANTS, "mmproj-F16.gguf", "README.md")
+    hub.offer(*QUANTS, "imatrix.gguf", "README.md")
     assert resolve(name).read_text() == expected
     assert hub.fetched == {expected}
     hub.requests.clear()

@@ -9,6 +9,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from minillm import InputError, ModelError, Tokenizer
+from minillm.files.metadata import Metadata
 from minillm.text.tokenizer.merging import Merger, RankedMerges, SentencePiece
 from tests.text.vocabularies import FRAGMENTS, NAMES, TEXTS, fields, make_tokenizer, observe, write_vocabulary
 
@@ -40,6 +41,19 @@ def test_text_survives_tokenizing(name, text):
     expected = text.replace("▁", " ") if name in ("spm-unprefixed", "gemma4") else text
     for special in (False, True):
         assert tokenizer.decode(tokenizer.encode(text, special=special), special=True) == expected
+
+
+def test_doclings_tags_are_text_and_its_markers_are_not():
+    tags, markers = ["<doctag>", "</text>", "<key_"], ["<image>", "<row_1_col_2>", "<global-img>", "<|start_of_role|>"]
+
+    def shown(added):
+        keys = dict(fields("gpt-2"))
+        tokens, kinds = keys["tokenizer.ggml.tokens"], keys["tokenizer.ggml.token_type"]
+        keys["tokenizer.ggml.tokens"] = [*tokens, *added]
+        keys["tokenizer.ggml.token_type"] = np.array([*kinds, *[3] * len(added)])
+        return Tokenizer(Metadata(keys)).decode(range(len(tokens), len(tokens) + len(added)))
+
+    assert shown(tags + markers) == "".join(tags) and shown(tags[1:] + markers) == ""
 
 
 def test_sentencepiece_puts_a_space_first_and_after_each_special_token():

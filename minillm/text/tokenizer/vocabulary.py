@@ -27,6 +27,8 @@ TURN_ENDS = (
 )
 # gpt-oss's markers within an answer. They are shown, since they part the reasoning from the rest.
 HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
+# What stands for a picture, or around it. Only a chat template may make these, whatever kind the file gives them.
+IMAGE_MARKER = re.compile(r"<\w*image\w*>|<global-img>|<row_\d+_col_\d+>")
 # Fill-in-the-middle markers, by metadata key. Where the key is absent they too are known by their text.
 INFILL_MARKERS = {
     "fim_pre": ("<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", "<｜fim▁begin｜>", "<PRE>", "▁<PRE>"),
@@ -59,6 +61,8 @@ class Vocabulary:
         self.bos_id, self.eos_id, self.unknown_id = map(self._named_id, ("bos", "eos", "unknown"))
         self.end_ids = self._find_ends()
         self.kinds[[self.ids[text] for text in HARMONY_MARKERS if text in self.ids]] = USER_DEFINED
+        if "<doctag>" in self.ids:
+            self._show_doctags()
         # Many Gemma files call it an ordinary token, which would cut it into pieces that the model never saw.
         if (token := self.ids.get("<start_of_turn>")) is not None and self.kinds[token] == NORMAL:
             self.kinds[token] = CONTROL
@@ -92,6 +96,12 @@ class Vocabulary:
         between = "\ud800"  # In no token, since it is not valid Unicode.
         joined = set(re.findall(f"{SPACE}(?<=([^{between}]){SPACE})", between.join(self.tokens))) | {SPACE}
         return re.compile(f"(?={SPACE})(?<=[^{re.escape(''.join(joined))}])")
+
+    def _show_doctags(self) -> None:
+        """Docling's models answer in markup, and are asked in it, though files call its tags control tokens."""
+        for token in set(self._of_kind(CONTROL)) - self.end_ids:
+            if re.fullmatch(r"</?\w+>?", self.tokens[token]) and not IMAGE_MARKER.fullmatch(self.tokens[token]):
+                self.kinds[token] = USER_DEFINED
 
     def _of_kind(self, kind: int) -> list[int]:
         return np.flatnonzero(self.kinds == kind).tolist()
