@@ -1,6 +1,7 @@
-"""What families build their layers from: attention, feed-forward networks, experts and the head."""
+"""What families build their layers from: attention, convolutions, feed-forward networks, experts and the head."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
+from itertools import accumulate, pairwise
 
 from minillm import program as ops
 from minillm.arch.parameters import Linear, Parameters, scaled
@@ -41,6 +42,17 @@ def _positioned(heads: Op, block: Parameters, name: str) -> Op:
     return ops.Rope(heads, spec.head_size, rotation(spec.rope, block.model, name == "attn_q")) if spec.rope else heads
 
 
+def convolved(parts: Sequence[Op], block: Parameters, count: int, biased: bool = False) -> list[Op]:
+    """Blend each column with its last few values, as recurrent mixers do. One tensor has all the parts' taps."""
+    edges = [*accumulate((x.width for x in parts), initial=0)]
+    taps = block.taps("ssm_conv1d", count, edges[-1])
+    bias = block.vector("ssm_conv1d.bias", edges[-1]) if biased else None
+    return [
+        ops.ShortConv(x, taps[:, start:stop].copy(), "silu", None if bias is None else bias[start:stop])
+        for x, (start, stop) in zip(parts, pairwise(edges), strict=True)
+    ]
+
+
 def swiglu(gate: Op, up: Op) -> Op:
     return ops.Gate(gate, up, "silu")
 
@@ -53,9 +65,9 @@ def feed_forward(x: Op, block: Parameters, gating: Gating = swiglu) -> Op:
     return ops.Add(routed, gated_mlp(x, block, spec.shared, gating, "_shexp")) if spec.shared else routed
 
 
-def mlp(x: Op, block: Parameters, activation: ops.Activation) -> Op:
-    widened = block.project("ffn_up", x, block.layer.hidden)
-    return block.project("ffn_down", ops.Activate(widened, activation), x.width)
+def mlp(x: Op, block: Parameters, activation: ops.Activation, hidden: int = 0, suffix: str = "") -> Op:
+    widened = block.project(f"ffn_up{suffix}", x, hidden or block.layer.hidden)
+    return block.project(f"ffn_down{suffix}", ops.Activate(widened, activation), x.width)
 
 
 def gated_mlp(x: Op, block: Parameters, hidden: int, gating: Gating = swiglu, suffix: str = "") -> Op:

@@ -11,7 +11,7 @@ QUANTS = [f"{name}_M" if name in ("Q3_K", "Q4_K", "Q5_K") else name for name in 
 _FOR_SHORT_ROWS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 
 _NEVER_QUANTISED: tuple[str, ...] = ("conv1d.weight", "conv.weight", "ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight")
-_NEVER_QUANTISED += ("position_embd.weight", "token_types.weight")
+_NEVER_QUANTISED += ("position_embd.weight", "token_types.weight", "_norm.weight")
 _VALUES = ("attn_v.weight", "attn_qkv.weight", "attn_qkv_gate.weight")
 _LAYERS_OF_70B = 80
 _EXPERTS_OF_MIXTRAL = 8

@@ -43,7 +43,11 @@ class Config(Metadata):
         return Metadata(older | stated.get(layer_type, stated))
 
     def are(self, layer_type: str) -> NDArray[np.bool_]:
-        return np.array(self.texts("layer_types")) == layer_type
+        return np.array([*map(current_name, self.texts("layer_types"))]) == layer_type
+
+
+def current_name(layer_type: str) -> str:
+    return "linear_attention" if layer_type == "mamba" else layer_type
 
 
 class Source(NamedTuple):
@@ -53,6 +57,7 @@ class Source(NamedTuple):
     half: int | None = None  # of the rows: 0 or 1
     alternating: bool = False  # the halves take rows in turn
     transposed: bool = False
+    shared: bool = False  # its rows are divided among several modules, by their orders
 
 
 Names = Mapping[str, str | list[str | Source]]
@@ -116,12 +121,14 @@ def gated_names(suffix: str, module: str, parts: str = "gate_proj up_proj down_p
 
 def neighbouring_pairs(mixer: Mixer) -> dict[str, Order]:
     """transformers' RoPE pairs a head's two halves, and that of GGUF's llama pairs neighbours."""
-    assert isinstance(mixer, AttentionSpec)
+    if not isinstance(mixer, AttentionSpec):
+        return {}
     heads = {"attn_q": mixer.heads, "attn_k": mixer.kv_heads}
     rows = {name: np.arange(count * mixer.head_size).reshape(count, 2, -1) for name, count in heads.items()}
     return {name: (halves.swapaxes(1, 2).ravel(), None) for name, halves in rows.items()}
 
 
+DECAY_RATES = {"ssm_a$": lambda logarithm: -np.exp(logarithm, dtype=float)}  # among a recurrent family's `values`
 # GGUF's module, or whole tensor, and the checkpoint's; of a list, the first that it has.
 MODEL_NAMES: Names = {
     "token_embd": "model.embed_tokens",
@@ -155,6 +162,7 @@ class Recipe(NamedTuple):
 
     model_types: tuple[str, ...]
     keys: Callable[[Config], dict[str, Any]] = decoder_keys
+    suits: Callable[[Config], bool] = lambda _: True  # chooses among the families that have one model type
     defaults: Mapping[str, Any] = _NONE  # for what config.json leaves out
     aliases: Mapping[str, str] = _NONE  # the usual names of settings that config.json has under others
     requires: Mapping[str, Any] = _NONE  # settings that GGUF cannot state: the one value that runs, or none

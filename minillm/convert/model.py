@@ -165,7 +165,7 @@ def _encoder(type_name: str, searches: bool) -> _Encoder:
 def _passes(matrices: list[Matrix], columns: int) -> Iterator[tuple[Matrix, slice]]:
     step = max(1, _WEIGHTS_A_PASS // columns)
     for matrix in matrices:
-        yield from ((matrix, slice(first, first + step)) for first in range(0, len(matrix.elements), step))
+        yield from ((matrix, slice(first, first + step)) for first in range(0, matrix.row_count, step))
 
 
 def _stored(matrix: Matrix, rows: slice, encode: _Encoder) -> Weights:

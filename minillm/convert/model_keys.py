@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from minillm.arch import spec_of
 from minillm.arch.families import FAMILIES, RECIPES
 from minillm.arch.keys import RANKING
-from minillm.arch.recipe import Config, Recipe
+from minillm.arch.recipe import Config, Recipe, current_name
 from minillm.arch.rope import DIVISOR_NAMES
 from minillm.arch.spec import AttentionSpec, ModelSpec
 from minillm.convert.checkpoint import read_json
@@ -81,6 +81,8 @@ def _family(stated: dict[str, Any], source: str, pools: bool) -> tuple[str, Conf
         if stated["model_type"] in recipe.model_types:
             renamed = {usual: merged[own] for own, usual in recipe.aliases.items() if merged.get(own) is not None}
             config = Config({**recipe.defaults, **renamed, **merged})
+            if not recipe.suits(config):
+                continue
             problems.append(list(_unmet(config, recipe, pools)))
             if not problems[-1]:
                 return architecture, config
@@ -106,7 +108,7 @@ def _differences(config: Config, spec: ModelSpec, recipe: Recipe) -> Iterator[st
     for index, (kind, mixer) in enumerate(zip(config.texts("layer_types", []), mixers, strict=False)):
         window = (config.window if spec.causal else config.window // 2 + 1) if kind == "sliding_attention" else 0
         seen = {min(each or spec.context, spec.context) for each in (window, getattr(mixer, "window", 0))}
-        if mixer.kind != kind.removeprefix("full_").removeprefix("sliding_") or len(seen) > 1:
+        if mixer.kind != current_name(kind).removeprefix("full_").removeprefix("sliding_") or len(seen) > 1:
             yield f"has {kind!r:.60} as layer {index}"
     attention = [mixer for mixer in mixers if isinstance(mixer, AttentionSpec)]
     if any(bool(x) != bool(y.rope) for x, y in zip(config.get("no_rope_layers") or [], attention, strict=False)):

@@ -78,7 +78,7 @@ def convert_adapter(folder: Path, output: Path, base: Metadata, name: str) -> No
                 b = half(b, source, 0) * _scale(config, stated, rank=len(a))
             rows, columns = naming.order(module)
             shape = [a.shape[1], len(b)]
-            wanted = [shape[0] if columns is None else len(columns), shape[1] if rows is None else len(rows)]
+            wanted = [shape[0] if columns is None else len(columns), naming.source_rows(module) or shape[1]]
             if shape != wanted:
                 raise ModelError(
                     f"{name} is for another model: it makes tensor '{module}.weight' {shape}, "

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from minillm.arch import tensor_shapes
 from minillm.arch.recipe import LAYER_NAMES, MODEL_NAMES, Order, Recipe, Source
 from minillm.arch.spec import ModelSpec
 from minillm.errors import ModelError
@@ -36,8 +38,11 @@ class Naming:
         self._names = {False: {**MODEL_NAMES, **recipe.model_names}, True: {**LAYER_NAMES, **recipe.layer_names}}
 
     def modules(self) -> list[str]:
-        layers = range(len(self._spec.layers))
-        return [*self._names[False], *(f"blk.{layer}.{name}" for layer in layers for name in self._names[True])]
+        """Where the recipe gives one source two uses, such as dense and shared expert, only that of this model."""
+        layers, needed = range(len(self._spec.layers)), tensor_shapes(self._spec, ())
+        every = [*self._names[False], *(f"blk.{layer}.{name}" for layer in layers for name in self._names[True])]
+        used = {source for module in every if f"{module}.weight" in needed for source in self.sources(module)}
+        return [module for module in every if f"{module}.weight" in needed or used.isdisjoint(self.sources(module))]
 
     def sources(self, module: str) -> list[Source]:
         layer, own = _in_layer(module)
@@ -51,6 +56,14 @@ class Naming:
         if layer is None or not self._recipe.orders:
             return None, None
         return self._recipe.orders(self._spec.layers[layer].mixer).get(own, (None, None))
+
+    def source_rows(self, module: str) -> int | None:
+        """How many rows the module's order chooses from, if it has one."""
+        (layer, _), sources = _in_layer(module), self.sources(module)
+        shared = any(source.shared for source in sources)
+        peers = [f"blk.{layer}.{name}" for name in self._names[True]] if shared else [module]
+        orders = (self.order(peer)[0] for peer in peers if self.sources(peer) == sources)
+        return sum(len(rows) for rows in orders if rows is not None) or None
 
 
 def _in_layer(name: str) -> tuple[int | None, str]:
@@ -76,6 +89,10 @@ class Matrix:
     exponents: NDArray[np.uint8] | None  # MXFP4's, (rows, blocks, 1)
     order: Order
     change: Callable[[Any], Any] | None
+
+    @property
+    def row_count(self) -> int:
+        return len(self.elements if self.order[0] is None else self.order[0])
 
     def floats(self, rows: slice) -> Floats:
         row_order, column_order = self.order
@@ -127,7 +144,8 @@ class TensorSources:
         columns, rows, count = (*shape, 1, 1)[:3]
         apart = "{}" in source.name
         change = next((each for pattern, each in self._recipe.values.items() if re.search(pattern, name)), None)
-        order = self._naming.order(name.removesuffix(".weight").removesuffix(".bias"))
+        order = self._naming.order(module := name.removesuffix(".weight").removesuffix(".bias"))
+        rows = (source.shared and self._naming.source_rows(module)) or rows
         order = (None, order[0]) if len(shape) == 1 else order  # a vector has a value for each row of its module
         matrices = []
         for own in map(source.name.format, range(count if apart else 1)):
@@ -164,7 +182,7 @@ class TensorSources:
         if not (tensor := self.tensors.get(name)):
             raise ModelError(f"the model lacks the tensor {name!r}")
         stated, implied = (tuple(size for size in each if size != 1) for each in (tensor.shape[::-1], shape))
-        if stated != implied:
+        if stated not in (implied, (prod(implied),)):  # GGUF folds some vectors into rows
             raise ModelError(f"{tensor.name!r} has shape {stated}, and config.json implies {implied}")
         if (tensor.type.name in _ELEMENTS) == packed:
             raise ModelError(f"{tensor.name!r} should hold {'bytes' if packed else 'F32, F16 or BF16 weights'}")

@@ -1,29 +1,38 @@
 """Granite: Llama with multipliers on the embedding, the scores, each branch and the logits."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from minillm.arch.blocks import attention, feed_forward, head
 from minillm.arch.keys import TINY, Keys
-from minillm.arch.parameters import Parameters, scaled
+from minillm.arch.parameters import Layer, Parameters, scaled
 from minillm.arch.recipe import Config, Recipe, Source, decoder_keys, neighbouring_pairs
-from minillm.arch.spec import ModelSpec
+from minillm.arch.spec import Mixer, ModelSpec
 from minillm.program import Add, Op
 
 
 def read(keys: Keys) -> ModelSpec:
-    mixers = [keys.attention(layer, neox=False) for layer in keys.layers]
-    if not keys.flag("rope.scaling.finetuned", True):  # this family's switch for RoPE
-        mixers = [replace(mixer, rope=None) for mixer in mixers]
+    mixers = [read_attention(keys, layer) for layer in keys.layers]
+    return with_multipliers(keys, mixers, attention, keys.number("logit_scale", least=TINY))
+
+
+def read_attention(keys: Keys, layer: int) -> Mixer:
+    mixer = keys.attention(layer, neox=False)
+    return mixer if keys.flag("rope.scaling.finetuned", True) else replace(mixer, rope=None)  # its switch for RoPE
+
+
+def with_multipliers(keys: Keys, mixers: Sequence[Mixer], mix: Layer, logit_scale: float) -> ModelSpec:
     embedding, residual = (keys.number(f"{name}_scale", 0.0) or 1.0 for name in ("embedding", "residual"))
-    logits = 1 / keys.number("logit_scale", least=TINY)
-    return keys.model(mixers, partial(_forward, embedding=embedding, residual=residual, logits=logits))
+    return keys.model(
+        mixers, partial(_forward, mix=mix, embedding=embedding, residual=residual, logits=1 / logit_scale)
+    )
 
 
-def _forward(model: Parameters, embedding: float, residual: float, logits: float) -> Op:
+def _forward(model: Parameters, mix: Layer, embedding: float, residual: float, logits: float) -> Op:
     def layer(x: Op, block: Parameters) -> Op:
-        x = Add(x, scaled(attention(block.norm("attn_norm", x), block), residual))
+        x = Add(x, scaled(mix(block.norm("attn_norm", x), block), residual))
         return Add(x, scaled(feed_forward(block.norm("ffn_norm", x), block), residual))
 
     x = model.stack(scaled(model.embed("token_embd"), embedding), layer)
@@ -31,7 +40,7 @@ def _forward(model: Parameters, embedding: float, residual: float, logits: float
 
 
 def _keys(config: Config) -> dict[str, Any]:
-    # Granite 4 is a hybrid by its type, and converts only when no layer is Mamba's.
+    # Granite 4 is a hybrid by its type, even when no layer is Mamba's.
     hybrid = config["model_type"] == "granitemoehybrid"
     keys = decoder_keys(config) | {
         "attention.scale": config.number("attention_multiplier", 1.0),

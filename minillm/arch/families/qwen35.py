@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from minillm.arch.blocks import attend, feed_forward, kv_cache, logits, qkv
+from minillm.arch.blocks import attend, convolved, feed_forward, kv_cache, logits, qkv
 from minillm.arch.keys import MAX_STATE_SIZE, MAX_TAPS, Keys
 from minillm.arch.parameters import Layer, Linear, Parameters, Target
-from minillm.arch.recipe import Config, Order, Recipe, decoder_keys
+from minillm.arch.recipe import DECAY_RATES, Config, Order, Recipe, decoder_keys
 from minillm.arch.spec import AttentionSpec, Mixer, ModelSpec
 from minillm.arch.transformer import transformer
 from minillm.errors import ModelError
 from minillm.files.metadata import Metadata
-from minillm.program import Add, Affine, DeltaNet, Gate, Input, Norm, Op, ShortConv, output_rows
+from minillm.program import Add, Affine, DeltaNet, Gate, Input, Norm, Op, output_rows
 
 
 @dataclass(frozen=True)
@@ -76,13 +76,7 @@ def _gated_attention(x: Op, block: Parameters) -> Op:
 def _delta_net(x: Op, block: Parameters, spec: DeltaNetSpec) -> Op:
     """In place of a growing cache, each head keeps a matrix from keys to values and corrects it with every token."""
     size, widths, linears = spec.head_size, spec.widths, spec.linears(block, x.width)
-
-    # Blend each column with its last few values.
-    taps = np.split(block.taps("ssm_conv1d", spec.taps, sum(widths)), np.cumsum(widths[:2]), axis=1)
-    queries, keys, values = (
-        ShortConv(linear(x), own_taps.copy(), "silu")
-        for linear, own_taps in zip(linears["attn_qkv"].split(*widths), taps, strict=True)
-    )
+    queries, keys, values = convolved([linear(x) for linear in linears["attn_qkv"].split(*widths)], block, spec.taps)
 
     def with_length(heads: Op, length: float) -> Op:
         return Norm(heads, np.full(size, length * size**-0.5, np.float32), block.spec.epsilon / size)
@@ -164,5 +158,5 @@ RECIPE = Recipe(
     },
     head_prefix=r"(model\.)?mtp\.(layers\.0\.)?",
     orders=_values_in_turn,
-    values={r"(?<!ssm_)norm\.weight": lambda gain: gain + 1, "ssm_a$": lambda rate: -np.exp(rate, dtype=float)},
+    values={r"(?<!ssm_)norm\.weight": lambda gain: gain + 1, **DECAY_RATES},
 )

@@ -13,8 +13,8 @@ from minillm.files.metadata import Metadata
 from minillm.program import Add, Combine, Op, Route
 
 
-def read(keys: Keys) -> ModelSpec:
-    return qwen35.read(keys, _with_shared(keys)).with_experts(shared=0)
+def read(keys: Keys, layout: type[qwen35.DeltaNetSpec] = qwen35.DeltaNetSpec) -> ModelSpec:
+    return qwen35.read(keys, _with_shared(keys), layout).with_experts(shared=0)
 
 
 def read_head(target: Target, metadata: Metadata) -> ModelSpec:
