@@ -24,6 +24,7 @@ LAYERS = {
         "hub",
         "runtime",
         "model measure server selftest",
+        "tables",
         "__init__ commands",
         "__main__",
     ],

@@ -16,7 +16,7 @@ from minillm.commands.terminal import installed_version, note, write_stdout_whol
 from minillm.errors import MinillmError
 
 COMMANDS = (
-    *("run", "conversations", "serve", "batch", "embed", "pull", "list", "rm"),
+    *("run", "conversations", "serve", "batch", "embed", "rerank", "pull", "list", "rm"),
     *("inspect", "tokenize", "convert", "perplexity", "bench", "tune", "selftest"),
 )
 

@@ -6,6 +6,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from minillm.tables.cells import inert
+
 Rows = Sequence[Mapping[str, Any]]
 
 
@@ -31,9 +33,5 @@ def as_csv(rows: Rows) -> str:
     names = [name for name, value in rows[0].items() if not isinstance(value, list)]
     writer = csv.writer(out, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     writer.writerow(names)
-    writer.writerows([_inert(row[name]) for name in names] for row in rows)
+    writer.writerows([inert(row[name]) if isinstance(row[name], str) else row[name] for name in names] for row in rows)
     return out.getvalue()
-
-
-def _inert(cell: Any) -> Any:
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -51,6 +51,20 @@ def jobs_of(lines: Iterable[Line]) -> Iterator[Job]:
         yield Job(line, key, format1_key, f"request-{position}")
 
 
+def reached_limit(request: Request, context: int) -> str | None:
+    """The flag whose limit cut an answer. A structured answer that was cut is no answer, and raises."""
+    if request.finish_reason != "length":
+        return None
+    is_full = len(request.history) >= context
+    if request.settings.constrained:
+        limit = "the context (-c)" if is_full else "the limit (-n, or the line's own if it has one)"
+        raise InputError(
+            f"the structured answer is unfinished after {len(request.tokens):,} tokens; "
+            f"raise {limit}, and run the batch again"
+        )
+    return "-c" if is_full else "-n"
+
+
 class Batch:
     def __init__(self, service: Service, system: str | None, raw: bool) -> None:
         self._service, self._system = service, system
@@ -108,13 +122,7 @@ class Batch:
         body = None
         with self._recording_errors(job):
             for request in job.answer.requests:
-                if request.finish_reason == "length" and request.settings.constrained:
-                    is_full = len(request.history) >= self._service.runtime.context
-                    limit = "the context (-c)" if is_full else "the limit (-n, or the line's own if it has one)"
-                    raise InputError(
-                        f"the structured answer is unfinished after {len(request.tokens):,} tokens; "
-                        f"raise {limit}, and run the batch again"
-                    )
+                reached_limit(request, self._service.runtime.context)
             body = job.answer.whole()
         if body:
             self._output(job.key, job.custom_id, body, None)

@@ -49,13 +49,7 @@ def open_output(path: Path, run: Run, choose: Callable[[dict[int, Stored]], Kept
     if str(path) == "-":
         yield partial(_write, sys.stdout.buffer, run)
         return
-    with ExitStack() as held:
-        try:
-            held.enter_context(FileLock(lock_path(path), timeout=0))
-        except Timeout:
-            raise InputError(f"another minillm batch is writing {path}; wait for it, or stop it") from None
-        except OSError:  # a cache that cannot be written costs only this guard
-            pass
+    with locked(path):
         if path.is_file():
             stored, is_clean = _survey(path)
             kept = choose(stored)
@@ -64,6 +58,19 @@ def open_output(path: Path, run: Run, choose: Callable[[dict[int, Stored]], Kept
                 _rewrite(path, run, kept)
         with path.open("ab") as stream:
             yield partial(_write, stream, run)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Against a second batch with the same output."""
+    with ExitStack() as held:
+        try:
+            held.enter_context(FileLock(lock_path(path), timeout=0))
+        except Timeout:
+            raise InputError(f"another minillm batch is writing {path}; wait for it, or stop it") from None
+        except OSError:  # a cache that cannot be written costs only this guard
+            pass
+        yield
 
 
 def _write(stream: BinaryIO, run: Run, key: int, custom_id: Any, body: Json | None, error: Json | None) -> None:

@@ -1,7 +1,6 @@
 """Decides which of an output file's answers a batch keeps: those that it would give again."""
 
 import json
-import math
 from collections.abc import Callable, Iterable
 from itertools import product
 from pathlib import Path
@@ -49,7 +48,7 @@ def resume(
     runs: dict[Run | str, Run] = {each: run._replace(max_tokens=limit) for each, limit in limits.items()}
     for each in {answer.run for answer in stored.values()}:
         earlier = runs.setdefault(each, each) if isinstance(each, Run) else runs.get(each)
-        if difference := _difference(earlier, run):
+        if difference := run.difference(earlier) if earlier else "another model or other flags":
             raise InputError(f"{path} holds answers from {difference}; {remedy}")
 
     kept, unmatched, lines = dict[int, tuple[int, Any]](), dict(stored), iter(jobs())
@@ -73,25 +72,9 @@ def resume(
     return kept
 
 
-def _difference(earlier: Run | None, run: Run) -> str | None:
-    if earlier is None:
-        return "another model or other flags"
-    if earlier.model != run.model:
-        return "another model or other adapters: the files' content or a scale differs"
-    if earlier.flags != run.flags:
-        return "other flags (sampling, --system, the template, --cache-type, or a -c that changes this model's RoPE)"
-    if _limit(earlier) > _limit(run) or earlier.context > run.context:
-        return f"a run with more room (-n {earlier.max_tokens} -c {earlier.context}); allow at least as much"
-    return None
-
-
 def _has_more_room(answer: Stored, earlier: Run, run: Run) -> bool:
     """Whether it reached a limit that has since been raised. A text to embed may have been truncated to the context."""
-    reached_n = _limit(earlier) <= answer.generated_tokens <= _limit(earlier) * answer.choices
+    reached_n = earlier.most_tokens <= answer.generated_tokens <= earlier.most_tokens * answer.choices
     reached_c = answer.total_tokens >= earlier.context
-    raised = (reached_n and _limit(run) > _limit(earlier)) or (reached_c and run.context > earlier.context)
+    raised = (reached_n and run.most_tokens > earlier.most_tokens) or (reached_c and run.context > earlier.context)
     return raised and (answer.is_cut or not answer.choices)
-
-
-def _limit(run: Run) -> float:
-    return math.inf if run.max_tokens == -1 else run.max_tokens
