@@ -11,11 +11,12 @@ from jinja2 import Template, TemplateSyntaxError
 from jinja2.sandbox import SecurityError
 
 from minillm.errors import InputError, MinillmError, ModelError
-from minillm.text.chat import marks
+from minillm.text.chat import marks, parts
 from minillm.text.chat.dialects import CallStyle, call_style, reasoning_style
 from minillm.text.chat.sandbox import Sandbox
 from minillm.text.chat.tools import write_calls
 from minillm.text.tokenizer import Tokenizer, require_unicode
+from minillm.text.tokenizer.vocabulary import IMAGE_MARKER
 
 Objects = Sequence[Mapping[str, Any]]
 Variables = Mapping[str, Any] | None
@@ -24,8 +25,9 @@ Message = dict[str, Any]
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
 _TAG_NAME = re.compile(r"\w(.*\w)?")
-# Converters give some markers of turns and tool calls the kind "user-defined", which is read from any text.
-_TURN_MARKER = re.compile(r"<\|.+>|<.+\|>|<start_of_turn>")
+# Converters give some markers of turns, calls and images the kind "user-defined", which is read from any text.
+_TURN_MARKER = re.compile(rf"<\|.+>|<.+\|>|<start_of_turn>|{IMAGE_MARKER.pattern}")
+_GAP = "\ud802"  # stands for a run of a picture's rows. Like a mark, it is in no message.
 
 _TAG = re.compile(r"<[|｜/]?\w[^<>\s]{0,64}>|\[/?[A-Z_]{3,64}\]")
 
@@ -48,9 +50,11 @@ class ChatTemplate:
         reasoning: bool | None = None,
         open_turn: bool = True,
         variables: Variables = None,
+        placeholder: str = "",
     ) -> str:
         """The prompt as text. `reasoning` turns thinking on or off; None leaves it to the template."""
-        return marks.unmark(self._prompt(_as_json(self._opened(messages), tools, variables), reasoning, open_turn))
+        conversation = _as_json(self._opened(messages), tools, variables)
+        return marks.unmark(self._prompt(conversation, reasoning, open_turn, placeholder))
 
     def encode(
         self,
@@ -63,8 +67,37 @@ class ChatTemplate:
     ) -> list[int]:
         """The prompt as ids. Only the template makes control tokens: the same text in a message stays text."""
         conversation = _as_json(self._opened(messages), tools, variables)
-        marked = self._prompt(conversation, reasoning, open_turn)
-        found, quoted = marks.find_marks(marked), conversation.lower()
+        return self._with_one_bos(self._ids(self._prompt(conversation, reasoning, open_turn), conversation.lower()))
+
+    def encode_around(
+        self,
+        messages: Objects,
+        placeholder: str,
+        markers: Sequence[Sequence[str]],
+        *,
+        tools: Objects | None = None,
+        reasoning: bool | None = None,
+        variables: Variables = None,
+    ) -> list[list[int]]:
+        """The ids before each run of a picture's rows, and after the last.
+
+        The template writes `placeholder` for each image part. That gives way to the picture's `markers`, which have a
+        run between each and the next.
+        """
+        conversation = _as_json(self._opened(messages), tools, variables)
+        if not (written := self._mark(placeholder)).startswith(marks.WHOLE):
+            raise ModelError(f"the model has no token for {placeholder}, so the projector is another model's")
+        first, *rest = self._prompt(conversation, reasoning, True, placeholder).split(written)
+        if len(rest) != len(markers):
+            raise InputError(f"the chat template writes {len(rest)} images, where the messages have {len(markers)}")
+        pictures = (_GAP.join(map(self._mark, texts)) + after for texts, after in zip(markers, rest, strict=True))
+        quoted = conversation.lower()
+        opening, *others = (self._ids(text, quoted) for text in "".join([first, *pictures]).split(_GAP))
+        return [self._with_one_bos(opening), *others]
+
+    def _ids(self, marked: str, quoted: str) -> list[int]:
+        """`quoted` is all that the conversation holds, in lower case."""
+        found = marks.find_marks(marked)
 
         def allowed(token: int, start: int) -> bool:
             if token not in self._reserved or (start, marks.WHOLE) in found:
@@ -75,7 +108,7 @@ class ChatTemplate:
                 return False
             return name[0] in ROLES or name[0] not in quoted
 
-        return self._with_one_bos(self._tokenizer._encode(marks.unmark(marked), allowed, self._reserved))  # noqa: SLF001
+        return self._tokenizer._encode(marks.unmark(marked), allowed, self._reserved)  # noqa: SLF001
 
     def require(self, *, tools: Objects | None = None, reasoning: bool | None = None) -> None:
         """Refuse a choice that the template would certainly pass over in silence."""
@@ -135,9 +168,14 @@ class ChatTemplate:
         except Exception as error:  # Python's compiler has limits of its own, such as on nesting.
             raise _unusable(error) from None
 
-    def _prompt(self, conversation: str, reasoning: bool | None, open_turn: bool) -> str:
+    def _prompt(self, conversation: str, reasoning: bool | None, open_turn: bool, placeholder: str = "") -> str:
         """Where the template has no place for a part of the conversation, that goes where the model will see it."""
         messages, tools, variables = json.loads(conversation)
+        if placeholder:  # few templates look for an image in a tool's result, and some look for none
+            own = ["user"] * (placeholder in self._try([{"type": "image"}]))
+            for message in messages:
+                if parts.count_images(message["content"]) and message["role"] not in own:
+                    message["content"] = parts.as_text(message["content"], self._mark(placeholder))
         if any(message["role"] == "system" for message in messages[1:]) and not self._shows_later_system:
             messages = _without_later_system(messages)
         if tools and self._calls and self._calls.listing and "tools" not in self.source:
@@ -191,7 +229,26 @@ class ChatTemplate:
             return "the system speaks" in prompt.rpartition("the assistant speaks")[2]
         return False
 
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some vision models' templates would leave out content that is plain text."""
+        text = "the user speaks"
+        return "image" in self.source and text not in self._try(text) and text in self._try(parts.as_parts(text))
+
+    def _try(self, content: parts.Content) -> str:
+        """The prompt for one message of the user's, or nothing if the template refuses it."""
+        with suppress(InputError):
+            variables = {"messages": [{"role": "user", "content": content}], "add_generation_prompt": True}
+            return marks.unmark(self._run_as_given(variables, 0))
+        return ""
+
     def _run(self, variables: dict[str, Any], size: int) -> str:
+        if self._needs_parts:
+            for message in variables["messages"]:
+                message["content"] = parts.as_parts(message["content"])
+        return self._run_as_given(variables, size)
+
+    def _run_as_given(self, variables: dict[str, Any], size: int) -> str:
         template, tokenizer = self._template, self._tokenizer
         ends = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
         variables = {"tools": None, "documents": None} | variables
@@ -220,8 +277,8 @@ def _without_later_system(messages: list[Message]) -> list[Message]:
     for message in messages[1:]:
         last, is_system = joined[-1], message["role"] == "system"
         joins = last["role"] != "assistant" if is_system else takes_next and message["role"] == "user"
-        if joins and isinstance(last["content"], str) and isinstance(message["content"], str):
-            joined[-1] = last | {"content": f"{last['content']}\n\n{message['content']}"}
+        if joins and (content := parts.joined(last["content"], message["content"])):
+            joined[-1] = last | {"content": content}
         else:
             joined.append(message | {"role": "user"} if is_system else message)
         takes_next = is_system and joined[-1]["role"] == "user"  # templates want the roles to alternate
@@ -231,8 +288,10 @@ def _without_later_system(messages: list[Message]) -> list[Message]:
 def _without_system_message(messages: list[Message]) -> list[Message]:
     """It is joined to the first user message."""
     match _one_system_message(messages):
-        case [{"role": "system", "content": str(system)}, {"role": "user", "content": str(text)} as first, *rest]:
-            return [first | {"content": f"{system}\n\n{text}" if system else text}, *rest]
+        case [{"role": "system", "content": str(system)}, {"role": "user", "content": own} as first, *rest] if (
+            both := parts.joined(system, own)
+        ):
+            return [first | {"content": both if system else own}, *rest]
         case [{"role": "system"} as system, *rest]:
             return [system | {"role": "user"}, *rest]
     return messages
