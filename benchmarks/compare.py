@@ -110,8 +110,9 @@ def compare(path: Path, test: Test, options: argparse.Namespace) -> dict:
     for peer, settings in speeds.items():
         complete = [setting for setting, samples in settings.items() if len(samples) == len(own)]
         best = max(complete, key=lambda setting: statistics.median(settings[setting]))
-        ratio = statistics.median(ours / theirs for ours, theirs in zip(own, settings[best], strict=True))
-        peers[peer] = {"speed": statistics.median(settings[best]), "ratio": ratio, "setting": best}
+        ratios = [ours / theirs for ours, theirs in zip(own, settings[best], strict=True)]
+        peers[peer] = {"speed": statistics.median(settings[best]), "ratio": statistics.median(ratios), "setting": best}
+        peers[peer]["range"] = min(ratios), max(ratios)
     return {"test": str(test), "n_prompt": test.n_prompt, "speed": statistics.median(own), "peers": peers}
 
 
@@ -148,6 +149,7 @@ def table_row(result: dict) -> dict:
     row = {"model": result["model"], "test": result["test"], "minillm": f"{result['speed']:.1f}"}
     for name, peer in result["peers"].items():
         row |= {name: f"{peer['speed']:.1f}", f"vs {name}": f"{peer['ratio']:.2f}x"}
+        row[f"range vs {name}"] = "{:.2f}x to {:.2f}x".format(*peer["range"])
     return row
 
 

@@ -2,12 +2,14 @@
 
 python benchmarks/features.py batching
 python benchmarks/features.py threads
-python benchmarks/features.py speculation [MODEL] [--draft MODEL]
+python benchmarks/features.py speculation [MODEL] [--draft MODEL] [--peer COMMAND]
 python benchmarks/features.py batch-file [MODEL]
 """
 
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -15,6 +17,7 @@ import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import cycle
 from statistics import median
 from typing import Annotated
 
@@ -98,16 +101,34 @@ def python_threads(model: Model = None, callers: int = 4, threads: int = 2, toke
 
 @app.command()
 def speculation(
-    model: Model = None, draft: str | None = None, threads: int = 2, tokens: int = 150, rounds: int = 3
+    model: Model = None,
+    draft: str | None = None,
+    peer: Annotated[list[str] | None, typer.Option(help="A llama-speculative-simple command. Repeat it.")] = None,
+    threads: int = 2,
+    tokens: int = 150,
+    rounds: int = 4,
 ) -> None:
-    """Generation with guesses against without. The default model is SmolLM2-135M-Instruct, with no draft."""
+    """Generation with guesses against without, a prompt a round. The default model is SmolLM2-135M-Instruct."""
     with closing(Runtime(model or SMOL, LoadOptions("cpu", threads, draft=draft))) as runtime:
+
+        def peer_speed(command: str, prompt: str, seed: int) -> float:
+            text = runtime.tokenizer.decode(runtime.template.encode([{"role": "user", "content": prompt}]), True)
+            arguments = ["-m", model, "-md", draft, "-t", threads, "-n", tokens, "-s", seed, "-c", 1024, "-p", text]
+            run = subprocess.run([*shlex.split(command), *map(str, arguments)], capture_output=True, check=True)
+            return float(re.findall(rb"decoded .* speed: *([\d.]+)", run.stderr)[0])
+
         for task, prompts in {"editing": EDITS, **PROMPTS}.items():
             options = {"max_tokens": tokens, "temperature": 0 if task == "editing" else None}
-            rows = [compare(runtime, [(each, options | {"seed": turn}) for each in prompts]) for turn in range(rounds)]
-            speeds = " and ".join(f"{median(row[key] for row in rows):.1f}" for key in ("plain_ts", "speculative_ts"))
+            rows, peers = [], {command: [] for command in peer or () if task in PROMPTS}
+            for turn, prompt in zip(range(rounds), cycle(prompts)):
+                rows.append(compare(runtime, [(prompt, options | {"seed": turn})]))
+                for command, speeds in peers.items():
+                    speeds.append(peer_speed(command, prompt, turn))
+            both = " and ".join(f"{median(row[key] for row in rows):.1f}" for key in ("plain_ts", "speculative_ts"))
             right = sum(row["accepted"] for row in rows) / max(1, sum(row["guessed"] for row in rows))
-            print(f"{task}: {summary([row['ratio'] for row in rows])}; {speeds} tokens/s; {right:.0%} of guesses right")
+            print(f"{task}: {summary([row['ratio'] for row in rows])}; {both} tokens/s; {right:.0%} of guesses right")
+            for command, speeds in peers.items():
+                print(f"  {median(speeds):.1f} tokens/s by {command}", flush=True)
 
 
 @app.command()
