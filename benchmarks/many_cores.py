@@ -132,9 +132,7 @@ def study(path: Path, bandwidths: list[float], barrier: float, rounds: int) -> l
 
     for cores, real in enumerate((real_one, real_two), 1):
         measured, guess = 1 / median(whole for whole, _ in real), speed(cores, own)
-        print(
-            f"{path.stem}, {cores} threads: measured {measured:.1f}, predicted {guess:.1f} ({guess / measured - 1:+.0%})"
-        )
+        print(f"{path.stem}, -t {cores}: measured {measured:.1f}, predicted {guess:.1f} ({guess / measured - 1:+.0%})")
     alone, token = sum(tasks[0] for tasks, _ in stages if len(tasks) == 1), median(whole for whole, _ in real_one)
     print(
         f"{path.stem}: {(alone + python) / token:.2%} of a one-thread token cannot be shared: {alone * 1e6:.0f} us in "
