@@ -42,7 +42,7 @@ POOLINGS: dict[str | None, Callable[[Array], Array]] = {
 class ReferenceState(State):
     def __init__(self) -> None:
         # Arrays are replaced and never changed, so copies can share them.
-        self.caches: dict[Op, Array] = {}  # (positions, keys or values, heads, head size)
+        self.caches: dict[Op, Array] = {}  # (positions, heads, a key and then a value)
         self.memories: dict[Op, Array] = {}
 
     def snapshot(self) -> dict[Op, Array]:
@@ -168,11 +168,13 @@ def _rope(op: ops.Rope, table: Array, x: Array) -> Array:
 
 
 def _append(op: ops.KVCache, span: Span, keys: Array, values: Array) -> Array:
-    new = np.stack([keys, values], axis=1).reshape(len(keys), 2, op.heads, op.head_size)
-    new = new.clip(-F16_MAX, F16_MAX).astype(np.float16).astype(np.float64)
-    for block in np.split(new, range(32, op.head_size, 32), axis=-1) if op.type == "q8_0" else ():
-        mixed = _as_q8_0(block[:, 0] @ HADAMARD / 4) @ HADAMARD / 8 if block.shape[-1] == 32 else _as_q8_0(block[:, 0])
-        block[:, 0], block[:, 1] = mixed, _as_q8_0(block[:, 1])
+    sides = (x.reshape(len(x), op.heads, -1).clip(-F16_MAX, F16_MAX) for x in (keys, values))
+    keys, values = (x.astype(np.float16).astype(np.float64) for x in sides)
+    for side in (keys, values) if op.type == "q8_0" else ():
+        for block in np.split(side, range(32, side.shape[-1], 32), axis=-1):
+            mixed = side is keys and block.shape[-1] == 32
+            block[:] = _as_q8_0(block @ HADAMARD / 4) @ HADAMARD / 8 if mixed else _as_q8_0(block)
+    new = np.concatenate([keys, values], axis=-1)
     span.state.caches[op] = np.concatenate([span.state.caches.get(op, new)[: span.start], new])
     return span.state.caches[op]
 
@@ -182,9 +184,10 @@ def _as_q8_0(block: Array) -> Array:
     return np.rint(block / np.where(scale > 0, scale, 1)) * scale.astype(np.float16)
 
 
-def _attention(op: ops.Attention, span: Span, queries: Array, cache: Array) -> Array:
-    keys, values = cache.repeat(op.group, axis=2).transpose(1, 2, 0, 3)  # (heads, positions, head size)
-    heads = queries.reshape(len(queries), -1, op.cache.head_size).transpose(1, 0, 2)
+def _attention(op: ops.Attention, span: Span, queries: Array, cache: Array, *latent_queries: Array) -> Array:
+    held = cache.repeat(op.group, axis=1).transpose(1, 0, 2)  # (heads, positions, a key and then a value)
+    heads = np.dstack([x.reshape(len(x), op.heads, -1) for x in (queries, *latent_queries)]).transpose(1, 0, 2)
+    keys, values = held[..., : heads.shape[-1]], held[..., op.cache.head_size :]
     scores = heads @ keys.transpose(0, 2, 1) * op.scale
     if op.softcap:
         scores = op.softcap * np.tanh(scores / op.softcap)
@@ -194,7 +197,7 @@ def _attention(op: ops.Attention, span: Span, queries: Array, cache: Array) -> A
     peaks = np.maximum(scores.max(axis=2, keepdims=True), sinks)
     shares = np.exp(scores - peaks)
     shares /= shares.sum(axis=2, keepdims=True) + np.exp(sinks - peaks)
-    return (shares @ values).transpose(1, 0, 2).reshape(queries.shape)
+    return (shares @ values).transpose(1, 0, 2).reshape(len(queries), op.width)
 
 
 def _short_conv(op: ops.ShortConv, state: ReferenceState, x: Array) -> Array:

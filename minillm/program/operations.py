@@ -4,7 +4,7 @@ An operation is also its result: a float32 matrix with one row a token and `widt
 `backends/reference.py` defines what each one means. Constructors check every shape, because kernels do not.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any, ClassVar, Literal
 
@@ -275,25 +275,32 @@ class KVCache(Op):
 
     As q8_0, each 32 values of a head are then rounded to int8 codes that share a scale. Keys have outliers, so a whole
     block of theirs is mixed by a Hadamard matrix first, which leaves a quarter of the error.
+
+    A latent cache is for LatentAttention. It has one head, whose value may be of any width.
     """
 
     keys: Op
     values: Op
     head_size: int
     type: CacheType = "f16"
+    latent: bool = False
     row_wise = False
 
     def __post_init__(self) -> None:
-        fits = self.head_size > 0 and self.keys.width == self.values.width and self.keys.width % self.head_size == 0
-        self._shape(self.keys.width, fits)
+        fits = self.keys.width == (self.head_size if self.latent else self.values.width)
+        self._shape(self.keys.width, fits and self.head_size > 0 and self.keys.width % self.head_size == 0)
 
     @property
     def heads(self) -> int:
         return self.width // self.head_size
 
     @property
+    def value_size(self) -> int:
+        return self.values.width // self.heads
+
+    @property
     def position_bytes(self) -> float:
-        return 2 * self.width * (2 if self.type == "f16" else 34 / 32)
+        return (self.width + self.values.width) * (2 if self.type == "f16" else 34 / 32)
 
 
 class SharedCache(Op):
@@ -306,7 +313,8 @@ class SharedCache(Op):
     def __post_init__(self) -> None:
         source = self.source
         self.heads, self.head_size, self.type = source.heads, source.head_size, source.type
-        self._shape(source.width)
+        self.value_size, self.latent = source.value_size, source.latent
+        self._shape(source.width, not self.latent)
 
     @property
     def source(self) -> KVCache:
@@ -328,11 +336,26 @@ class Attention(Op):
     def __post_init__(self) -> None:
         fits = self.queries.width % self.cache.width == 0 and 0 <= self.window < 2**31 and self.softcap >= 0
         fits &= self.sinks is None or self.sinks.shape == (self.queries.width // self.cache.head_size,)
-        self._shape(self.queries.width, fits)
+        fits &= self.cache.latent == isinstance(self, LatentAttention)
+        self._shape(self.heads * self.cache.value_size, fits)
+
+    @property
+    def heads(self) -> int:
+        return self.queries.width // self.cache.head_size
 
     @property
     def group(self) -> int:
-        return self.width // self.cache.width
+        return self.heads // self.cache.heads
+
+
+class LatentAttention(Attention):
+    """The values serve as keys too: a score is a query times the key, plus a latent query times the value."""
+
+    latent_queries: Op = field(kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._shape(self.width, self.latent_queries.width == self.width and not self.softcap)
 
 
 class ShortConv(Op):

@@ -71,6 +71,8 @@ def _cases(rounding: float) -> dict[str, Callable[[Generator], Case]]:
     add("ATTENTION", attention, tokens=300, heads=4, kv_heads=2, head_size=64, sinks=True)
     add("ATTENTION", attention, tokens=600, heads=4, kv_heads=4, head_size=32, causal=False)
     add("ATTENTION", attention, tokens=600, heads=3, kv_heads=1, head_size=64, window=70, causal=False)
+    add("LATENT_ATTENTION", _latent_attention, tokens=300, heads=20, key_size=64, value_size=512)
+    add("LATENT_ATTENTION", _latent_attention, tokens=300, heads=3, key_size=40, value_size=84, cache="q8_0")
     add("SHORT_CONV", _short_conv, taps=3, activation="identity")
     add("SHORT_CONV", _short_conv, taps=4, activation="silu")
     add("SHORT_CONV", _short_conv, taps=4, activation="silu", bias=True)
@@ -220,6 +222,21 @@ def _attention(
     # What a token sees ahead ends with its step, so no step may be longer than any backend takes.
     steps = (tokens - TOKENS - 1, *STEPS, 1) if causal else (256, 200, 80, *STEPS)
     return Case(output, 2 * share_error + tokens * ULP, steps=steps)
+
+
+def _latent_attention(
+    rng: Generator, tokens: int, heads: int, key_size: int, value_size: int, cache: ops.CacheType = "f16"
+) -> Case:
+    """Every input is one that integers hold exactly. The keys are far larger than the values, as in real models."""
+    exact, size, mixed = Samples(rng).exact_heads, key_size + value_size, cache == "q8_0"
+    kept = ops.KVCache(
+        ops.Affine(exact(1, key_size, tokens, mixed), 256), exact(1, value_size, tokens), key_size, cache, True
+    )
+    queries, scale = ops.Affine(exact(heads, key_size, tokens, mixed), 1 / 256), 4 * size**-0.5
+    output = ops.LatentAttention(queries, kept, scale, latent_queries=exact(heads, value_size, tokens))
+    largest = 8 * scale * size**0.5  # as for plain attention
+    share_error = (size / 2 * largest + exp_ulps(2 * largest)) * ULP
+    return Case(output, 2 * share_error + tokens * ULP, steps=(tokens - TOKENS - 1, *STEPS, 1))
 
 
 def _short_conv(rng: Generator, taps: int, activation: ops.Activation, bias: bool = False) -> Case:

@@ -8,7 +8,7 @@ independent, and shares one barrier.
 import struct
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -111,12 +111,18 @@ def _by_row(value: Any) -> Operand:
     return value if isinstance(value, Operand) else Operand(value, value.stride if isinstance(value, Buffer) else 0)
 
 
+def _buffers(values: Iterable[Any]) -> Iterator[Buffer]:
+    for value in values:
+        if isinstance(value, dict | Record):
+            yield from _buffers((value if isinstance(value, dict) else vars(value)).values())
+        elif isinstance(base := value.base if isinstance(value, Operand) else value, Buffer):
+            yield base
+
+
 def _into_stages(work: Sequence[Work]) -> dict[int, list[Work]]:
     stages: dict[int, list[Work]] = defaultdict(list)
     for piece in work:
-        arguments = piece.arguments if piece.kernel else vars(piece.arguments)
-        values = (value.base if isinstance(value, Operand) else value for value in arguments.values())
-        sources = [value for value in (*values, piece.after) if isinstance(value, Buffer) and value is not piece.out]
+        sources = [each for each in _buffers([piece.arguments, piece.after]) if each is not piece.out]
         # Only row work over the same rows is sure to find its input written by its own thread.
         number = max((x.written + (not piece.by_rows or x.extent is not piece.extent) for x in sources), default=0)
         number += number % 2 == piece.by_rows

@@ -20,11 +20,13 @@ class AttentionShape(NamedTuple):
     """The constants of attention.comp, and then the parts that the past is cut into."""
 
     threads: int
-    size: int
+    size: int  # of a value
     heads: int  # in a workgroup
     tokens: int
     loads: int
     q8_0: int
+    key_size: int
+    latent: int
     parts: int
 
     @property
@@ -36,9 +38,9 @@ class AttentionShape(NamedTuple):
 
 
 def attention_shape(info: DeviceInfo, op: ops.Attention, tokens: int, spans: int, past: int) -> AttentionShape:
-    size = op.cache.head_size
-    heads, threads = op.width // size, min(256 if tokens == spans else 128, info.most_threads)
-    fitting = (info.shared_bytes - 32 * threads) // (4 * padded(size) + 5 * threads)
+    size, key_size, latent = op.cache.value_size, op.cache.head_size, op.cache.latent
+    heads, threads = op.heads, min(256 if tokens == spans else 128, info.most_threads)
+    fitting = (info.shared_bytes - 32 * threads) // (4 * (padded(key_size) + latent * padded(size)) + 5 * threads)
     if fitting < 1 or padded(size) > 8 * threads:
         raise BackendError(f"attention heads of {size} are too large for {info.name}; use --backend cpu")
 
@@ -49,6 +51,8 @@ def attention_shape(info: DeviceInfo, op: ops.Attention, tokens: int, spans: int
     group_heads = max(count for count in range(1, queries + 1) if op.group % count == 0)
     group_tokens = queries // group_heads if spans == 1 and tokens > 1 else 1
     group_tokens = 1 << group_tokens.bit_length() - 1  # so that few kernels are ever compiled
-    loads = math.gcd(padded(size) // 8, 1 if info.software else _LOADS_IN_FLIGHT)
-    whole = AttentionShape(threads, size, group_heads, group_tokens, loads, op.cache.type == "q8_0", parts=1)
+    loads = math.gcd(padded(size) // 8, padded(key_size) // 8, 1 if info.software else _LOADS_IN_FLIGHT)
+    whole = AttentionShape(
+        threads, size, group_heads, group_tokens, loads, op.cache.type == "q8_0", key_size, latent, parts=1
+    )
     return whole._replace(parts=min(most_parts, ceil_div(2 * enough, math.prod(whole.grid(heads, tokens)))))

@@ -141,7 +141,8 @@ class _Fuser:
             case ops.Rope():
                 return [self._heads(op, op.head_size, op)]
             case ops.KVCache():
-                return [replace(self._heads(x, op.head_size, op), cache_side=side) for side, x in enumerate(op.inputs)]
+                sides = enumerate(op.inputs)
+                return [replace(self._heads(x, x.width // op.heads, op), cache_side=side) for side, x in sides]
         return [Single(op)]
 
     def _input_and_norm(self, x: Op) -> tuple[Op, ops.Norm | None]:

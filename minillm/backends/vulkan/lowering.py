@@ -236,18 +236,19 @@ class Lowering:
         )
 
     def _attention(self, op: ops.Attention) -> list[Dispatch]:
-        shape, size = self._shape, op.cache.head_size
-        heads, past = op.width // size, min(op.window or shape.depth, shape.depth)
+        shape, size = self._shape, op.cache.value_size
+        heads, past = op.heads, min(op.window or shape.depth, shape.depth)
         cut = self._setup.attention or attention_shape(self._info, op, shape.tokens, shape.spans, past)
         parts = cut.parts
         x, y = self.results[op.queries], self._allocate(op)
         partials = self._scratch(4 * shape.tokens * heads * parts * (size + 2)) if parts > 1 else None
         caches = self._addresses(op.cache), self._addresses(op.cache, 1)
-        regions = (x.region, self._constants.vector(op.sinks), self._tokens, *caches, partials, y.region)
+        latent, latent_stride = self.results[op.latent_queries] if isinstance(op, ops.LatentAttention) else (None, 0)
+        regions = (x.region, self._constants.vector(op.sinks), latent, self._tokens, *caches, partials, y.region)
         reach = (op.window or 2**31) - 1
         numbers = (
             *(shape.tokens, heads, op.cache.heads, parts, reach, op.causal),
-            *(x.stride, y.stride, *self._cache_places(op.cache), float(op.scale), float(op.softcap)),
+            *(x.stride, latent_stride, y.stride, *self._cache_places(op.cache), float(op.scale), float(op.softcap)),
         )
         work = 2 * cut.heads * cut.tokens * size * (past if op.causal else min(2 * past, shape.depth)) // parts
         attend = Dispatch(cut.kernel, cut.grid(heads, shape.tokens), regions, numbers, work)

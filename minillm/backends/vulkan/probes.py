@@ -1,6 +1,7 @@
 """The tiny programs that a kernel must get right before its first use."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple, get_args
 
 import numpy as np
@@ -57,12 +58,17 @@ def _heads(samples: Samples, threads: int, *_: int) -> Iterator[Probe]:
 def _attention(samples: Samples, *constants: int) -> Iterator[Probe]:
     """A past of more than one round of the threads, in parts and whole."""
     shape = AttentionShape._make((*constants, 1))
-    size, heads, tokens, rounded = shape.size, 2 * shape.heads, shape.threads + 23, bool(shape.q8_0)
-    keys, values = (samples.exact_heads(2, size, tokens, mixed) for mixed in (rounded, False))
-    cache, queries = ops.KVCache(keys, values, size, "q8_0" if rounded else "f16"), samples.rows(heads * size)
-    sinks = np.linspace(5, -20, heads, dtype=np.float32)
-    yield Probe(ops.Attention(queries, cache, size**-0.5, sinks=sinks), (tokens - 1, 1), shape._replace(parts=2))
-    yield Probe(ops.Attention(queries, cache, size**-0.5, window=9, softcap=0.5, causal=False), (21,), shape)
+    size, heads, tokens, rounded = shape.key_size, 2 * shape.heads, shape.threads + 23, bool(shape.q8_0)
+    sides = (size, rounded), (shape.size, False)
+    keys, values = (samples.exact_heads(2 - shape.latent, width, tokens, mixed) for width, mixed in sides)
+    cache = ops.KVCache(keys, values, size, "q8_0" if rounded else "f16", bool(shape.latent))
+    queries, sinks = samples.rows(heads * size), np.linspace(5, -20, heads, dtype=np.float32)
+    attention: Callable[..., Op] = partial(ops.Attention, queries, cache, shape.size**-0.5)
+    if shape.latent:
+        latent_queries = samples.rows(heads * shape.size)
+        attention = partial(ops.LatentAttention, queries, cache, shape.size**-0.5, latent_queries=latent_queries)
+    yield Probe(attention(sinks=sinks), (tokens - 1, 1), shape._replace(parts=2))
+    yield Probe(attention(window=9, softcap=0 if shape.latent else 0.5, causal=False), (21,), shape)
 
 
 def _short_conv(samples: Samples, *_: int) -> Iterator[Probe]:

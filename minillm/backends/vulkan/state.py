@@ -30,9 +30,9 @@ class StatePlan:
         for op in program.ops:
             if isinstance(op, ops.KVCache):
                 self.slots[op] = len(self.position_bytes)
-                codes = padded(op.head_size)  # as shaders/cache.glsl lays a row out
-                head_bytes = 2 * codes if op.type == "f16" else codes + 4 * ceil_div(codes, 64)
-                self.position_bytes += [op.heads * head_bytes] * 2
+                for codes in map(padded, (op.head_size, op.value_size)):  # as shaders/cache.glsl lays a row out
+                    head_bytes = 2 * codes if op.type == "f16" else codes + 4 * ceil_div(codes, 64)
+                    self.position_bytes.append(op.heads * head_bytes)
                 self._most_positions += [self.rings.get(op, 2**32)] * 2
         for op in program.ops:
             if op.memory_floats:

@@ -17,6 +17,7 @@ _MODULES: dict[str, list[type[ops.Op]]] = {
     "experts": [ops.ExpertMatmul],
     "kv_cache": [ops.KVCache, ops.SharedCache],
     "gate": [ops.Gate],
+    "latent_attention": [ops.LatentAttention],
     "matmul": [ops.Matmul],
     "norm": [ops.Norm],
     "output_rows": [ops.OutputRows],

@@ -142,7 +142,7 @@ def lower(plan: Plan, op: ops.ExpertMatmul, x: Buffer, routes: Buffer) -> Buffer
         row_blocks=padded // plan.isa.row_multiple,
     )
     label = f"matmul {first.type} experts"
-    plan.work.append(Work(label, out, tasks(count_blocks, multiply), experts, after=x, also=work.also))
+    plan.work.append(Work(label, out, tasks(count_blocks, multiply), experts, also=work.also))
     if padded == first.m and op.scales is None and op.biases is None:
         return out
     scales = as_floats(np.ones(len(matrices)) if op.scales is None else op.scales)

@@ -52,7 +52,7 @@ def lower(plan: Plan, op: ops.Gate, gates: Buffer, x: Buffer) -> Buffer:
     second = plan.shared.pop((op.x, "work"))
     record = Gated(gate=first.arguments, gated=Product(**vars(second.arguments) | {"out": gates}))
     work = replace(first, tasks=tasks(count_blocks, multiply, op.activation), prefetch=Kernel(prefetch, direct=True))
-    plan.work.append(replace(work, arguments=record, after=first.arguments.inputs))
+    plan.work.append(replace(work, arguments=record))
     return gates
 
 

@@ -2,10 +2,12 @@
 
 A head's key or value is 16-bit codes and one f32 step, which is finer than the f16 that it is first rounded to. As
 q8_0, each 32 codes are bytes, and share a number that multiplies them back to 16 bits.
+
+A latent cache's keys and values differ in size, so each has a layout of its own. Both lie as keys do.
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from minillm import program as ops
 from minillm.backends.cpu.codegen import Isa, Operand, Record, maths
@@ -48,7 +50,7 @@ class CacheLayout(Record):
     padded_size: Int
     half_bytes: Int
 
-    def half(self, entry: Pointer, head: Int, side: int, cache_type: str) -> Half:
+    def half(self, entry: Pointer, head: Int | int, side: int, cache_type: str) -> Half:
         """`entry` is a page's addresses, one in each pool."""
         start = Pointer.at(entry.word(self.pool)) + self.offset + (2 * head + side) * self.half_bytes
         codes = start + (self.half_bytes - self.padded_size * (PAGE * CODE_BYTES[cache_type]))
@@ -61,7 +63,7 @@ class CacheLayout(Record):
 
 
 def scaled_blocks(
-    isa: Isa, read: Callable[[Strip], Vector], size: Int, side: int, mix: float, step: FloatPointer
+    isa: Isa, read: Callable[[Strip], Vector], size: Int, side: int, mix: float, step: FloatPointer, largest: int = 0
 ) -> Iterator[tuple[Int, Vector]]:
     """A loop over one head's blocks, in steps that are as fine as its length allows. Writes the step.
 
@@ -81,7 +83,7 @@ def scaled_blocks(
         peaks.set(maximum(peaks.get(), abs(x).view(I32)))  # as integers, NaN is the largest
         squares.set(squares.get() + x * x)
     # The peak becomes a multiple of 127, so that q8_0 wastes nothing on its block.
-    peak, top = peaks.get().fold(maximum).view(F32), constant(LARGEST[side], F32)
+    peak, top = peaks.get().fold(maximum).view(F32), constant(largest or LARGEST[side], F32)
     if side == KEYS:
         fitting = maths.nearest(peak * (LONGEST / 127) / maths.sqrt(squares.get().fold()) - 0.5).to(F32) * 127
         top = select(peak > 1e-18, minimum(fitting, top), top)
@@ -102,24 +104,46 @@ def store(
 ) -> None:
     for head in loop(cache.heads):
         for side, x in enumerate((keys, values)):
+            half = cache.half(entry, head, side, cache_type)
+            _store_head(isa, cache_type, cache, half, side, slot, x.after(head * cache.head_size), side)
 
-            def read(at: Strip, x: FloatPointer = x, first: Int = head * cache.head_size) -> Vector:
-                return isa.from_half(isa.to_half(minimum(maximum(x[at.after(first)], -_F16_MAX), _F16_MAX)))
 
-            mix = 1 / 4 * (cache_type == "q8_0" and side == KEYS)  # queries take the other 1 / 8
-            half, size = cache.half(entry, head, side, cache_type), CODE_BYTES[cache_type]
-            for start, block in scaled_blocks(isa, read, cache.head_size, side, mix, half.steps.after(slot)):
-                if cache_type == "q8_0":
-                    multiplier = maths.multiplier_for(abs(block).view(I32).fold(maximum).view(F32))
-                    (half.multipliers + (start // BLOCK * PAGE + slot) * I16.size).store(multiplier.to(I16))
-                    block *= 1 / multiplier.to(F32)
-                # A neighbouring position may be another thread's, so each store holds only this one's codes.
-                codes, run = maths.nearest(block).to(I8 if size == 1 else I16), 2 if side == KEYS else 1
-                first = half.codes + cache.place(isa, side, slot, start) * size
-                for column in range(0, BLOCK, run):
-                    lane = column % isa.lanes
-                    offset = column * isa.lanes if side == KEYS else (column - lane) * PAGE + 2 * lane
-                    (first + offset * size).store(codes.pick(range(column, column + run)))
+def store_latent(
+    isa: Isa,
+    cache_type: str,
+    *,
+    entry: Pointer,
+    slot: Int,
+    of_keys: CacheLayout,
+    of_values: CacheLayout,
+    keys: FloatPointer,
+    values: FloatPointer,
+) -> None:
+    for side, (cache, x) in enumerate([(of_keys, keys), (of_values, values)]):
+        _store_head(isa, cache_type, cache, cache.half(entry, 0, KEYS, cache_type), KEYS, slot, x, side)
+
+
+def _store_head(
+    isa: Isa, cache_type: str, cache: CacheLayout, half: Half, side: int, slot: Int, x: FloatPointer, serves_as: int
+) -> None:
+    def read(at: Strip) -> Vector:
+        return isa.from_half(isa.to_half(minimum(maximum(x[at], -_F16_MAX), _F16_MAX)))
+
+    mix, size = 1 / 4 * (cache_type == "q8_0" and serves_as == KEYS), CODE_BYTES[cache_type]  # queries take 1 / 8
+    for start, block in scaled_blocks(
+        isa, read, cache.head_size, side, mix, half.steps.after(slot), LARGEST[serves_as]
+    ):
+        if cache_type == "q8_0":
+            multiplier = maths.multiplier_for(abs(block).view(I32).fold(maximum).view(F32))
+            (half.multipliers + (start // BLOCK * PAGE + slot) * I16.size).store(multiplier.to(I16))
+            block *= 1 / multiplier.to(F32)
+        # A neighbouring position may be another thread's, so each store holds only this one's codes.
+        codes, run = maths.nearest(block).to(I8 if size == 1 else I16), 2 if side == KEYS else 1
+        first = half.codes + cache.place(isa, side, slot, start) * size
+        for column in range(0, BLOCK, run):
+            lane = column % isa.lanes
+            offset = column * isa.lanes if side == KEYS else (column - lane) * PAGE + 2 * lane
+            (first + offset * size).store(codes.pick(range(column, column + run)))
 
 
 def pairs(
@@ -141,30 +165,43 @@ def pairs(
     return widened
 
 
-def _layout(plan: Plan, op: ops.KVCache) -> CacheLayout:
-    padded, pool = round_up(op.head_size, BLOCK), plan.pools.index(plan.program.windows[op])
-    size = PAGE * (F32.size + padded * CODE_BYTES[op.type] + padded // BLOCK * I16.size * (op.type == "q8_0"))
-    # Where no later step reads a cache, each layer writes over the last one's.
-    room = (pool, 2 * op.heads * size) if plan.program.pooled and len(plan.program.readers[op]) == 1 else (op, "room")
-    if room not in plan.shared:
-        plan.shared[room] = plan.in_page(2 * op.heads * size, pool)
-    place = {"pool": pool, "offset": plan.shared[room], "half_bytes": size}
-    return CacheLayout(heads=op.heads, head_size=op.head_size, padded_size=padded, **place)
+def sides(op: ops.KVCache) -> tuple[int, ...]:
+    """The halves that a head has in each of the cache's layouts."""
+    return (KEYS,) if op.latent else (KEYS, VALUES)
+
+
+def _layouts(plan: Plan, op: ops.KVCache) -> Iterator[CacheLayout]:
+    for part, head_size in enumerate([op.head_size, op.value_size] if op.latent else [op.head_size]):
+        padded, pool = round_up(head_size, BLOCK), plan.pools.index(plan.program.windows[op])
+        size = PAGE * (F32.size + padded * CODE_BYTES[op.type] + padded // BLOCK * I16.size * (op.type == "q8_0"))
+        whole = len(sides(op)) * op.heads * size
+        # Where no later step reads a cache, each layer writes over the last one's.
+        room = (pool, whole, part) if plan.program.pooled and len(plan.program.readers[op]) == 1 else (op, "room", part)
+        if room not in plan.shared:
+            plan.shared[room] = plan.in_page(whole, pool)
+        place = {"pool": pool, "offset": plan.shared[room], "half_bytes": size}
+        yield CacheLayout(heads=op.heads, head_size=head_size, padded_size=padded, **place)
 
 
 def lower(plan: Plan, op: ops.KVCache | ops.SharedCache, *inputs: Buffer) -> Buffer:
     if isinstance(op, ops.SharedCache):
         owner = Plan(op.program, plan.step, plan.weights, plan.choose)
-        plan.shared[op] = [_layout(owner, each) for each in op.program.windows][op.index]
+        plan.shared[op] = [[*_layouts(owner, each)] for each in op.program.windows][op.index]
         return Buffer(0)
-    keys, values = inputs
-    cache = plan.shared[op] = _layout(plan, op)
-    entry, slot = Operand(0, 1, plan.step.entries), Operand(0, 1, plan.step.slots)
-    return plan.by_row(op, store, op.type, entry=entry, slot=slot, cache=cache, keys=keys, values=values)
+    layouts = plan.shared[op] = [*_layouts(plan, op)]
+    given: dict[str, Any] = dict(zip(("keys", "values"), inputs, strict=True))
+    given |= {"entry": Operand(0, 1, plan.step.entries), "slot": Operand(0, 1, plan.step.slots)}
+    if op.latent:
+        return plan.by_row(op, store_latent, op.type, of_keys=layouts[0], of_values=layouts[1], **given)
+    return plan.by_row(op, store, op.type, cache=layouts[0], **given)
 
 
 def probe(op: ops.KVCache | ops.SharedCache, samples: Samples, softcap: float = 0) -> ops.Op:
     """Only attention can read a cache."""
-    keys, values = samples.exact_heads(2, 70, q8_0_keys=op.type == "q8_0"), samples.exact_heads(2, 70)
-    cache, sinks = ops.KVCache(keys, values, 70, op.type), as_floats([-20, 0, 2, 4, 6, -20])
-    return ops.Attention(samples.exact_heads(6, 70), cache, 0.1, window=PAGE - 3, softcap=softcap, sinks=sinks)
+    heads, size = (1, 38) if op.latent else (2, 70)
+    keys, values = samples.exact_heads(heads, size, q8_0_keys=op.type == "q8_0"), samples.exact_heads(heads, 70)
+    cache, queries = ops.KVCache(keys, values, size, op.type, op.latent), samples.exact_heads(6, size)
+    settings = queries, cache, 0.1, PAGE - 3, softcap, as_floats([-20, 0, 2, 4, 6, -20])
+    if op.latent:
+        return ops.LatentAttention(*settings, latent_queries=samples.exact_heads(6, 70))
+    return ops.Attention(*settings)
