@@ -20,6 +20,10 @@ def embed(
     ] = "jsonl",
     normalize: Annotated[bool, typer.Option(help="Scale each vector to length 1.")] = True,
     dimensions: Annotated[int | None, typer.Option(min=1, help="Keep only the first so many numbers.")] = None,
+    prompt: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Put the model's prompt of this name, such as query, before each text."),
+    ] = None,
     truncate: Truncate = False,
     threads: shared.Threads = None,
     context: shared.Context = None,
@@ -41,12 +45,13 @@ def embed(
     given = Texts(texts, files, truncate, "embed")
     embedder = Runtime(model_name, LoadOptions(backend, threads, context, device)).embedder("embedding")
     embedder.embed([], normalize, dimensions)
+    frame = partial(embedder.frame, truncate=truncate, framer=embedder.framer.with_prompt(prompt))
     # Nine digits bring a float32 back exactly.
     vector = "[" + ",".join(["%.9g"] * (dimensions or embedder.width)) + "]"
     before, between, after = ("[", ",", "]\n") if output == "json" else ("", "", "")
     show(before)
     separator = ""
-    for batch in given.batches(partial(embedder.frame, truncate=truncate), embedder.limit, not sys.stdout.isatty()):
+    for batch in given.batches(frame, embedder.limit, not sys.stdout.isatty()):
         vectors = embedder.embed([framed for _, framed in batch], normalize, dimensions)
         if rows := [vector % tuple(row) + "\n" for row in vectors.tolist()]:
             show(separator + between.join(rows))

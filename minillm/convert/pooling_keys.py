@@ -15,7 +15,7 @@ _DENSE_NAMES = ("dense_2", "dense_3")
 
 
 def pooling_keys(folder: Path, name: str) -> dict[str, Any]:
-    """GGUF's keys, without their prefix. A model with no pooling step, such as a reranker, has at most a prompt."""
+    """GGUF's keys, without their prefix. A model with no pooling step, such as a reranker, has only prompts."""
     steps = modules(folder)
     kinds = [kind for kind, _ in steps]
     if not kinds:
@@ -23,8 +23,10 @@ def pooling_keys(folder: Path, name: str) -> dict[str, Any]:
     if "message" in (read_json(folder / "sentence_bert_config.json").get("modality_config") or ()):
         raise ModelError(f"{name} reads each text through a chat template (modality_config), which minillm cannot do")
     stated = Metadata(read_json(folder / "config_sentence_transformers.json"))
-    prompt = Metadata(stated.get("prompts") or {}).text(stated.text("default_prompt_name", ""), "")
-    keys: dict[str, Any] = {"default_prompt": prompt or None}
+    named = Metadata(stated.get("prompts") or {})
+    prompts = {name: named.text(name, "") for name in named}
+    keys: dict[str, Any] = {"default_prompt": prompts.get(stated.text("default_prompt_name", "")) or None}
+    keys |= {f"prompts.{name}": prompt for name, prompt in prompts.items()}
     if kinds == ["Transformer"]:
         return keys
     dense = _dense_folders(folder)
@@ -37,7 +39,7 @@ def pooling_keys(folder: Path, name: str) -> dict[str, Any]:
     pooling = _settings(folder / steps[1][1])
     keys["pooling_type"] = _pooling_type(pooling, name).value
     keys["default_dimensions"] = stated.integer("truncate_dim", 0) or None
-    if prompt and not pooling.flag("include_prompt", True) and keys["pooling_type"] != PoolingType.LAST:
+    if any(prompts.values()) and not pooling.flag("include_prompt", True) and keys["pooling_type"] != PoolingType.LAST:
         keys["pooling_skips_prompt"] = True
     for role, place in dense.items():
         settings = _settings(place)

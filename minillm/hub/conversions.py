@@ -19,7 +19,7 @@ from minillm.hub.repository import Repository
 from minillm.storage import cache_folder, lock_path
 
 CONVERTED_TYPES = ("Q8_0", "Q4_0", "Q4_1", "F16", "Q4_K_M", "Q5_K_M", "Q6_K")  # the first is the default
-_REVISION = 2  # raised when a change to conversion makes old results wrong, so that they are made again
+_REVISION = 3  # raised when a change to conversion makes old results wrong, so that they are made again
 _SOURCE_SUFFIXES = (".json", ".safetensors", ".model", ".jinja")
 _NAME_KEY = re.compile(rb"general\.name\x08\0{3}(.)\0{7}", re.DOTALL)  # a string, and its length
 _NAME_WITHIN_BYTES = 1 << 16  # of a file's start, since conversion writes general.name before the tokenizer

@@ -63,14 +63,21 @@ class Embedder:
         self._steps = 0
         self._states: WeakKeyDictionary[Engine, list[State]] = WeakKeyDictionary()
 
-    def frame(self, text: Text, name: str, truncate: bool, query: str | None = None) -> Framed:
-        """The tokens of a text, or of a query and a text. `name` says which text, in an error."""
+    def frame(
+        self, text: Text, name: str, truncate: bool, query: str | None = None, framer: Framer | None = None
+    ) -> Framed:
+        """The tokens of a text, or of a query and a text. `name` says which text, in an error.
+
+        A `framer` brings one of the model's named prompts.
+        """
         limit = self.limit if truncate else None
         try:
             if query is not None:
                 framed = self.framer.pair(query, text, limit)  # type: ignore[arg-type]  # it refuses ids
             elif isinstance(text, str):
-                framed = self.framer.text(text, limit)
+                framed = (framer or self.framer).text(text, limit)
+            elif framer not in (None, self.framer):
+                raise InputError("a prompt can be put only before a string, since token ids are taken as they are")
             else:
                 framed = Framed(tokens := self.runner.check_tokens(text)[:limit], len(tokens))
         except InputError as error:
@@ -98,14 +105,14 @@ class Embedder:
         return rows[:, 0] - rows[:, 1] if len(self.labels) == 2 else rows[:, 0]
 
     def batches(
-        self, texts: Iterable[Any], noun: str, truncate: bool, query: str | None = None
+        self, texts: Iterable[Any], noun: str, truncate: bool, query: str | None = None, prompt: str | None = None
     ) -> Iterable[list[Framed]]:
         """Framed a thousand or so at a time, and named by their index. There is always one batch."""
         if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
             raise InputError(f"give a list of {noun}s, not {'one ' * isinstance(texts, str)}{type(texts).__name__}")
-        batch: list[Framed] = []
+        batch, framer = list[Framed](), self.framer.with_prompt(prompt)
         for index, text in enumerate(texts):
-            batch.append(self.frame(text, f"{noun}s[{index}]", truncate, query))
+            batch.append(self.frame(text, f"{noun}s[{index}]", truncate, query, framer))
             if len(batch) == _FRAMED_AT_ONCE:
                 yield batch
                 batch = []

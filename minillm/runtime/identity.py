@@ -30,6 +30,7 @@ def value_hash(value: Any) -> str:
 def _content(file: GgufFile) -> str:
     """The same for a copy under any name, in any number of shards. Conversion names a model after its folder."""
     keys = {key: value for key, value in file.metadata.items() if key != "general.name" and key[:6] != "split."}
+    keys = {key: value for key, value in keys.items() if ".prompts." not in key}  # no batch uses a named prompt
     tensors = [tensor for _, tensor in sorted(file.tensors.items())]
     return value_hash([keys, [(each.name, each.type.id, each.shape) for each in tensors], _weights(file, tensors)])
 

@@ -23,9 +23,10 @@ class Framed(NamedTuple):
 class Framer:
     """A text is always text, even where it spells a control token. A `limit` cuts texts, and never what frames them."""
 
-    def __init__(self, tokenizer: Tokenizer, metadata: Metadata) -> None:
+    def __init__(self, tokenizer: Tokenizer, metadata: Metadata, prompt: str | None = None) -> None:
+        """`prompt` takes the place of the model's default one."""
         self._tokenizer, self._template = tokenizer, metadata.text("tokenizer.chat_template.rerank", "")
-        architecture = metadata.text("general.architecture", "")
+        self._metadata, architecture = metadata, metadata.text("general.architecture", "")
         context = metadata.integer(f"{architecture}.context_length", 0)
         self._most_characters = max(_ALWAYS_READ, _CHARACTERS_A_TOKEN * context)
         # Older files say nothing of BERT's frame, which never varies.
@@ -35,15 +36,27 @@ class Framer:
         self._start = _wanted(tokenizer.bos_id, bert or tokenizer.add_bos)
         self._end = _wanted(tokenizer.eos_id, ends)
         self._between = self._end * (1 + doubled)
-        controls, self._prompt = self._split_prompt(metadata.text(f"{architecture}.default_prompt", ""))
+        prompt = metadata.text(f"{architecture}.default_prompt", "") if prompt is None else prompt
+        controls, self._prompt = self._split_prompt(prompt)
         self._start += controls
         self.unpooled = 0
-        if metadata.flag(f"{architecture}.pooling_skips_prompt", False):
+        if metadata.flag(f"{architecture}.pooling_skips_prompt", False) and prompt:
             # As in sentence-transformers: the length of the prompt framed alone, less a last special token.
             alone = self.text("").tokens
             self.unpooled = len(alone) - bool(self._end or tokenizer.control_ids.intersection(alone[-1:]))
         #: How many of a vector's numbers the publisher keeps, if not all.
         self.dimensions = max(0, metadata.integer(f"{architecture}.default_dimensions", 0))
+
+    def with_prompt(self, name: str | None) -> "Framer":
+        """One that puts the model's prompt of this name before each text."""
+        if name is None:
+            return self
+        prefix = self._metadata.text("general.architecture", "") + ".prompts."
+        names = [key.removeprefix(prefix) for key in self._metadata if key.startswith(prefix)]
+        if name not in names:
+            remedy = f"its prompts are {', '.join(names):.500}" if names else "put any prefix before the texts yourself"
+            raise InputError(f"the model has no prompt named {name!r:.100}; {remedy}")
+        return Framer(self._tokenizer, self._metadata, self._metadata.text(prefix + name))
 
     def _split_prompt(self, prompt: str) -> tuple[list[int], str]:
         """Its ids up to its last control token, and the rest, whose end may merge with the text that follows."""

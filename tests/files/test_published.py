@@ -10,6 +10,7 @@ import minillm
 from minillm.arch import build_program, read_spec
 from minillm.backends import bind
 from minillm.backends.spans import Span
+from minillm.commands import main
 from minillm.convert import model as convert
 from minillm.files.gguf import read_gguf
 from minillm.hub import conversions, sources
@@ -176,6 +177,32 @@ def test_the_default_prompt_goes_before_each_text(tmp_path, prompt):
         assert not np.array_equal(plain.embed(["e he"]), expected)
         with pytest.raises(minillm.InputError):
             model.embed([None])
+
+
+@pytest.mark.parametrize("pooling", [{}, {"include_prompt": False}])
+def test_a_named_prompt_acts_as_a_default_one_would(tmp_path, pooling, capsys):
+    prompts = {"query": "he h", "document": "other: ", "none": ""}
+    with (
+        load(tmp_path / "plain") as plain,
+        load(tmp_path / "default", "he h", pooling) as default,
+        load(tmp_path / "named", None, pooling, prompts=prompts) as named,
+        load(tmp_path / "both", None, pooling, prompts=prompts, default_prompt_name="document") as both,
+    ):
+        for model in (named, both):
+            np.testing.assert_array_equal(model.embed(["e he"], prompt="query"), default.embed(["e he"]))
+        np.testing.assert_array_equal(named.embed("e he"), plain.embed("e he"))
+        np.testing.assert_array_equal(both.embed("e he", prompt="none"), plain.embed("e he"))
+        assert not np.array_equal(default.embed("e he"), plain.embed("e he"))
+        with pytest.raises(
+            minillm.InputError, match="no prompt named 'passage'; its prompts are query, document, none"
+        ):
+            named.embed("he", prompt="passage")
+        with pytest.raises(minillm.InputError, match=r"texts\[0\]: a prompt can be put only before a string"):
+            named.embed([[257]], prompt="query")
+    with pytest.raises(SystemExit, match="0"):
+        main(["embed", str(tmp_path / "named"), "--backend", "cpu", "--prompt", "query", "e he"])
+    expected = minillm.load(tmp_path / "default", backend="cpu").embed("e he")
+    np.testing.assert_array_equal(np.float32(json.loads(capsys.readouterr().out)), expected)
 
 
 def test_a_rerankers_prompt_goes_before_the_query(tmp_path):
