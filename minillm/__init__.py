@@ -1,19 +1,20 @@
 """A fast, self-checking inference runtime for GGUF language models.
 
 model = minillm.load("HuggingFaceTB/SmolLM2-135M-Instruct")
-print("".join(model.chat([{"role": "user", "content": "Hi"}])))
+print(model.chat("Hi"))
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from minillm.errors import BackendError, ContextError, InputError, MinillmError, ModelError
+from minillm.errors import AnswerError, BackendError, ContextError, InputError, MinillmError, ModelError
 
 __all__ = ["Generation", "Logprob", "Model", "Options", "Session", "Tokenizer", "load"]
-__all__ += ["BackendError", "ContextError", "InputError", "MinillmError", "ModelError"]
+__all__ += ["AnswerError", "BackendError", "ContextError", "InputError", "MinillmError", "ModelError"]
 
 if TYPE_CHECKING:
-    from minillm.model import Generation, Model, Session, load
+    from minillm.api.generation import Generation
+    from minillm.model import Model, Session, load
     from minillm.runtime.sampling import Logprob
     from minillm.runtime.settings import Options
     from minillm.text.tokenizer import Tokenizer

@@ -17,5 +17,9 @@ class ContextError(InputError):
     """The tokens do not fit in the context."""
 
 
+class AnswerError(MinillmError):
+    """The model's answer does not fit its schema, or its tool call cannot be read. Another try may do better."""
+
+
 class BackendError(MinillmError):
     """The CPU or GPU cannot do the work."""

@@ -1,41 +1,49 @@
-"""The Python interface: thin classes over `runtime/`, which decide what is public."""
+"""The Python interface: thin classes over `api/` and `runtime/`, which decide what is public."""
 
-import json
 import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from collections.abc import Sequence as Items
 from numbers import Real
-from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy as np
 from typing_extensions import Unpack
 
+from minillm.api.batches import finished
+from minillm.api.generation import Generation, Prepared, inner
 from minillm.errors import InputError
 from minillm.hub.sources import full_name
 from minillm.program import CacheType
 from minillm.quant.weights import Floats
 from minillm.runtime.options import LoadOptions, Source
-from minillm.runtime.request import FinishReason, Request
 from minillm.runtime.runtime import Runtime
-from minillm.runtime.sampling import Logprob
+from minillm.runtime.sampling import Logprob  # noqa: F401  # the package takes its public names from here
 from minillm.runtime.sequence import Sequence
-from minillm.runtime.settings import Options
+from minillm.runtime.settings import Options, Settings
 from minillm.text.tokenizer import Tokenizer, require_unicode
 
 if TYPE_CHECKING:
-    from minillm.text.chat.replies import Reply
+    from typing_extensions import TypeForm
 
+    from minillm.api.turns import Chat
+
+T = TypeVar("T")
 Prompt = str | Items[int]
-Messages = Items[Mapping[str, Any]]
-Tools = Items[Mapping[str, Any]] | None
+Messages = str | Items[Mapping[str, Any]]
+Function = Callable[..., Any]
+Tools = Items[Mapping[str, Any] | Function] | None
+ToolChoice = str | Mapping[str, Any] | Function | None
 Lora = Source | Items[Source | tuple[Source, float]] | None
 
 
-def _inner(name: str) -> Any:
-    """An attribute of the wrapped object."""
-    return property(attrgetter(f"_inner.{name}"))
+class _ActOptions(Options, total=False):
+    tool_choice: ToolChoice
+    reasoning: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+
+
+class _ChatOptions(_ActOptions, total=False):
+    tools: Tools
 
 
 def load(
@@ -87,6 +95,22 @@ def _scaled_adapter(item: Any) -> tuple[Source, float]:
     raise InputError(f'lora must be a list such as ["a.gguf", ("b.gguf", 0.5)]; it cannot hold {item!r}')
 
 
+def _conversation(messages: Any) -> Any:
+    """A string is one message of the user's. A list is copied, as the caller may change it before it is rendered."""
+    if isinstance(messages, str):
+        return [{"role": "user", "content": messages}]
+    if isinstance(messages, Items):
+        return [dict(each) if isinstance(each, Mapping) else each for each in messages]
+    return messages  # which the template refuses
+
+
+def _chat(*arguments: Any) -> "Chat":
+    """Jinja is imported only by those who chat, and not on an event loop's thread."""
+    from minillm.api.turns import Chat
+
+    return Chat(*arguments)
+
+
 class Session:
     """A sequence that grows with each `eval`. Made by `Model.session()`."""
 
@@ -109,47 +133,12 @@ class Session:
         self._inner.rewind(length)
 
 
-class Generation(Iterator[str]):
-    """Yields pieces of text, computing them as they are asked for. Made by `Model.generate` and `Model.chat`."""
-
-    text: str = _inner("text")  # so far
-    tokens: list[int] = _inner("tokens")  # with the one that ended the turn, if there was one
-    finish_reason: FinishReason | None = _inner("finish_reason")
-    logprobs: list[Logprob] = _inner("logprobs")  # one for each token, if asked for
-    prompt_tokens: int = _inner("prompt_tokens")
-    cached_tokens: int = _inner("cached_tokens")  # of the prompt, reused from earlier work
-    prompt_seconds: float = _inner("prompt_seconds")  # until the first token
-    generation_seconds: float = _inner("generation_seconds")  # from then on
-
-    def __init__(self, request: Request, runtime: Runtime, reply: "Callable[[], Reply] | None" = None) -> None:
-        self._inner, self._runtime, self._reply = request, runtime, reply
-
-    def message(self) -> dict[str, Any]:
-        """Finish the answer, and return it as an assistant's message that can be added to the conversation.
-
-        It has `content` and, if there are any, `reasoning_content` and `tool_calls`, whose arguments are dictionaries.
-        """
-        deque(self, maxlen=0)
-        reasoning, content, calls = self._reply().push(self.text, final=True) if self._reply else ("", self.text, [])
-        functions = [{"name": name, "arguments": json.loads(arguments)} for name, arguments in calls]
-        called = [{"id": f"call{at:05}", "type": "function", "function": each} for at, each in enumerate(functions)]
-        parts = {"reasoning_content": reasoning, "tool_calls": called}
-        return {"role": "assistant", "content": content} | {key: part for key, part in parts.items() if part}
-
-    def __next__(self) -> str:
-        return next(self._runtime.stream(self._inner))
-
-    def close(self) -> None:
-        """Stop generating. Any thread may call this."""
-        self._inner.cancel()
-
-
 class Model:
     """Made by `load`. Threads may share it, and it pickles as the arguments that loaded it."""
 
-    context: int = _inner("context")
-    tokenizer: Tokenizer = _inner("tokenizer")
-    chat_template: str | None = _inner("chat_template")
+    context: int = inner("context")
+    tokenizer: Tokenizer = inner("tokenizer")
+    chat_template: str | None = inner("chat_template")
 
     def __init__(self, source: Source, *fields: Any) -> None:
         """`fields` are those of LoadOptions, as a pickle holds them."""
@@ -164,77 +153,139 @@ class Model:
         """An empty sequence, for those who want logits."""
         return Session(self._inner.runner.with_fallback(lambda: Sequence(self._inner.runner)))
 
-    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Generation[Any]:
         """Continue token ids, or text in which control tokens are parsed."""
-        runtime = self._inner
-        return Generation(runtime.request(runtime.encode(prompt), runtime.defaults.updated(options)), runtime)
+        settings, held = self._inner.defaults.updated(options), prompt.copy() if isinstance(prompt, list) else prompt
+        return Generation(self._inner, lambda: self._completion(held, settings))
 
+    def _completion(self, prompt: Prompt, settings: Settings) -> Prepared:
+        return Prepared(self._inner.encode(prompt), settings, None, Prepared.parser(settings))
+
+    @overload
+    def chat(
+        self, messages: Messages, *, response_format: None = None, **options: Unpack[_ChatOptions]
+    ) -> Generation[Any]: ...
+    @overload
+    def chat(
+        self, messages: Messages, *, response_format: "type[T] | TypeForm[T]", **options: Unpack[_ChatOptions]
+    ) -> Generation[T]: ...
     def chat(
         self,
         messages: Messages,
         *,
         tools: Tools = None,
-        tool_choice: str | None = None,
+        tool_choice: ToolChoice = None,
+        response_format: Any = None,
         reasoning: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **options: Unpack[Options],
-    ) -> Generation:
-        """Answer a conversation. What it shares with recent prompts and answers is not computed again.
+    ) -> Generation[Any]:
+        """Answer a question or a conversation. What it shares with recent prompts and answers is not computed again.
 
-        `tool_choice` is "required" or a tool's name, to force a call that fits its schema; or "auto", which lets a
-        call stand in place of structured output.
+        `response_format` is a type, such as a pydantic model or a dataclass, which the answer's `parsed` will have.
+        `tools` are functions, or their descriptions as OpenAI takes them. `tool_choice` is "required" or one tool, to
+        force a call that fits its schema; or "auto", which lets a call stand in place of structured output.
         """
-        from minillm.runtime.chat import prepare_chat
-        from minillm.text.chat.tools import ToolChoice
+        runtime, held = self._inner, _conversation(messages)
+        settings = runtime.defaults.updated(options)
+        chosen = tools, tool_choice, response_format, reasoning, chat_template_kwargs
+        return Generation(runtime, lambda: _chat(runtime, settings, *chosen).prepare(held))
 
-        runtime, only = self._inner, None if tool_choice in ("auto", "required") else tool_choice
-        turn = prepare_chat(
-            runtime,
-            messages,
-            runtime.defaults.updated(options),
-            tools=None if tool_choice == "none" else tools,
-            choice=None if tool_choice in (None, "none") else ToolChoice((), tool_choice != "auto", only),
-            reasoning=reasoning,
-            variables=chat_template_kwargs,
-        )
-        return Generation(runtime.request(turn.prompt, turn.settings), runtime, turn.reply)
+    def act(
+        self, messages: Messages, tools: Items[Function], max_rounds: int = 8, **options: Unpack[_ActOptions]
+    ) -> list[dict[str, Any]]:
+        """Let the model call the functions until it answers, and return the conversation with every new message.
+
+        A round is one answer and its calls. Invalid arguments and a function's exception go back to the model as the
+        call's result. `tool_choice` holds for the first round.
+        """
+        from minillm.api.acting import act
+        from minillm.api.turns import function_tools
+
+        functions, history = function_tools(tools), _conversation(messages)
+        described, first_choice = [each.tool for each in functions.values()], options.pop("tool_choice", None)
+
+        def answer(number: int) -> Generation[Any]:
+            chosen: Any = {"tool_choice": "auto" if number else first_choice or "auto"}
+            return self.chat(history, tools=described, **chosen | options)
+
+        return act(history, functions, max_rounds, answer)
+
+    def choose(self, messages: Messages, labels: Iterable[str]) -> dict[str, float]:
+        """The probability that each label is the whole answer, given that one of them is. They are in the same order.
+
+        The labels are not added to the prompt, so name them there.
+        """
+        from minillm.runtime.chooser import Chooser
+
+        choice = Chooser(self._inner, labels).request(_conversation(messages))
+        if error := next(self._inner.completed([choice], 1)).error:
+            raise error
+        return choice.probabilities
 
     def generate_batch(
         self, prompts: Iterable[Prompt], *, parallel: int = 8, **options: Unpack[Options]
-    ) -> list[Generation]:
+    ) -> list[Generation[Any]]:
         """Finish `generate` for each prompt, with `parallel` of them sharing each step."""
-        if isinstance(prompts, str):
-            raise InputError("generate_batch takes a list of prompts, not one string")
-        runtime = self._inner
-        requests = runtime.finish(list(map(runtime.encode, prompts)), runtime.defaults.updated(options), parallel)
-        return [Generation(request, runtime) for request in requests]
+        settings = self._inner.defaults.updated(options)
+        return finished(self._inner, prompts, "prompts", lambda each: self._completion(each, settings), parallel)
 
+    @overload
     def chat_batch(
         self,
         conversations: Iterable[Messages],
         *,
         parallel: int = 8,
+        response_format: None = None,
+        **options: Unpack[_ChatOptions],
+    ) -> list[Generation[Any]]: ...
+    @overload
+    def chat_batch(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        parallel: int = 8,
+        response_format: "type[T] | TypeForm[T]",
+        **options: Unpack[_ChatOptions],
+    ) -> list[Generation[T]]: ...
+    def chat_batch(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        parallel: int = 8,
+        tools: Tools = None,
+        tool_choice: ToolChoice = None,
+        response_format: Any = None,
         reasoning: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         **options: Unpack[Options],
-    ) -> list[Generation]:
-        """Finish `chat` for each conversation, with `parallel` of them sharing each step."""
-        from minillm.runtime.chat import prepare_chat
-
+    ) -> list[Generation[Any]]:
+        """Finish `chat` for each question or conversation, with `parallel` of them sharing each step."""
         runtime, settings = self._inner, self._inner.defaults.updated(options)
-        turns = [prepare_chat(runtime, each, settings, reasoning=reasoning) for each in conversations]
-        requests = runtime.finish([turn.prompt for turn in turns], settings, parallel)
-        return [Generation(each, runtime, turn.reply) for each, turn in zip(requests, turns, strict=True)]
+        chat = _chat(runtime, settings, tools, tool_choice, response_format, reasoning, chat_template_kwargs)
+        return finished(
+            runtime, conversations, "conversations", lambda each: chat.prepare(_conversation(each)), parallel
+        )
 
     def embed(
-        self, texts: Iterable[Prompt], normalize: bool = True, dimensions: int | None = None, truncate: bool = False
+        self,
+        texts: str | Iterable[Prompt],
+        normalize: bool = True,
+        dimensions: int | None = None,
+        truncate: bool = False,
+        *,
+        prompt: str | None = None,
     ) -> Floats:
-        """A float32 vector for each text, as (texts, width). A text's vector does not depend on the others.
+        """A float32 vector for each text, as (texts, width), or for one string as (width,).
 
-        `dimensions` keeps the first so many, before normalising. A text over the model's limit is an error, unless
-        `truncate` lets it be cut.
+        A text's vector does not depend on the others. `dimensions` keeps the first so many, before normalising. A text
+        over the model's limit is an error, unless `truncate` lets it be cut. `prompt` is the name of one that the
+        model's repository has, such as "query".
         """
+        if isinstance(texts, str):
+            return self.embed([texts], normalize, dimensions, truncate, prompt=prompt)[0]
         embedder = self._inner.embedder("embedding")
-        batches = embedder.batches(texts, "text", truncate)
+        batches = embedder.batches(texts, "text", truncate, prompt=prompt)
         return np.concatenate([embedder.embed(batch, normalize, dimensions) for batch in batches])
 
     def rerank(self, query: str, documents: Iterable[str], truncate: bool = False) -> Floats:

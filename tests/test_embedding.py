@@ -40,6 +40,7 @@ def test_each_text_has_a_unit_vector_that_depends_on_it_alone(model):
     assert len({vector.tobytes() for vector in vectors}) == 4
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).embed(TEXTS), vectors)
     assert model.embed([]).shape == (0, 64)
+    np.testing.assert_array_equal(model.embed(TEXTS[0]), vectors[0], strict=True)
 
 
 def test_dimensions_are_cut_before_normalising(model):
@@ -83,7 +84,8 @@ def test_a_long_text_is_named_with_both_counts_or_cut_on_request(model):
 @pytest.mark.parametrize(
     ("texts", "options", "message"),
     [
-        ("a cat", {}, "a list of texts, not one str"),
+        (b"a cat", {}, "a list of texts, not bytes"),
+        ("a cat", {"prompt": "query"}, "no prompt named 'query'; put any prefix"),
         (["a", None], {}, r"texts\[1\]"),
         (["a", 7], {}, r"texts\[1\]"),
         (["a", b"bytes"], {}, r"texts\[1\]"),

@@ -23,6 +23,7 @@ LAYERS = {
         "convert images standin",
         "hub",
         "runtime",
+        "api",
         "model measure server selftest",
         "tables",
         "__init__ commands",
