@@ -93,11 +93,10 @@ class _LatentHead(Head):
         read_values = partial(kv_cache.pairs, isa, self.cache_type, self.cache, values, KEYS)
         for first, taken in self._tiles():
             seen = self._seen(first + taken - 1, page)
-            for read, size, codes, out, lines in [
-                (read_values, self.size, self.codes, self.scores, ahead),
-                (read_keys, self.keys.padded_size, self.key_codes, self.key_scores, lambda: []),
-            ]:
-                products(isa, read, seen, size, taken, (codes + first * size * I16.size, size), (out, PAGE), lines)
+            codes, size = self.codes + first * self.size * I16.size, self.keys.padded_size
+            products(isa, read_values, seen, self.size, taken, (codes, self.size), (self.scores, PAGE), ahead)
+            codes = self.key_codes + first * size * I16.size
+            products(isa, read_keys, seen, size, taken, (codes, size), (self.key_scores, PAGE), list)
             for row in loop(taken):
                 scores, weights = self.scores.after(row * PAGE), self.weights + (first + row) * PAGE * I16.size
                 score = partial(self._score, first + row, row, keys, values)
