@@ -44,10 +44,12 @@ LAYERS = {
     ],
     "server": [
         "fields",
-        "errors bodies loading",
+        "errors bodies footprint offers recent",
         "service guards",
         "catalogue protocol batch_identity",
+        "scores truncation",
         "log anthropic llama_server ollama openai batch_output",
+        "cohere metrics",
         "app batch __init__",
         "batch_resume",
     ],

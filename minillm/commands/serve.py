@@ -65,14 +65,17 @@ def serve(
     from minillm.runtime.runtime import Runtime
     from minillm.runtime.worker import Worker
     from minillm.server import PROTOCOLS
-    from minillm.server.catalogue import Catalogue, Footprint, capped_context, footprint
+    from minillm.server.catalogue import Catalogue, capped_context
+    from minillm.server.footprint import Footprint, footprint
     from minillm.server.guards import Policy
     from minillm.server.service import Service
 
     try:
         from minillm.server.app import App, run_server
     except ModuleNotFoundError as error:
-        raise MinillmError(f"the server needs {error.name}; run: pip install starlette uvicorn") from None
+        raise MinillmError(
+            f"the server needs {error.name}; run: pip install starlette uvicorn prometheus-client"
+        ) from None
     sources, keys, thinking = model_name or [], api_key or [], shared.REASONING[reasoning]
     if keys and keys == os.environ.get(_KEY_VARIABLE, "").split():  # it is one key, though Click cuts it at spaces
         keys = [os.environ[_KEY_VARIABLE]]
@@ -97,7 +100,7 @@ def serve(
     def measure(path: Path) -> Footprint:
         gguf, modelfile = read_model(path)
         length = modelfile.context if given.context is None else context_of(path)
-        return footprint(ModelFile(gguf, length, given.chat_template, given.cache_type), parallel)
+        return footprint(ModelFile(gguf, length, given.chat_template, given.cache_type), given, parallel, speculate)
 
     with _listen(host, port) as listener:  # before a download or a load, which may be long
         memory = 0.8 * memory_room() if max_memory is None else max_memory * 2**30

@@ -79,7 +79,7 @@ class Runtime:
             replace(self.defaults, stop=modelfile.stop)  # only to check them
         except InputError as error:
             raise ModelError(f"the model's own parameters cannot be used: {error}") from None
-        self._draft = find_head(file) if options.draft is None else _read_draft(file, options.draft)
+        self._draft = find_head(file) if options.draft is None else read_draft(file, options.draft)
         self._draft_is_named = options.draft is not None
         layers = 2**31 if options.gpu_layers == -1 else options.gpu_layers
         name, threads, device = options.backend, options.threads, options.device
@@ -272,7 +272,7 @@ class Runtime:
         return room
 
 
-def _read_draft(model: ModelFile, source: Source) -> ModelFile | Program:
+def read_draft(model: ModelFile, source: Source) -> ModelFile | Program:
     """A second model, or a prediction head."""
     if is_head(gguf := read_model(resolve(source))[0]):
         try:

@@ -4,13 +4,13 @@ import json
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Discriminator, Field, Tag
 
-from minillm.errors import InputError
+from minillm.errors import ContextError, InputError
 from minillm.runtime.chat import Turn
 from minillm.server.bodies import MAX_TOOLS, Body, Format, Function, Message, Sampling, Text, past_call
 from minillm.server.errors import ApiError
-from minillm.server.fields import Part
+from minillm.server.fields import Hosted, Part
 from minillm.server.protocol import Answer, Block, Blocks, Json, Protocol, Ready, Route, new_id
 from minillm.server.service import Service
 from minillm.text.chat.tools import ToolChoice
@@ -21,7 +21,8 @@ _DELTAS = {"reasoning": ("thinking", "thinking"), "content": ("text", "text"), "
 
 def error_body(error: ApiError) -> Json:
     kind = "request_too_large" if error.status == 413 else f"{_ERRORS.get(error.status, 'api')}_error"
-    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+    opening = "prompt is too long: " * isinstance(error.cause, ContextError)  # agents compact on these words
+    return {"type": "error", "error": {"type": kind, "message": f"{opening}{error}"}}
 
 
 class TextBlock(Part):
@@ -80,8 +81,17 @@ class BlockMessage(Message):
 
 
 class Tool(Function):
-    type: Literal["custom"] = "custom"  # the others run on Anthropic's servers, or have schemas that only Claude knows
+    type: Literal["custom"] = "custom"
     parameters: dict[str, Any] | None = Field(None, alias="input_schema")
+
+
+def _tool_kind(tool: Any) -> str:
+    """Anthropic's own tools have types such as web_search_20250305."""
+    is_hosted = isinstance(tool, dict) and str(tool.get("type"))[-8:].isdigit()
+    return "hosted" if is_hosted else "[custom]"  # errors leave out a tag with a bracket
+
+
+AnyTool = Annotated[Annotated[Tool, Tag("[custom]")] | Annotated[Hosted, Tag("hosted")], Discriminator(_tool_kind)]
 
 
 class Choice(Part):
@@ -91,7 +101,7 @@ class Choice(Part):
 
 
 class Thinking(Part):
-    type: Literal["enabled", "adaptive", "disabled"] | None = None
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"] | None = None
 
 
 class OutputConfig(Part):
@@ -110,7 +120,7 @@ class MessagesBody(Body, Sampling):
     system: Text = ""
     stop_sequences: list[str] = Field([])
     stream: bool = False
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tools: list[AnyTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Choice = Choice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
@@ -125,7 +135,7 @@ class MessagesBody(Body, Sampling):
         return service.turn(
             messages,
             options | {"stop": stop or None},
-            self.tools if choice.type != "none" else (),
+            [tool for tool in self.tools if isinstance(tool, Tool) and choice.type != "none"],
             ToolChoice((), choice.type in ("any", "tool"), choice.name, not choice.disable_parallel_tool_use),
             reasoning={"enabled": True, "disabled": False}.get(self.thinking.type or ""),
             usually=self.thinking.type == "adaptive",
@@ -138,6 +148,7 @@ class MessageAnswer(Blocks):
     def __init__(self, service: Service, body: MessagesBody) -> None:
         super().__init__(service.readers(body.turn(service))[0], body.stream)
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": service.name}
+        self._context = service.runtime.context
 
     def body(self) -> Json:
         return self._head | {"content": [*map(_content, self.blocks)], **self._stop(), "usage": self._usage()}
@@ -145,7 +156,8 @@ class MessageAnswer(Blocks):
     def _stop(self) -> Json:
         request = self.request
         reason = "tool_use" if self.reader.called else "stop_sequence" if request.stop_string else "end_turn"
-        reason = "max_tokens" if request.finish_reason == "length" else reason
+        if request.finish_reason == "length":
+            reason = "max_tokens" if len(request.history) < self._context else "model_context_window_exceeded"
         return {"stop_reason": reason if self.reader.finished else None, "stop_sequence": request.stop_string}
 
     def _usage(self) -> Json:

@@ -4,9 +4,10 @@ import asyncio
 import json
 import socket
 import threading
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -27,11 +28,13 @@ from minillm.server.catalogue import Catalogue
 from minillm.server.errors import EXPECTED, ApiError, as_api_error
 from minillm.server.guards import Policy
 from minillm.server.log import Entry, Unused
+from minillm.server.metrics import MEDIA_TYPE, Metrics
 from minillm.server.protocol import Answer, Json, Protocol, Route
+from minillm.server.recent import Recent
 
 KEEP_ALIVE_SECONDS = 2.0
-_HEALTH = ("/health", "/v1/health")
-Handler = Callable[[Call, Send, Entry], Awaitable[Json | None]]  # gives a body, or None once it has sent a stream
+_HEALTH, _METRICS = ("/health", "/v1/health"), "/metrics"
+Handler = Callable[[Call, Send, Entry], Awaitable[Json | Response | None]]  # None once it has sent a stream
 
 
 @dataclass
@@ -41,6 +44,8 @@ class _Endpoint:
     policy: Policy
     protocol: Protocol
     handle: Handler
+    metrics: Metrics
+    route: str
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         call, entry, body = Call(scope, receive), Entry(f"{scope['method']} {scope['path']}"), None
@@ -50,21 +55,28 @@ class _Endpoint:
         except ClientDisconnect:
             entry.status = 499
         except EXPECTED as error:
-            refusal = as_api_error(error)
-            entry.status, body = refusal.status, self.protocol.error_body(refusal)
-        if scope["path"] not in _HEALTH:
+            entry.refuse(refusal := as_api_error(error))
+            body = self.protocol.error_body(refusal)
+        if self.route not in (*_HEALTH, _METRICS) or entry.refusal:  # those are polled
             entry.write()
-        if body is not None:
-            await Response(json.dumps(body), entry.status, media_type="application/json")(scope, receive, send)
+            self.metrics.count(self.route, entry)
+        if isinstance(body, dict):
+            body = Response(json.dumps(body), entry.status, media_type="application/json")
+        if body:
+            await body(scope, receive, send)
 
 
 class App:
     def __init__(
         self, catalogue: Catalogue, protocols: Sequence[Protocol], policy: Policy, steps: worker.Worker
     ) -> None:
-        self.worker, self._unused = steps, Unused()
+        self.worker, self._unused, self._metrics = steps, Unused(), Metrics()
+        self._recent: dict[int | None, Recent] = defaultdict(Recent)  # by owner
         self._catalogue, self._policy, self._calls = catalogue, policy, 0
-        self.router = Router(redirect_slashes=False, default=_Endpoint(policy, protocols[0], _nothing))
+        self.router = Router(
+            redirect_slashes=False, default=_Endpoint(policy, protocols[0], _nothing, self._metrics, "other")
+        )
+        self._add("GET", _METRICS, protocols[0], self._report)
         for path in _HEALTH:
             self._add("GET", path, protocols[0], self._health)
         for protocol in protocols:
@@ -77,15 +89,23 @@ class App:
         async def wrong_method(call: Call, *_: object) -> None:
             raise ApiError(405, f"{call.scope['path'][:200]} takes {method}")
 
-        self.router.routes.append(Path(path, _Endpoint(self._policy, protocol, handle), methods=[method]))
-        self.router.routes.append(Path(path, _Endpoint(self._policy, protocol, wrong_method)))
+        self.router.routes.append(
+            Path(path, _Endpoint(self._policy, protocol, handle, self._metrics, path), methods=[method])
+        )
+        self.router.routes.append(Path(path, _Endpoint(self._policy, protocol, wrong_method, self._metrics, path)))
 
     async def _health(self, *_: object) -> Json:
         for loaded in self._catalogue.loaded():
             if failure := loaded.service.runtime.failure:
                 raise ApiError(503, failure)
+        return {"status": "ok", **self._load()}
+
+    async def _report(self, *_: object) -> Response:
+        return Response(self._metrics.page(**self._load(), models=self._catalogue.loaded()), media_type=MEDIA_TYPE)
+
+    def _load(self) -> dict[str, int]:
         jobs, parallel = len(self.worker.queued()), self._policy.parallel
-        return {"status": "ok", "running": min(jobs, parallel), "waiting": max(jobs - parallel, 0)}
+        return {"running": min(jobs, parallel), "waiting": max(jobs - parallel, 0)}
 
     async def _page(self, page: Callable[..., Json], call: Call, *_: object) -> Json:
         return await run_in_threadpool(page, self._catalogue, **call.path_params)
@@ -100,13 +120,13 @@ class App:
             self._unused.note(body.unused())
             if route.loads:
                 return await self._run(route, body, call, send, entry)
-            return await run_in_threadpool(lambda: route.start(self._catalogue.find(body.model), body).whole())
+            return await run_in_threadpool(lambda: route.start(self._catalogue, body).whole())
         finally:
             self._calls -= 1
 
     async def _run(self, route: Route, body: Body, call: Call, send: Send, entry: Entry) -> Json | None:
-        loaded = await run_in_threadpool(self._catalogue.acquire, body.model)
-        service, entry.model = loaded.service, loaded.offer.name
+        loaded = await run_in_threadpool(self._catalogue.acquire, body.model, route.purpose)
+        service, entry.model = replace(loaded.service, recent=self._recent[call.state.owner]), loaded.offer.name
         try:
             # Templates, tokenizing and embedding take a while.
             answer = entry.answer = await run_in_threadpool(route.start, service, body)
@@ -117,7 +137,8 @@ class App:
                     await run_in_threadpool(self._catalogue.count_sequences, loaded)
                 async with aclosing(self._progress(answer, service.runtime.scheduler, call.receive)) as progress:
                     if answer.stream_type:
-                        entry.status = await _stream(answer, progress, send)
+                        if failure := await _stream(answer, progress, send):
+                            entry.refuse(failure)
                         return None
                     async for _ in progress:
                         pass
@@ -172,8 +193,8 @@ async def _nothing(call: Call, *_: object) -> None:
     raise ApiError(404, f"there is nothing at {call.scope['path'][:200]}; OpenAI's API is under /v1, and Ollama's /api")
 
 
-async def _stream(answer: Answer, progress: AsyncGenerator[bool, None], send: Send) -> int:
-    """Returns the status that it would have had."""
+async def _stream(answer: Answer, progress: AsyncGenerator[bool, None], send: Send) -> ApiError | None:
+    """Returns what ended it early."""
     headers = [(b"content-type", f"{answer.stream_type}; charset=utf-8".encode()), (b"cache-control", b"no-cache")]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     failure, clock = None, asyncio.get_running_loop().time
@@ -187,7 +208,7 @@ async def _stream(answer: Answer, progress: AsyncGenerator[bool, None], send: Se
     except EXPECTED as error:
         failure = as_api_error(error)
     await send({"type": "http.response.body", "body": answer.ending(failure).encode()})
-    return failure.status if failure else 200
+    return failure
 
 
 class _Server(uvicorn.Server):

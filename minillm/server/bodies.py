@@ -29,20 +29,26 @@ def without_lone_surrogates(json: str | bytes | bytearray) -> bytes:
     return _SURROGATES.sub(lambda found: found[1] or rb"\ufffd", data)
 
 
+# Settings pages and Go's JSON keep every number as a float.
+Whole = Annotated[
+    int | None, BeforeValidator(lambda value: int(value) if isinstance(value, float) and value.is_integer() else value)
+]
+
+
 class Sampling(Part):
     """The options that protocols name alike. `Settings` checks the ranges."""
 
     OUTERMOST = True
 
-    max_tokens: int | None = Field(None, validation_alias=AliasChoices(*_LIMITS))
+    max_tokens: Whole = Field(None, validation_alias=AliasChoices(*_LIMITS))
     stop: Annotated[list[str] | None, BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)] = None
-    seed: int | None = None
+    seed: Whole = None
     temperature: float | None = None
-    top_k: int | None = None
+    top_k: Whole = None
     top_p: float | None = None
     min_p: float | None = None
     repeat_penalty: float | None = Field(None, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty"))
-    repeat_last_n: int | None = None
+    repeat_last_n: Whole = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[Annotated[int, Field(strict=False)], float] | None = None
@@ -62,7 +68,14 @@ class Sampling(Part):
 class Body(Part):
     OUTERMOST = True
     # A route that does not read the options of sampling generates nothing. Text that is too long is refused.
-    HARMLESS = Part.HARMLESS | {"stream_options", "keep_alive", "truncate", *Sampling.model_fields}
+    HARMLESS = Part.HARMLESS | {
+        "stream_options",
+        "keep_alive",
+        "truncate",
+        "truncation",
+        "store",
+        *Sampling.model_fields,
+    }
 
     model: str = ""
 
@@ -127,6 +140,8 @@ class Message(Part):
     @model_validator(mode="before")
     @classmethod
     def _check(cls, data: Any) -> Any:
+        if isinstance(data, dict) and isinstance(data.get("role"), str):
+            data = data | {"role": data["role"].lower()}
         # Only the user's must have content, since Ollama's client leaves out any that is empty.
         if isinstance(data, dict) and data.get("role") == "user" and data.get("content") in (None, []):
             raise ValueError('the message is the user\'s, but has no "content"')

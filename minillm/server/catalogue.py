@@ -4,41 +4,19 @@ import math
 import threading
 import time
 from collections.abc import Callable, Mapping
-from copy import copy
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from minillm.arch import read_spec
 from minillm.errors import ModelError
 from minillm.files.gguf import GgufFile
 from minillm.hub import library
-from minillm.runtime.model_file import ModelFile
-from minillm.runtime.sequence import MOST_SNAPSHOTS
+from minillm.runtime.model_file import Purpose
 from minillm.server.errors import ApiError
+from minillm.server.footprint import Footprint
+from minillm.server.offers import Offer, called, one_of_each
 from minillm.server.service import Service
-
-
-class Footprint(NamedTuple):
-    """Bytes at most. A decoder that embeds keeps no sequences until it is asked to generate."""
-
-    loaded: int
-    generating: int
-
-
-class Offer(NamedTuple):
-    name: str
-    path: Callable[[], Path]  # converts if it must, and never downloads
-    file: Path | None  # None until it is converted
-    quant: str = ""
-
-    @property
-    def size(self) -> int:
-        return library.total_size(filter(None, [self.file]))
-
-    @property
-    def modified(self) -> float:
-        return self.file.stat().st_mtime if self.file and self.file.exists() else 0
 
 
 @dataclass
@@ -73,32 +51,37 @@ class Catalogue:
         self._making_room = False  # a load waits for room, so no model takes new work
 
     def offers(self) -> list[Offer]:
-        return self._given or [*map(_offer_of, library.downloaded())]
+        return self._given or [*map(Offer.of, library.downloaded())]
 
     def loaded(self) -> list[Loaded]:
         return list(self._loaded.values())
 
-    def find(self, name: str) -> Offer:
-        """By its name, or a unique part of it. A name is only ever compared, and never opened."""
+    def find(self, name: str, purpose: Purpose | None = None, strictly: bool = False) -> Offer:
+        """By its name, or a unique part of it. A name is only ever compared, and never opened.
+
+        Unless it is taken `strictly`, a name that fits none means the only model, or the only one for the `purpose`.
+        """
         if known := self._loaded.get(name):
             return known.offer
         models = [] if self._given else library.downloaded()
-        offers, part = self._given or [*map(_offer_of, models)], name.lower().removesuffix(":latest")
-        try:
-            chosen = [*map(_offer_of, filter(None, [library.find(name, models)]))]
-        except ModelError:
-            chosen = []
-        fits = chosen or [offer for offer in offers if offer.name.lower() == part]
-        fits = offers if len(offers) == 1 else fits or [offer for offer in offers if part in offer.name.lower()]
-        if len(fits) != 1:
-            names = ", ".join(offer.name for offer in (fits or offers)[:20]) or "none; run `minillm pull MODEL`"
+        with suppress(ModelError):
+            if model := library.find(name, models):
+                return Offer.of(model)
+        offers = self._given or [*map(Offer.of, models)]
+        fits = one_of_each(called(name, offers))
+        candidates = fits if fits or strictly else one_of_each(offers)
+        if len(candidates) > 1 and purpose:
+            candidates = [offer for offer in candidates if offer.purpose == purpose]
+        if len(candidates) != 1:
+            names = ", ".join(offer.name for offer in (fits or offers)[:20]) or "none"
             problem = "several models fit" if fits else "there is no model"
-            raise ApiError(400 if fits else 404, f"{problem} {name[:200]!r}; this server has {names}", "model")
-        return fits[0]
+            remedy = "; run `minillm pull MODEL`, since a request never downloads one" * (not (fits or self._given))
+            raise ApiError(400 if fits else 404, f"{problem} {name[:200]!r}; this server has {names}{remedy}", "model")
+        return candidates[0]
 
-    def acquire(self, name: str) -> Loaded:
+    def acquire(self, name: str, purpose: Purpose | None = None) -> Loaded:
         """It stays loaded until it is released. This may wait for a load, or for another model to finish."""
-        offer = self.find(name)
+        offer = self.find(name, purpose)
         if held := self._hold(offer.name):
             return held
         with self._loading:
@@ -172,30 +155,7 @@ class Catalogue:
                 loaded.service.runtime.close()
 
 
-def _offer_of(model: library.LocalModel) -> Offer:
-    return Offer(model.name, model.path, next(iter(model.files), None), model.quant)
-
-
 def capped_context(gguf: GgufFile, cap: int) -> int:
     """One -c must do for models of every length, so none gets more than it was made for."""
     spec = read_spec(gguf)
     return min(cap, spec.context, (spec.pooling and spec.pooling.longest) or cap)
-
-
-def footprint(file: ModelFile, parallel: int) -> Footprint:
-    """With `parallel` sequences that each fill the context, and have all their snapshots."""
-    if file.problems:
-        raise file.problems[0]
-    parts = file.memory()
-    if not file.spec.pooling:
-        return Footprint(*[parts["weights"] + parallel * _sequence_bytes(file)] * 2)
-    if not file.spec.causal:
-        return Footprint(parts["total"], parts["total"])
-    decoder = copy(file)
-    decoder.program = file.build(replace(file.spec, pooling=None))
-    return Footprint(parts["total"], parts["total"] + parallel * _sequence_bytes(decoder))
-
-
-def _sequence_bytes(file: ModelFile) -> int:
-    parts = file.memory()
-    return parts["kv_cache"] + (1 + MOST_SNAPSHOTS) * parts["recurrent_state"]

@@ -6,9 +6,16 @@ from minillm.errors import InputError, MinillmError
 
 
 class ApiError(Exception):
-    def __init__(self, status: int, message: str, field: str | None = None, cause: Exception | None = None) -> None:
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        field: str | None = None,
+        cause: Exception | None = None,
+        code: str | None = None,
+    ) -> None:
         super().__init__(message)
-        self.status, self.field, self.cause = status, field, cause
+        self.status, self.field, self.cause, self.code = status, field, cause, code
 
 
 EXPECTED = (ApiError, ValidationError, MinillmError, MemoryError, OSError)

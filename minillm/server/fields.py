@@ -39,6 +39,12 @@ _UNSUPPORTED: Neutral = {
 }
 
 
+class Hosted(BaseModel):
+    """A tool that only its protocol's makers can run or describe, such as a web search. It is not offered."""
+
+    type: str
+
+
 class Part(BaseModel):
     """An object in a request. A null field is an absent one."""
 
@@ -65,6 +71,9 @@ class Part(BaseModel):
         """The harmless fields that nothing reads, here and within. Any other is refused."""
         unused: dict[str, str | None] = {}  # and what each one means elsewhere
         for path, part in self._parts(""):
+            if isinstance(part, Hosted):
+                unused[f"tools.{part.type}"] = None
+                continue
             for name, value in (part.model_extra or {}).items():
                 if name in _fields(type(part)):  # a second spelling of one that was read
                     continue
@@ -77,13 +86,16 @@ class Part(BaseModel):
                     raise InputError(f"{path}{name[:80]}: {problem}")
         return list(unused)
 
-    def _parts(self, path: str) -> Iterator[tuple[str, "Part"]]:
+    def _parts(self, path: str) -> Iterator[tuple[str, "Part | Hosted"]]:
         yield path, self
         for name, field in type(self).model_fields.items():
             value, name = getattr(self, name), field.alias or name
             within = enumerate(value) if isinstance(value, list) else [(None, value)]
-            for index, part in ((index, part) for index, part in within if isinstance(part, Part)):
-                yield from part._parts(f"{path}{name}." if index is None else f"{path}{name}.{index}.")  # noqa: SLF001
+            for index, part in within:
+                if isinstance(part, Hosted):
+                    yield path, part
+                elif isinstance(part, Part):
+                    yield from part._parts(f"{path}{name}." if index is None else f"{path}{name}.{index}.")  # noqa: SLF001
 
     def _problem(self, name: str, value: Any, meant: str | None) -> str | None:
         neutral = self.NEUTRAL.get(name, _known(self.OUTERMOST).get(meant or ""))

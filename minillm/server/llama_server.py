@@ -3,6 +3,7 @@
 from typing import Annotated, Any
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from minillm.server.bodies import EMBEDDING_OPTIONS, Body, Sampling
@@ -118,15 +119,20 @@ class RerankBody(Body):
     return_documents: bool = False
     truncate: bool = False
 
+    def results(self, scores: NDArray[np.floating]) -> list[Json]:
+        best = np.argsort(-scores, kind="stable")[: self.top_n].tolist()
+        results: list[Json] = [{"index": index, "relevance_score": scores.item(index)} for index in best]
+        if self.return_documents:
+            return [result | {"document": {"text": self.documents[result["index"]]}} for result in results]
+        return results
+
 
 def rerank(service: Service, body: RerankBody) -> Answer:
-    scores, tokens = service.rerank(body.query, body.documents, body.truncate)
-    best = np.argsort(-scores, kind="stable")[: body.top_n].tolist()
-    results: list[Json] = [{"index": index, "relevance_score": scores.item(index)} for index in best]
-    if body.return_documents:
-        results = [result | {"document": {"text": body.documents[result["index"]]}} for result in results]
+    scores, tokens, cut = service.rerank(body.query, body.documents, body.truncate)
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return Ready({"model": service.name, "object": "list", "usage": usage, "results": results}, tokens)
+    return Ready(
+        {"model": service.name, "object": "list", "usage": usage, "results": body.results(scores)}, tokens, cut
+    )
 
 
 PROTOCOL = Protocol(
@@ -134,7 +140,9 @@ PROTOCOL = Protocol(
         "/tokenize": Route(TokenizeBody, tokenize),
         "/detokenize": Route(DetokenizeBody, detokenize),
         "/infill": Route(InfillBody, Infill),
-        **dict.fromkeys(("/v1/rerank", "/rerank", "/v1/reranking", "/reranking"), Route(RerankBody, rerank)),
+        **dict.fromkeys(
+            ("/v1/rerank", "/rerank", "/v1/reranking", "/reranking"), Route(RerankBody, rerank, "reranking")
+        ),
     },
     error_body=error_body,
 )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from minillm.runtime.model_file import Purpose
 from minillm.runtime.request import Request
 from minillm.server.bodies import Body
 from minillm.server.errors import ApiError
@@ -22,6 +23,7 @@ class Answer(ABC):
     requests: Sequence[Request] = ()
     stream_type: str | None = None  # the media type, if the answer is streamed
     other_tokens = 0  # read without a request, as embeddings are
+    cut = ""  # what was left out of the input to make it fit, for the log
 
     @abstractmethod
     def whole(self) -> Json: ...
@@ -42,6 +44,7 @@ class Answer(ABC):
 class Ready(Answer):
     body: Json
     other_tokens: int = 0
+    cut: str = ""
 
     def whole(self) -> Json:
         return self.body
@@ -50,7 +53,8 @@ class Ready(Answer):
 class Route(NamedTuple):
     body: type[Body]
     start: Callable[[Any, Any], Answer]  # called with the model's Service and the body
-    loads: bool = True  # otherwise it is called with the model's Offer
+    purpose: Purpose | None = "generation"  # of the models that can do its job, unless all can
+    loads: bool = True  # otherwise it is called with the Catalogue
 
 
 class Protocol(NamedTuple):

@@ -1,23 +1,35 @@
 """A served model, and how a call in any protocol becomes requests to it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from minillm.errors import BackendError, InputError
 from minillm.quant.weights import Floats
 from minillm.runtime.chat import Turn, prepare_chat
+from minillm.runtime.model_file import Purpose
 from minillm.runtime.request import Request
 from minillm.runtime.runtime import Runtime
 from minillm.runtime.settings import Settings
 from minillm.server.bodies import MAX_TEXTS, Function
+from minillm.server.recent import Recent
 from minillm.text.chat.replies import Delta, Reply
 from minillm.text.chat.template import Objects
 from minillm.text.chat.tools import ToolChoice
+from minillm.text.framing import Framed
 from minillm.text.infill import Snippets, infill_prompt
 
 _EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}  # only gpt-oss has levels, and it has three
+# Claude Code opens its system prompt with this. It changes with every request, and means nothing to a model.
+_BILLING = re.compile(r"\A\s*x-anthropic-billing-header:(?:[ \t]*[\w-]+=[^;\s]*;?)*\s*", re.IGNORECASE)
+
+
+class Pooled(NamedTuple):
+    rows: Floats  # a vector or a score for each text
+    tokens: int
+    cut: str  # for the log
 
 
 class Reader:
@@ -49,6 +61,7 @@ class Service:
     name: str
     reasoning: bool | None  # where a call does not say
     defaults: Mapping[str, Any]  # options, likewise
+    recent: Recent | None = None  # the caller's own
 
     def settings(self, options: Mapping[str, Any]) -> Settings:
         given = {name: value for name, value in options.items() if value is not None}
@@ -78,13 +91,16 @@ class Service:
         source = (self.runtime.tool_template if functions else self.runtime.template).source
         level = {"reasoning_effort": _EFFORTS.get(effort, effort)} if effort else {}
         variables = {**level, **(variables or {})}
+        if "think" not in source.lower():  # agents ask every model to think, and one that cannot still answers
+            reasoning = None
+            variables.pop("enable_thinking", None)
         for name, value in variables.items():
             # Clients send each family's switches for reasoning to every model, and `prepare_chat` judges them.
             if value and name not in source and "think" not in name and "reason" not in name:
                 raise InputError(f"chat_template_kwargs.{name[:80]}: the chat template does not use it; leave it out")
         return prepare_chat(
             self.runtime,
-            messages,
+            _without_billing(messages),
             self.settings(options),
             tools=[function.for_template() for function in functions] or None,
             choice=(choice or ToolChoice())._replace(strict=[each.name for each in functions if each.strict]),
@@ -96,19 +112,18 @@ class Service:
     def readers(self, turn: Turn, count: int = 1) -> list[Reader]:
         return [Reader(request, turn.reply()) for request in self.complete(turn.prompt, turn.settings, count)]
 
-    def embed(self, texts: Any, truncate: bool, dimensions: int | None) -> tuple[Floats, int]:
-        """A vector for each text, and the number of tokens. `texts` may also be one text, or one list of ids."""
+    def embed(self, texts: Any, truncate: bool, dimensions: int | None) -> Pooled:
+        """`texts` may also be one text, or one list of ids."""
         embedder = self.runtime.embedder("embedding")
-        is_one = isinstance(texts, str) or (texts and type(texts[0]) is int)
-        framed = []
-        for at, text in _counted([texts] if is_one else texts):
+        texts = [texts] if isinstance(texts, str) or (texts and type(texts[0]) is int) else texts
+        for at, text in _counted(texts):
             if not (isinstance(text, str) or self._are_own_ids(text)):
                 raise InputError(
                     f"input[{at}]: these token ids are not recognisably this model's, with the special tokens that it "
                     "puts around a text. Send the text; in LangChain, set check_embedding_ctx_length=False"
                 )
-            framed.append(embedder.frame(text, f"input[{at}]", truncate))
-        return embedder.embed(framed, True, dimensions), sum(len(each.tokens) for each in framed)
+        framed, tokens, cut = self._frame("embedding", texts, truncate)
+        return Pooled(embedder.embed(framed, True, dimensions), tokens, cut)
 
     def _are_own_ids(self, ids: list[int]) -> bool:
         """Whether they have the model's frame, and are what its tokenizer makes of the text that they spell.
@@ -123,10 +138,37 @@ class Service:
         runs = (list(run) for control, run in groupby(inner, tokenizer.control_ids.__contains__) if not control)
         return all(tokenizer.encode(tokenizer.decode(run)) == run for run in runs)
 
-    def rerank(self, query: str, documents: list[str], truncate: bool) -> tuple[Floats, int]:
-        embedder = self.runtime.embedder("reranking")
-        framed = [embedder.frame(text, f"documents[{at}]", truncate, query) for at, text in _counted(documents)]
-        return embedder.score(framed), sum(len(each.tokens) for each in framed)
+    def rerank(self, query: str, documents: list[str], truncate: bool) -> Pooled:
+        framed, tokens, cut = self._frame("reranking", documents, truncate, query)
+        return Pooled(self.runtime.embedder("reranking").score(framed), tokens, cut)
+
+    def _frame(
+        self, purpose: Purpose, texts: list[Any], truncate: bool, query: str | None = None
+    ) -> tuple[list[Framed], int, str]:
+        embedder, noun = self.runtime.embedder(purpose), "input" if query is None else "documents"
+        framer, limit = embedder.framer, embedder.limit
+        framed = [embedder.frame(text, f"{noun}[{at}]", truncate, query) for at, text in _counted(texts)]
+
+        def is_longer(text: Any) -> bool:
+            if not isinstance(text, str):
+                return len(text) > limit
+            more = framer.text(text, limit + 1) if query is None else framer.pair(query, text, limit + 1)
+            return len(more.tokens) > limit
+
+        cut = sum(is_longer(text) for text, each in zip(texts, framed, strict=True) if len(each.tokens) == limit)
+        note = f"cut {cut} of {len(texts)} texts to {limit} tokens" if cut else ""
+        return framed, sum(len(each.tokens) for each in framed), note
+
+
+def _without_billing(messages: Objects) -> Objects:
+    kept = []
+    for message in messages:
+        text = message.get("content")
+        if not (message["role"] == "system" and isinstance(text, str) and (header := _BILLING.match(text))):
+            kept.append(message)
+        elif rest := text[header.end() :]:
+            kept.append({**message, "content": rest})
+    return kept
 
 
 def _counted(texts: list[Any]) -> list[tuple[int, Any]]:

@@ -48,10 +48,18 @@ def test_tools_need_a_template_that_has_them(server):
         server.chat(tools=[{"type": "function", "function": {"name": "f"}}])
 
 
-def test_reasoning_needs_a_template_that_has_it(server):
-    assert server.text(reasoning_effort="none") == server.text()
-    with pytest.raises(openai.BadRequestError, match="cannot be turned on"):
-        server.chat(reasoning_effort="high")
+def test_a_model_that_cannot_think_answers_a_request_to(server):
+    text = server.text()
+    assert {server.text(reasoning_effort=effort) for effort in ("none", "high", "max")} == {text}
+    assert server.text(extra_body={"chat_template_kwargs": {"enable_thinking": True}}) == text
+    for route, fields in (
+        ("/v1/messages", {"thinking": {"type": "enabled", "budget_tokens": 1024}}),
+        ("/v1/messages", {"thinking": {"type": "between_tools"}, "output_config": {"effort": "max"}}),
+        ("/v1/responses", {"messages": None, "input": "hi", "reasoning": {"effort": "max"}}),
+        *(("/api/chat", {"think": think, "stream": False}) for think in (True, "max")),
+    ):
+        response, body = server.ask(SHORT | fields, route)
+        assert response.status == 200 and json.dumps(text).encode() in body
 
 
 def test_web_pages_are_refused_by_default(server):

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ import numpy as np
 import ollama
 import openai
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 from starlette.testclient import TestClient
 
 import minillm
@@ -17,15 +19,18 @@ from minillm.runtime.model_file import ModelFile
 from minillm.runtime.worker import Worker
 from minillm.server import PROTOCOLS
 from minillm.server.app import App
-from minillm.server.catalogue import Catalogue, Footprint
+from minillm.server.catalogue import Catalogue
+from minillm.server.errors import ApiError
+from minillm.server.footprint import Footprint
 from minillm.server.guards import Policy
+from minillm.server.offers import Offer, called
 from tests.models import ENCODERS, tiny_model
-from tests.server.serving import serving
+from tests.server.serving import CHAT, serving
 
 RANKING = {"pooling_type": 4, "optional": [*ENCODERS["bert"][2], "cls.weight", "cls.output.weight"]}
 TEXTS = ["a cat", "", "a much longer text about a dog"]
 POSTS = [route for protocol in PROTOCOLS for route in protocol.answers]
-GETS = [route.replace("{name:path}", "x") for protocol in PROTOCOLS for route in protocol.pages]
+GETS = [route.replace("{name:path}", "x") for protocol in PROTOCOLS for route in protocol.pages] + ["/metrics"]
 
 
 @pytest.fixture(scope="module")
@@ -153,11 +158,120 @@ def test_a_name_picks_a_model_and_is_never_a_path_or_a_download(server, paths):
     assert [model.id for model in server.client.models.list()] == [path.name for path in paths]
     assert server.chat(model="TALK:latest").model == server.client.models.retrieve("talk").id == "talk.gguf"
     for name in (str(paths[0]), "user/repo", "../talk.gguf"):
-        with pytest.raises(openai.NotFoundError, match=r"talk\.gguf, embed\.gguf"):
-            server.chat(model=name)
-    for name, cause in (("gguf", "several models fit"), ("embed", "for embedding")):
-        with pytest.raises(openai.BadRequestError, match=cause):
-            server.chat(model=name)
+        with pytest.raises(ollama.ResponseError, match=r"talk\.gguf, embed\.gguf") as refusal:
+            ollama.Client(server.url).pull(name)
+        assert refusal.value.status_code == 404
+    assert b"several models fit" in server.ask({"model": "gguf"}, "/api/pull")[1]
+    with pytest.raises(openai.BadRequestError, match="for embedding"):
+        server.chat(model="embed")
+
+
+def test_a_clients_default_name_means_the_only_model_for_the_job(server):
+    assert server.chat(model="gpt-4o-mini").model == server.chat(model="").model == "talk.gguf"
+    assert server.client.embeddings.create(model="text-embedding-3-small", input="a").model == "embed.gguf"
+    assert ollama.Client(server.url).embed("nomic-embed-text", "a").model == "embed.gguf"
+    assert "completion" in ollama.Client(server.url).show("llama3.2").capabilities
+    ranked = server.ask({"model": "jina-reranker-v2", "query": "a", "documents": ["b"]}, "/v1/rerank")[1]
+    assert json.loads(ranked)["model"] == "rank.gguf"
+
+
+def test_with_two_models_for_a_job_a_default_name_means_neither(paths):
+    catalogue = Catalogue({"a": paths[0], "b": paths[0], "c": paths[1]}, None, None, 0)
+    assert catalogue.find("gpt-4o", "embedding").name == "c"
+    with pytest.raises(ApiError, match="there is no model 'gpt-4o'"):
+        catalogue.find("gpt-4o", "generation")
+
+
+def test_a_download_that_is_not_converted_yet_has_its_purpose(tmp_path):
+    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 64, "hidden_size": 64}
+    config |= {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64, "max_position_embeddings": 8}
+    for name, purpose in (("README.md", "generation"), ("modules.json", "embedding")):
+        (folder := tmp_path / purpose).mkdir()
+        (folder / "config.json").write_text(json.dumps(config))
+        (folder / name).write_text("[]")
+        assert Offer("m", None, None, checkpoint=folder).purpose == purpose
+
+
+SERVED = [
+    *("HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0", "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q8_0"),
+    *("Llama-3.2-1B-Instruct-Q4_K_M.gguf", "ibm-granite/granite-4.0-350m", "gemma-3-1b-it.gguf"),
+    *("Qwen3-14B.gguf", "Qwen3.5-4B.gguf", "Qwen3-VL-4B.gguf", "Qwen3-30B-A3B.gguf"),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        *(("smollm2:135m", [0]), ("SmolLM2:1.7b-instruct-q8_0", [1]), ("smollm2:latest", [0, 1])),
+        *(("llama3.2:1b", [2]), ("llama3.2", [2]), ("granite4:350m", [3]), ("gemma3:1b", [4])),
+        *(("qwen3:14b", [5]), ("qwen3.5:4b", [6]), ("qwen3-vl:4b", [7]), ("qwen3:30b-a3b", [8])),
+        ("hf.co/ibm-granite/granite-4.0-350m", [3]),
+        *((name, []) for name in ("qwen3:4b", "qwen3:3b", "smollm2:360m", "smollm2:35m", "llama3:1b", "smollm:135m")),
+        *((name, []) for name in ("smollm2:135m-instruct-q4_0", "llama3.2:7b", "?", "other/smollm2:135m")),
+    ],
+)
+def test_ollamas_names_mean_the_models_that_are_present(name, expected):
+    offers = [Offer(each, None, None) for each in SERVED]
+    assert [offers.index(offer) for offer in called(name, offers)] == expected
+
+
+def test_pulling_a_model_that_is_present_succeeds(server):
+    client = ollama.Client(server.url)
+    assert client.pull("talk:latest").status == "success"
+    assert [part.status for part in client.pull("embed", stream=True)] == ["success"]
+
+
+def test_only_ollama_cuts_a_long_text_unasked_and_the_log_says_so(paths):
+    with serving(paths[1], "-c", 32) as server:
+        client, long = ollama.Client(server.url), "a cat " * 99
+        asked = server.client.embeddings.create(model="any", input=long, extra_body={"truncate": True}).data
+        cut = client.embed("any", [long, "a"])
+        assert np.float32(cut.embeddings[0]).tolist() == asked[0].embedding
+        assert client.embeddings("any", long).embedding == cut.embeddings[0]
+        with pytest.raises(ollama.ResponseError, match="the model takes 32"):
+            client.embed("any", long, truncate=False)
+        with pytest.raises(openai.BadRequestError, match="the model takes 32"):
+            server.client.embeddings.create(model="any", input=long)
+        assert client.embed("any", "a " * 29).prompt_eval_count == 32
+    assert "cut 1 of 2 texts to 32 tokens" in server.errors and server.errors.count("cut ") == 3
+
+
+def test_coheres_scores_lie_between_0_and_1(server, paths):
+    def ranked(documents, **more):
+        response, body = server.ask(
+            {"model": "rerank-v3.5", "query": "cat", "documents": documents} | more, "/v2/rerank"
+        )
+        return json.loads(body)["results" if response.status == 200 else "message"]
+
+    with minillm.load(paths[2], backend="cpu") as model:
+        chances = 1 / (1 + np.exp(-model.rerank("cat", TEXTS)))
+    expected = [{"index": at, "relevance_score": pytest.approx(chances[at])} for at in np.argsort(-chances)]
+    assert ranked(TEXTS) == ranked(TEXTS, max_tokens_per_doc=4096, priority=1) == expected
+    assert ranked(TEXTS, top_n=1) == expected[:1]
+    long = ["a " * 3000]
+    assert ranked(long, max_tokens_per_doc=2) == ranked(["a a"]) != ranked(long, max_tokens_per_doc=4096)
+    assert ranked(long).startswith("documents[0] has")
+
+
+def test_metrics_count_what_was_served(server):
+    def samples():
+        response, page = server.ask(None, "/metrics", "GET")
+        assert response.headers["content-type"].startswith("text/plain; version=0.0.4")
+        families = text_string_to_metric_families(page.decode())
+        return Counter({(each.name, *each.labels.values()): each.value for one in families for each in one.samples})
+
+    before = samples()
+    usages = [server.chat(model="talk").usage for _ in range(2)]
+    server.ask({}, "/a/secret")
+    grown = (after := samples()) - before
+    assert grown["minillm_requests_total", CHAT, "200"] == 2 and grown["minillm_requests_total", "other", "404"] == 1
+    assert grown["minillm_prompt_tokens_total", "talk.gguf"] == 2 * usages[0].prompt_tokens
+    assert grown["minillm_generated_tokens_total", "talk.gguf"] == 24
+    cached = sum(usage.prompt_tokens_details.cached_tokens for usage in usages)
+    assert grown["minillm_cached_tokens_total", "talk.gguf"] == cached > 0
+    assert grown["minillm_request_seconds_count", "talk.gguf"] == 2 and "secret" not in str(after)
+    sizes = {each.model: each.size for each in ollama.Client(server.url).ps().models}
+    assert after["minillm_model_memory_bytes", "talk.gguf"] == sizes["talk.gguf"]
 
 
 def test_the_least_recently_used_model_makes_room(paths):

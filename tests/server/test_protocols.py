@@ -7,7 +7,6 @@ import anthropic
 import jsonschema
 import numpy as np
 import ollama
-import openai
 import pytest
 
 import minillm
@@ -109,9 +108,6 @@ def test_responses_with_reasoning_and_a_round_of_tools(server):
         model="any", input="hi", text={"format": {"type": "json_schema", "name": "n", "schema": PERSON}}
     )
     jsonschema.validate(json.loads(shaped.output_text), PERSON)
-    for refused in ({"previous_response_id": "resp_1"}, {"tools": [{"type": "web_search"}]}):
-        with pytest.raises(openai.BadRequestError, match=next(iter(refused))):
-            server.client.responses.create(**ask | refused)
 
 
 def test_anthropic_with_thinking_and_a_round_of_tools(claude):

@@ -28,6 +28,10 @@ _BATCHES = (32, 64, 128, 256, 512)
 _GUESS_SHARE, _GUESS_BYTES = 1 / 8, 256 << 20
 
 
+def guess_bytes(program: Program) -> float:
+    return max(_GUESS_BYTES, _GUESS_SHARE * sum(each.data.nbytes for each in program.matrices))
+
+
 class CpuEngine(Engine):
     def __init__(self, program: Program, context: int, team: Team, choose: TileChooser) -> None:
         program = program.with_hidden() if program.feeds_head else program
@@ -45,8 +49,7 @@ class CpuEngine(Engine):
         self._schedule = Schedule(plan.work, team.library, self.batch, reuse=self.reuses_buffers)
         weakref.finalize(self, team.release, self._schedule)
         self._outputs = {name: plan.results[op].floats(op.width) for name, op in program.outputs.items()}
-        room = max(_GUESS_BYTES, _GUESS_SHARE * sum(each.data.nbytes for each in program.matrices))
-        self.most_guesses = int(room // max(1, plan.memory_bytes))
+        self.most_guesses = int(guess_bytes(program) // max(1, plan.memory_bytes))
 
     def new_state(self) -> CpuState:
         return CpuState(StateLayout(self.plan.pools, self.plan.page_bytes, self.plan.memory_bytes))

@@ -16,7 +16,7 @@ from minillm.runtime.speculation.drafter import Calibration, Guess, scored_token
 
 _SPARE_TOKENS = 512  # by which vocabularies may differ, since a family's sizes pad theirs and add control tokens
 # A draft reads only the start of a long text and its latest part, which keeps it cheap.
-_OPENING, _LEAST_WINDOW, _CONTEXT = 32, 384, 1536
+_OPENING, _LEAST_WINDOW, DRAFT_CONTEXT = 32, 384, 1536
 
 
 @dataclass
@@ -45,7 +45,7 @@ class DraftModel:
     def __init__(self, file: ModelFile, backend: Backend, beside: Runner) -> None:
         scored = scored_tokens(len(file.tokenizer))
         program = build_program(replace(file.spec, scored=scored), file.gguf)
-        self._context = int(min(_CONTEXT, file.spec.context, program.short_length))
+        self._context = int(min(DRAFT_CONTEXT, file.spec.context, program.short_length))
         self.runner = Runner(backend, backend.bind(program, self._context), beside)
         self._followers: WeakKeyDictionary[Sequence, _Follower] = WeakKeyDictionary()
         self._calibration = Calibration()

@@ -1,9 +1,9 @@
 """Ollama's protocol."""
 
-from minillm.server.ollama import answers, models
+from minillm.server.ollama import answers, bodies, models
 from minillm.server.protocol import Protocol, Route
 
-_VERSION = "0.12.0"  # of Ollama, whose API this is. Clients compare it to decide what to send.
+_VERSION = "0.12.11"  # of Ollama, whose API this is. Clients compare it to decide what to send.
 
 PROTOCOL = Protocol(
     pages={
@@ -13,11 +13,12 @@ PROTOCOL = Protocol(
         "/api/ps": models.running,
     },
     answers={
-        "/api/chat": Route(answers.ChatBody, answers.chat),
-        "/api/generate": Route(answers.GenerateBody, answers.generate),
-        "/api/embed": Route(answers.EmbedBody, answers.embed),
-        "/api/embeddings": Route(answers.OldEmbedBody, answers.old_embed),
-        "/api/show": Route(models.ShowBody, models.show, loads=False),
+        "/api/chat": Route(bodies.ChatBody, answers.chat),
+        "/api/generate": Route(bodies.GenerateBody, answers.generate),
+        "/api/embed": Route(bodies.EmbedBody, answers.embed, "embedding"),
+        "/api/embeddings": Route(bodies.OldEmbedBody, answers.old_embed, "embedding"),
+        "/api/show": Route(models.NameBody, models.show, loads=False),
+        "/api/pull": Route(models.NameBody, models.pull, loads=False),
     },
     error_body=answers.error_body,
 )

@@ -14,7 +14,8 @@ from minillm.hub.contents import quant_in
 from minillm.hub.modelfile import read_model
 from minillm.runtime.model_file import ModelFile
 from minillm.server.bodies import Body
-from minillm.server.catalogue import Catalogue, Offer
+from minillm.server.catalogue import Catalogue
+from minillm.server.offers import Offer
 from minillm.server.protocol import Answer, Json, Ready
 from minillm.text.chat.dialects import call_style, reasoning_style
 from minillm.text.infill import infill_prompt
@@ -22,7 +23,9 @@ from minillm.text.infill import infill_prompt
 _NEVER = 2**33  # seconds: in the 23rd century, as Ollama says of a model that stays loaded
 
 
-class ShowBody(Body):
+class NameBody(Body):
+    HARMLESS = Body.HARMLESS | {"stream"}  # the whole answer is also a stream's one line
+
     model: str = Field("", validation_alias=AliasChoices("model", "name"))
 
 
@@ -72,7 +75,14 @@ def _parameters(file: GgufFile) -> int:
     return sum(tensor.size for tensor in file.tensors.values())
 
 
-def show(offer: Offer, _: ShowBody) -> Answer:
+def pull(catalogue: Catalogue, body: NameBody) -> Answer:
+    """Programs pull their model before they use it. One that is here needs no download, and no other gets one."""
+    catalogue.find(body.model, strictly=True)
+    return Ready({"status": "success"})
+
+
+def show(catalogue: Catalogue, body: NameBody) -> Answer:
+    offer = catalogue.find(body.model, "generation")
     gguf = read_model(path := offer.path())[0]
     file, offer = ModelFile(gguf, None, None, "f16"), offer._replace(file=path)
     if file.problems:

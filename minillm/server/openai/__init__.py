@@ -1,10 +1,11 @@
 """OpenAI's protocol."""
 
-from minillm.server.catalogue import Catalogue, Offer
-from minillm.server.errors import ApiError
+from minillm.server.catalogue import Catalogue
+from minillm.server.offers import Offer
 from minillm.server.openai.answers import chat, completion, embeddings, error_body
 from minillm.server.openai.bodies import ChatBody, CompletionBody, EmbeddingsBody
-from minillm.server.openai.responses import Response, ResponsesBody
+from minillm.server.openai.response_bodies import ResponsesBody
+from minillm.server.openai.responses import Response
 from minillm.server.protocol import Json, Protocol, Route
 
 
@@ -17,17 +18,14 @@ def _models(catalogue: Catalogue) -> Json:
 
 
 def _model(catalogue: Catalogue, name: str) -> Json:
-    offer = catalogue.find(name)
-    if name.lower().removesuffix(":latest") not in offer.name.lower():  # the only model answers to any name
-        raise ApiError(404, f"there is no model {name[:200]!r}; /v1/models lists those that are served")
-    return _described(offer)
+    return _described(catalogue.find(name, strictly=True))
 
 
 _PAGES = {"/models": _models, "/models/{name:path}": _model}
 _ANSWERS = {
     "/chat/completions": Route(ChatBody, chat),
     "/completions": Route(CompletionBody, completion),
-    "/embeddings": Route(EmbeddingsBody, embeddings),
+    "/embeddings": Route(EmbeddingsBody, embeddings, "embedding"),
     "/responses": Route(ResponsesBody, Response),
 }
 PROTOCOL = Protocol(

@@ -4,7 +4,7 @@ import base64
 import codecs
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -13,14 +13,14 @@ from minillm.runtime.sampling import Logprob
 from minillm.server.errors import ApiError
 from minillm.server.openai.bodies import ChatBody, CompletionBody, EmbeddingsBody, Sampled, reasoning_of
 from minillm.server.protocol import EVENTS, Answer, Json, Ready, events, new_id
+from minillm.server.scores import Scores
 from minillm.server.service import Reader, Service
 from minillm.text.chat.replies import Delta
-from minillm.text.chat.stream import is_tag
 
 
 def error_body(error: ApiError) -> Json:
     kind = "invalid_request_error" if error.status < 500 else "server_error"
-    code = {401: "invalid_api_key", 429: "rate_limit_exceeded"}.get(error.status)
+    code = error.code or {401: "invalid_api_key", 429: "rate_limit_exceeded"}.get(error.status)
     code = "context_length_exceeded" if isinstance(error.cause, ContextError) else code
     return {"error": {"message": str(error), "type": kind, "param": error.field, "code": code}}
 
@@ -30,41 +30,26 @@ class Choice:
 
     def __init__(self, reader: Reader) -> None:
         self.reader, self.request, self._tokenizer = reader, reader.request, reader.request.tokenizer
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._characters_scored = self._tokens_scored = 0
+        self._scores = Scores(reader)
 
     def read(self, streaming: bool) -> Json | None:
         """What is new since the last call."""
         if not (delta := self.reader.read()):
             return None
-        logprobs = None if self.request.settings.logprobs is None else self._logprobs(list(self._new_scores()))
+        logprobs = None if self.request.settings.logprobs is None else self._logprobs(list(self._scores.new()))
         reason = self.request.finish_reason if self.reader.finished else None
         return {"logprobs": logprobs, "finish_reason": reason} | self._body(delta, streaming)
-
-    def _new_scores(self) -> Iterator[tuple[int, Logprob]]:
-        """Offsets and scores of the tokens whose text has come out, so none of a stop string or the turn's end."""
-        for score in self.request.logprobs[self._tokens_scored :]:
-            if self._hides(score.token):
-                return
-            yield self._characters_scored, score
-            piece = self._tokenizer.piece(score.token, special=is_tag(self._tokenizer, score.token))
-            self._characters_scored += len(self._decoder.decode(piece))
-            self._tokens_scored += 1
-
-    def _hides(self, token: int) -> bool:
-        return self._characters_scored >= self.reader.characters or token in self._tokenizer.end_ids
-
-    def _spell(self, token: int) -> str:
-        return self._tokenizer.piece(token, special=True).decode(errors="backslashreplace")
 
     def _body(self, delta: Delta, streaming: bool) -> Json:
         return {"text": delta.content}
 
     def _logprobs(self, scores: list[tuple[int, Logprob]]) -> Json:
         return {
-            "tokens": [self._spell(score.token) for _, score in scores],
+            "tokens": [self._scores.spell(score.token) for _, score in scores],
             "token_logprobs": [score.logprob for _, score in scores],
-            "top_logprobs": [{self._spell(token): value for token, value in score.top.items()} for _, score in scores],
+            "top_logprobs": [
+                {self._scores.spell(token): value for token, value in score.top.items()} for _, score in scores
+            ],
             "text_offset": [offset for offset, _ in scores],
         }
 
@@ -74,12 +59,13 @@ class EchoChoice(Choice):
 
     def __init__(self, reader: Reader) -> None:
         super().__init__(reader)
-        self._prompt = self.request.history[: self.request.prompt_tokens]
-        self._starts = [0, *accumulate(len(self._decoder.decode(self._tokenizer.piece(each))) for each in self._prompt)]
+        self._scores, self._prompt = (
+            Scores(reader, every_token=True),
+            self.request.history[: self.request.prompt_tokens],
+        )
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._starts = [0, *accumulate(len(decoder.decode(self._tokenizer.piece(each))) for each in self._prompt)]
         self._text = b"".join(map(self._tokenizer.piece, self._prompt)).decode(errors="replace")
-
-    def _hides(self, token: int) -> bool:
-        return False
 
     def _body(self, delta: Delta, streaming: bool) -> Json:
         text, self._text = self._text + delta.content, ""
@@ -90,7 +76,7 @@ class EchoChoice(Choice):
         earlier = [*zip(self._starts[1:], self.request.prompt_logprobs, strict=False)] if prompt else []
         logprobs = super()._logprobs([*earlier, *((self._starts[-1] + offset, score) for offset, score in scores)])
         for token in prompt[:1]:  # nothing predicts it
-            for key, value in zip(logprobs, (self._spell(token), None, None, 0), strict=True):
+            for key, value in zip(logprobs, (self._scores.spell(token), None, None, 0), strict=True):
                 logprobs[key].insert(0, value)
         return logprobs
 
@@ -113,11 +99,7 @@ class ChatChoice(Choice):
         return ({"delta": message} if streaming else {"message": {"content": None if calls else ""} | message}) | ending
 
     def _logprobs(self, scores: list[tuple[int, Logprob]]) -> Json:
-        def entry(token: int, value: float) -> Json:
-            return {"token": self._spell(token), "logprob": value, "bytes": list(self._tokenizer.piece(token, True))}
-
-        tops = ((entry(token, value), [entry(*other) for other in top.items()]) for _, (token, value, top) in scores)
-        return {"content": [chosen | {"top_logprobs": others} for chosen, others in tops]}
+        return {"content": [self._scores.entry(score) for _, score in scores]}
 
 
 class Choices(Answer):
@@ -175,9 +157,9 @@ def chat(service: Service, body: ChatBody) -> Answer:
 
 
 def embeddings(service: Service, body: EmbeddingsBody) -> Answer:
-    vectors, tokens = service.embed(body.input, body.truncate, body.dimensions)
+    vectors, tokens, cut = service.embed(body.input, body.truncate, body.dimensions)
     packed = body.encoding_format == "base64"
     rows = [base64.b64encode(row.astype("<f4")).decode() for row in vectors] if packed else vectors.tolist()
     data = [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows)]
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return Ready({"object": "list", "data": data, "model": service.name, "usage": usage}, tokens)
+    return Ready({"object": "list", "data": data, "model": service.name, "usage": usage}, tokens, cut)

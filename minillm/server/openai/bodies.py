@@ -23,7 +23,7 @@ from minillm.text.chat.tools import ToolChoice
 
 MAX_CHOICES = 32
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None
 Role = Annotated[
     Literal["system", "user", "assistant", "tool"],
     BeforeValidator(lambda role: "system" if role == "developer" else role),

@@ -1,144 +1,64 @@
-"""OpenAI's Responses API, without stored state: each call brings its whole conversation."""
+"""OpenAI's Responses API."""
 
+import json
 import time
 from collections.abc import Iterable, Iterator
 from itertools import count
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from pydantic import AfterValidator, BeforeValidator, Field
-
-from minillm.server.bodies import MAX_TOOLS, Body, Format, Function, Message, Sampling, Text, past_call
+from minillm.runtime.chat import Turn
 from minillm.server.errors import ApiError
-from minillm.server.fields import Part
-from minillm.server.openai.bodies import Arguments, Effort, Role, reasoning_of
+from minillm.server.fields import Hosted
+from minillm.server.openai.bodies import reasoning_of
+from minillm.server.openai.response_bodies import NamedTool, ResponsesBody, Stored
+from minillm.server.openai.response_tools import Toolset, custom_input
 from minillm.server.protocol import Block, Blocks, Json, new_id
 from minillm.server.service import Service
+from minillm.server.truncation import fit
 from minillm.text.chat.tools import ToolChoice
 
 _TEXT_KINDS = {"content": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
-
-
-class MessageItem(Message):
-    HARMLESS = Message.HARMLESS | {"phase"}
-
-    type: Literal["message"]
-    role: Role
-    content: Text = ""
-
-
-class ReasoningItem(Part):
-    type: Literal["reasoning"]
-    content: Text = ""
-    summary: Text = ""
-
-
-class CallItem(Part):
-    type: Literal["function_call"]
-    call_id: str = ""
-    name: str
-    arguments: Arguments = Field({})
-
-
-class ResultItem(Part):
-    TEXT = ("output",)
-
-    type: Literal["function_call_output"]
-    call_id: str = ""
-    output: Text = ""
-
-
-def _typed(item: Any) -> Any:
-    return item | {"type": item.get("type") or "message"} if isinstance(item, dict) else item
-
-
-Item = Annotated[
-    MessageItem | ReasoningItem | CallItem | ResultItem, Field(discriminator="type"), BeforeValidator(_typed)
-]
-
-
-class Tool(Function):
-    type: Literal["function"]
-
-
-class TextOptions(Part):
-    format: Format = Format()
-
-
-class Reasoning(Part):
-    HARMLESS = Part.HARMLESS | {"summary", "context"}  # all the reasoning is returned, and none is stored
-
-    effort: Effort = None
-
-
-def _no_logprobs(included: str) -> str:
-    if included.endswith("logprobs"):
-        raise ValueError("this route gives no log-probabilities; use /v1/chat/completions")
-    return included
-
-
-class ResponsesBody(Body, Sampling):
-    INSTEAD = {  # noqa: RUF012
-        **dict.fromkeys(("response_format", "format", "output_config", "schema"), "text.format"),
-        **dict.fromkeys(("system", "system_prompt"), "instructions"),
-        **dict.fromkeys(("messages", "previous_response_id", "conversation"), "input, with the whole conversation"),
-        "reasoning_effort": "reasoning.effort",
-    }
-
-    input: Annotated[
-        list[Item], BeforeValidator(lambda text: [{"role": "user", "content": text}] if isinstance(text, str) else text)
-    ]
-    instructions: str | None = None
-    include: list[Annotated[str, AfterValidator(_no_logprobs)]] = Field([])
-    stream: bool = False
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
-    parallel_tool_calls: bool = True
-    text: TextOptions = TextOptions()
-    reasoning: Reasoning = Reasoning()
-    chat_template_kwargs: dict[str, Any] = Field({})
-
-    def messages(self) -> list[Json]:
-        """An assistant's reasoning, text and calls are items of their own, and one message to a template."""
-        messages: list[Json] = [{"role": "system", "content": self.instructions}] * bool(self.instructions)
-        for item in self.input:
-            if item.type == "function_call_output":
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
-                continue
-            last, role = messages[-1] if messages else {}, item.role if item.type == "message" else "assistant"
-            joins = item.type == "function_call" or not (last.get("content") or last.get("tool_calls"))
-            if not (joins and role == last.get("role") == "assistant"):
-                messages.append(last := {"role": role, "content": ""})
-            if item.type == "function_call":
-                last.setdefault("tool_calls", []).append(past_call(item.call_id, item.name, item.arguments))
-            elif item.type == "reasoning":
-                thoughts = (last.get("reasoning_content"), item.content or item.summary)
-                last["reasoning_content"] = "\n".join(filter(None, thoughts))
-            else:
-                last["content"] = item.content
-        return messages
+_ECHOED = {"instructions", "tool_choice", "parallel_tool_calls", "previous_response_id", "truncation"}
 
 
 class Response(Blocks):
     def __init__(self, service: Service, body: ResponsesBody) -> None:
+        self._tools = tools = Toolset(body.tools)
         options, choice = body.options(body.text.format.wanted()), body.tool_choice
-        only = choice.name if isinstance(choice, Tool) else None
-        turn = service.turn(
-            body.messages(),
-            options,
-            body.tools if choice != "none" else (),
-            ToolChoice((), choice not in ("auto", "none"), only, body.parallel_tool_calls),
-            variables=body.chat_template_kwargs,
-            **reasoning_of(body.reasoning.effort),
-        )
+        only = tools.offered_name(choice.name, choice.namespace) if isinstance(choice, NamedTool) else None
+
+        def prepare(messages: list[Json]) -> Turn:
+            return service.turn(
+                [{"role": "system", "content": body.instructions}] * bool(body.instructions) + messages,
+                options,
+                tools.functions if choice != "none" else (),
+                ToolChoice((), choice not in ("auto", "none"), only, body.parallel_tool_calls),
+                variables=body.chat_template_kwargs,
+                **reasoning_of(body.reasoning.effort),
+            )
+
+        messages = body.messages(tools, service.recent)
+        turn, self._messages, self.cut = fit(messages, prepare, service.runtime.context, body.truncation == "auto")
         super().__init__(service.readers(turn)[0], body.stream)
-        echoed = body.model_dump(include={"instructions", "tools", "parallel_tool_calls"})
-        echoed["max_output_tokens"] = body.max_tokens
+        self._recent = service.recent if body.store else None
         self._head: Json = {"id": new_id("resp_"), "object": "response", "created_at": int(time.time())}
-        self._head["model"] = service.name
-        self._head |= echoed | {"tool_choice": {"type": "function", "name": only} if only else choice, "store": False}
+        self._head |= {"model": service.name, "max_output_tokens": body.max_tokens, "store": bool(self._recent)}
+        self._head |= body.model_dump(include=_ECHOED)
+        self._head["tools"] = [
+            tool.model_dump(exclude_unset=True) for tool in body.tools if not isinstance(tool, Hosted)
+        ]
         self._head |= {"temperature": turn.settings.temperature, "top_p": turn.settings.top_p, "metadata": {}}
         self._head |= {"status": "in_progress", "output": [], "error": None, "incomplete_details": None, "usage": None}
-        self._numbers = count()
+        self._numbers, self._input_sent = count(), 0
+
+    def whole(self) -> Json:
+        return self._stored(super().whole())
+
+    def _stored(self, body: Json) -> Json:
+        if self._recent:
+            stored = Stored(self._messages, body["output"])
+            self._recent.put(body["id"], stored, len(json.dumps(stored)))
+        return body
 
     def body(self) -> Json:
         request, cut = self.request, self.request.finish_reason == "length"
@@ -146,14 +66,14 @@ class Response(Blocks):
         reasoning_tokens = min(len(request.tokens), len(request.tokenizer.encode(reasoning)))
         usage = {
             "input_tokens": request.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": request.cached_tokens},
+            "input_tokens_details": {"cached_tokens": request.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": len(request.tokens),
             "output_tokens_details": {"reasoning_tokens": reasoning_tokens},
             "total_tokens": len(request.history),
         }
         unfinished = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         ending = unfinished if cut else {"status": "completed"}
-        return self._head | {"output": [*map(_item, self.blocks)], "usage": usage, **ending}
+        return self._head | {"output": [*map(self._item, self.blocks)], "usage": usage, **ending}
 
     def send(self, bodies: Iterable[Json]) -> str:
         return super().send(body | {"sequence_number": next(self._numbers)} for body in bodies)
@@ -162,42 +82,62 @@ class Response(Blocks):
         return ({"type": f"response.{stage}", "response": self._head} for stage in ("created", "in_progress"))
 
     def opened(self, block: Block) -> Iterator[Json]:
-        item: Json = _item(block) | {"status": "in_progress"} | ({} if block.name else {"content": []})
+        self._input_sent = 0
+        item: Json = self._item(block) | {"status": "in_progress"} | ({} if block.name else {"content": []})
         yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
         if not block.name:
             yield _event(block, "content_part.added", part=_part(block))
 
     def grew(self, block: Block, text: str) -> Iterator[Json]:
-        yield _event(block, f"{_TEXT_KINDS[block.kind]}.delta", delta=text)
+        if self._is_custom(block):
+            yield from self._new_input(block, whole=False)
+        else:
+            yield _event(block, f"{_TEXT_KINDS[block.kind]}.delta", delta=text)
+
+    def _new_input(self, block: Block, whole: bool) -> Iterator[Json]:
+        if text := custom_input(block.text, whole)[self._input_sent :]:
+            self._input_sent += len(text)
+            yield _event(block, "custom_tool_call_input.delta", delta=text)
 
     def closed(self, block: Block) -> Iterator[Json]:
-        whole = {"name": block.name, "arguments": block.text} if block.name else {"text": block.text}
-        yield _event(block, f"{_TEXT_KINDS[block.kind]}.done", **whole)
+        item = self._item(block)
+        if self._is_custom(block):
+            yield from self._new_input(block, whole=True)
+            yield _event(block, "custom_tool_call_input.done", input=item["input"])
+        else:
+            whole = {"name": item["name"], "arguments": block.text} if block.name else {"text": block.text}
+            yield _event(block, f"{_TEXT_KINDS[block.kind]}.done", **whole)
         if not block.name:
             yield _event(block, "content_part.done", part=_part(block))
-        yield {"type": "response.output_item.done", "output_index": block.index, "item": _item(block)}
+        yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
 
     def ended(self, error: ApiError | None) -> Iterator[Json]:
         body = self.body()
         if error:
             body |= {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
-        yield {"type": f"response.{body['status']}", "response": body}
+        yield {"type": f"response.{body['status']}", "response": body if error else self._stored(body)}
+
+    def _is_custom(self, block: Block) -> bool:
+        return block.kind == "call" and self._tools.callees[block.name].is_custom
+
+    def _item(self, block: Block) -> Json:
+        item: Json
+        if block.kind == "call":
+            name, namespace, is_custom = self._tools.callees[block.name]
+            item = {"type": "function_call", "arguments": block.text}
+            if is_custom:
+                item = {"type": "custom_tool_call", "input": custom_input(block.text, whole=True)}
+            item |= {"call_id": f"call_{block.id}", "name": name} | ({"namespace": namespace} if namespace else {})
+        elif block.kind == "reasoning":
+            item = {"type": "reasoning", "summary": [], "content": [_part(block)]}
+        else:
+            item = {"type": "message", "role": "assistant", "content": [_part(block)]}
+        return item | {"id": _item_id(block), "status": "completed"}
 
 
 def _part(block: Block) -> Json:
     annotations: Json = {"annotations": []} if block.kind == "content" else {}
     return {"type": _TEXT_KINDS[block.kind], "text": block.text, **annotations}
-
-
-def _item(block: Block) -> Json:
-    item: Json
-    if block.kind == "call":
-        item = {"type": "function_call", "call_id": f"call_{block.id}", "name": block.name, "arguments": block.text}
-    elif block.kind == "reasoning":
-        item = {"type": "reasoning", "summary": [], "content": [_part(block)]}
-    else:
-        item = {"type": "message", "role": "assistant", "content": [_part(block)]}
-    return item | {"id": _item_id(block), "status": "completed"}
 
 
 def _item_id(block: Block) -> str:
