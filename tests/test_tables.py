@@ -37,6 +37,12 @@ def test_every_form_gives_the_same_rows(read, text):
     assert read(text, "in.txt") == ROWS
 
 
+def test_capitals_count_only_where_they_tell_columns_apart(read):
+    (row,) = read("ID;Review;Größe;größe\n1;a;b;c\n")
+    assert RowPrompt("{review}{gro\u0308ße}{id}", ["ID", "Review", "Größe"]).fill(row).text == "ab1"
+    assert RowPrompt("{größe}{Größe}", [*row]).fill(row).text == "cb"
+
+
 def test_one_column_is_never_split(read):
     assert [row["review"] for row in read('review\na, b\nc; d\n"e, ""f"""\n')] == ["a, b", "c; d", 'e, "f"']
 

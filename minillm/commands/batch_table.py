@@ -26,10 +26,11 @@ def answer_table(
     given: Batching, serving: Callable[[], AbstractContextManager[Service]], source: str, labels: list[str] | None
 ) -> None:
     """The table is checked before `serving` loads the model."""
-    prompt, kind, path, counts = RowPrompt(source), kind_of(given.output), given.output, Counter[str]()
+    kind, path, counts = kind_of(given.output), given.output, Counter[str]()
     if path.exists() and given.file.exists() and path.samefile(given.file):
         raise InputError(f"{path} is the input, which stays as it is; give another -o")
-    with open_table(given.file, prompt.columns) as table, serving() as service:
+    with open_table(given.file, RowPrompt(source).columns) as table, serving() as service:
+        prompt = RowPrompt(source, table.columns)
         question = Chosen(service, given.system, labels) if labels else Written(service, given.system, given.raw)
         question.ask(prompt.fill(dict.fromkeys(prompt.columns, "a")))  # a fault of the flags is not each row's
         rows = rows_of(kind or table.kind, table.columns, question.columns)

@@ -1,11 +1,12 @@
 """A prompt with a place for some of a row's cells."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from minillm.errors import InputError
 from minillm.tables.cells import text_of
+from minillm.tables.table import matching
 
 # `str.format` would read the dots, colons and digits of a column's name as its own syntax.
 _BRACES = re.compile(r"(\{\{|\}\}|\{[^{}]+\})")
@@ -17,8 +18,9 @@ class Filled(NamedTuple):
 
 
 class RowPrompt:
-    def __init__(self, source: str) -> None:
-        self._parts = [(part, _column(part)) for part in _BRACES.split(source)]
+    def __init__(self, source: str, columns: Sequence[str] = ()) -> None:
+        """Once a table's `columns` are known, the prompt's are spelled as those are."""
+        self._parts = [(part, _column(part, columns)) for part in _BRACES.split(source)]
         self.columns = [*dict.fromkeys(column for _, column in self._parts if column is not None)]
         if not self.columns:
             raise InputError('the prompt (-p) names no column; put one in single braces, as in "Summarise: {review}"')
@@ -40,5 +42,8 @@ class RowPrompt:
         return Filled(text, cells)
 
 
-def _column(part: str) -> str | None:
-    return part[1:-1].strip() if len(part) > 2 and _BRACES.fullmatch(part) else None
+def _column(part: str, columns: Sequence[str]) -> str | None:
+    if len(part) <= 2 or not _BRACES.fullmatch(part):
+        return None
+    name = part[1:-1].strip()
+    return next(iter(matching(name, columns)), name)

@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal, NamedTuple
+from unicodedata import normalize
 
 from minillm.errors import InputError
 from minillm.tables.records import Dialect, QuoteError, Record, delimited, lines_of, objects
@@ -34,6 +35,13 @@ def kind_of(path: Path) -> Kind | None:
     if path.suffix.lower() in _WORKBOOKS:
         raise InputError(f'{path}: a table must be CSV, TSV or JSON Lines; in a spreadsheet, the type is "CSV UTF-8"')
     return _KINDS.get(path.suffix.lower())
+
+
+def matching(name: str, columns: Sequence[str]) -> list[str]:
+    """The columns that a prompt may mean. Capitals and the encoding of accents count only if they tell two apart."""
+    folded = normalize("NFKC", name).casefold()
+    exact = [column for column in columns if column == name]
+    return exact or [column for column in columns if normalize("NFKC", column).casefold() == folded]
 
 
 def unused_name(name: str, taken: Container[str]) -> str:
@@ -71,8 +79,6 @@ def _of_objects(path: Path, wanted: Sequence[str]) -> Table:
 
 def _of_delimited(path: Path, wanted: Sequence[str]) -> Table:
     dialect, titles, header = _find_header(path, wanted)
-    if twice := [name for name in wanted if header.count(name) > 1]:
-        raise InputError(f"it has several columns called {twice[0]!r:.100}; rename all but one")
 
     def body(dialect: Dialect) -> Iterator[Record]:
         return islice(delimited(lines_of(path), dialect), titles + 1, None)
@@ -111,7 +117,7 @@ def _find_header(path: Path, wanted: Sequence[str]) -> tuple[Dialect, int, list[
     def fit(entry: tuple[Dialect, int, list[str]]) -> tuple[int, ...]:
         _, titles, cells = entry
         names = [*map(str.strip, cells)]
-        return sum(name in names for name in wanted), -titles, len(names)
+        return sum(bool(matching(name, names)) for name in wanted), -titles, len(names)
 
     dialect, titles, cells = max(found, key=fit)
     if len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]):  # typed, as in `a, "b, c"`
@@ -152,7 +158,9 @@ def _used_columns(rows: Iterator[Record], header: list[str], dialect: Dialect) -
 
 
 def _require(wanted: Sequence[str], columns: list[str]) -> None:
-    if unknown := [name for name in wanted if name not in columns]:
+    if twice := [name for name in wanted if len(matching(name, columns)) > 1]:
+        raise InputError(f"it has several columns called {twice[0]!r:.100}; rename all but one")
+    if unknown := [name for name in wanted if not matching(name, columns)]:
         listed = ", ".join(f"{name!r:.60}" for name in columns[:_LISTED] if name) + ", ..." * (len(columns) > _LISTED)
         raise InputError(
             f"it has no column {unknown[0]!r:.100}, which the prompt names. Its columns are {listed}. "
