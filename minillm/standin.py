@@ -95,9 +95,10 @@ def standin(name: str = "tinyllama", quant: str = "Q4_0") -> Path:
         from minillm.files.writer import write_gguf
 
         architecture, vocabulary, own_head, keys = STANDINS[name]
-        file_type = LlamaFileType[{"F32": "ALL_F32", "MXFP4": "MOSTLY_MXFP4_MOE"}.get(quant, f"MOSTLY_{quant}")]
+        file_types = {"F32": 0, "MXFP4": 38, "Q1_0": 40, "Q2_0": 41}  # which gguf names otherwise, or not yet
+        file_type = file_types[quant] if quant in file_types else LlamaFileType[f"MOSTLY_{quant}"].value
         metadata = model_metadata(architecture, vocabulary, keys)
-        metadata |= {"general.name": f"{name} stand-in", "general.file_type": file_type.value}
+        metadata |= {"general.name": f"{name} stand-in", "general.file_type": file_type}
         spec = spec_of(metadata, vocabulary)
         shapes = tensor_shapes(spec, ["output.weight"] if own_head else [])
         types = {tensor: mixed_type(quant, spec, tensor, shapes) for tensor in shapes}

@@ -47,7 +47,8 @@ def test_types_are_mixed_as_llama_quantize_mixes_them(name, quant, mebibytes, co
 @pytest.mark.parametrize("quant", QUANTS)
 def test_every_quant_gives_well_scaled_logits(small, quant):
     path = standin(small, quant)
-    assert len(gguf.GGUFReader(path).tensors) == 21
+    if quant.replace("_K_M", "_K") in gguf.GGMLQuantizationType.__members__:
+        assert len(gguf.GGUFReader(path).tensors) == 21
     logits = run(bind(program_of(path), CONTEXT, "reference")[1], 8, TOKENS[:8])
     assert np.isfinite(logits).all() and 0.5 < logits.std() < 2
 

@@ -9,6 +9,7 @@ from minillm.quant.types import TYPES
 # llama-quantize's names. Each mix is mostly the type that its name begins with.
 QUANTS = [f"{name}_M" if name in ("Q3_K", "Q4_K", "Q5_K") else name for name in FAST_TYPES]
 _FOR_SHORT_ROWS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+_FOR_SHORT_ROWS |= dict.fromkeys(("Q2_0", "TQ1_0", "TQ2_0"), "Q4_0")
 
 _NEVER_QUANTISED: tuple[str, ...] = ("conv1d.weight", "conv.weight", "ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight")
 _NEVER_QUANTISED += ("position_embd.weight", "token_types.weight", "_norm.weight")

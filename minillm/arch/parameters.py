@@ -15,7 +15,7 @@ from minillm.arch.spec import AttentionSpec, LayerSpec, ModelSpec
 from minillm.errors import ModelError
 from minillm.files.gguf import GgufFile
 from minillm.program import Add, Affine, CacheType, Embed, ExpertMatmul, Matmul, Norm, Op, Program, Route
-from minillm.quant.formats import FAST_TYPES, NEWER_TYPES
+from minillm.quant.formats import FAST_TYPES
 from minillm.quant.types import TensorType
 from minillm.quant.weights import Floats, Weights
 
@@ -27,7 +27,7 @@ class FileTensors:
     """Refuses a tensor that is absent, or has a wrong shape or a type that cannot be run."""
 
     def __init__(self, file: GgufFile) -> None:
-        self._file, self._runnable = file, set(FAST_TYPES)
+        self._file = file
         self.present: Container[str] = file.tensors
         self.taken: dict[str, Weights] = {}
 
@@ -39,11 +39,8 @@ class FileTensors:
             raise ModelError(
                 f"tensor {name!r} has shape {list(tensor.shape)}, but the model's metadata calls for {list(shape)}"
             )
-        if tensor.type.name not in self._runnable:
-            if tensor.type.name not in NEWER_TYPES:
-                raise ModelError(f"tensor {name!r} has type {tensor.type.name}, which minillm cannot run")
-            tensor.weights().take(slice(1)).to_floats()  # refuses it unless the gguf package can check its kernels
-            self._runnable.add(tensor.type.name)
+        if tensor.type.name not in FAST_TYPES:
+            raise ModelError(f"tensor {name!r} has type {tensor.type.name}, which minillm cannot run")
         return self.taken.setdefault(name, tensor.weights())
 
 

@@ -202,9 +202,6 @@ BLOCK_FORMATS = {
     "Q1_0": BlockFormat(_field(plane(128, at=2, width=1, run=1)), d_at=0, table=(-1, 1)),
     "Q2_0": BlockFormat(_field(plane(64, at=2, width=2, run=1), zero=1), d_at=0),
 }
-# Kernels are checked against the gguf package before their first use, and its release 0.19 cannot decode these. They
-# run where the installed one can.
-NEWER_TYPES = ("Q1_0", "Q2_0")
-BLOCK_TYPES = tuple(name for name in BLOCK_FORMATS if name not in NEWER_TYPES)
+BLOCK_TYPES = tuple(BLOCK_FORMATS)
 FLOAT_TYPES = ("F32", "F16", "BF16")
 FAST_TYPES = (*BLOCK_TYPES, *FLOAT_TYPES)

@@ -12,6 +12,8 @@ from minillm.quant.types import TYPES, TensorType
 
 Floats = NDArray[np.float32]
 _PAGE_TABLE_SPAN = 2 << 20
+# The value of each code, in the types that gguf 0.19 cannot decode.
+_LEVELS = {"Q1_0": (-1, 1), "Q2_0": (-1, 0, 1, 2)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,9 +52,11 @@ class Weights:
         return replace(self, data=self.data[rows], mapping=self.mapping if isinstance(rows, slice) else None)
 
     def to_floats(self) -> Floats:
-        """The exact values, from the gguf package, which shares no code with the kernels."""
+        """The exact values, from the gguf package if it has the type, and by no code that the kernels share."""
         if self.type.name == "F32":
             return self.data.view(np.float32)
+        if self.type.name in _LEVELS:
+            return _from_levels(self.data, self.type).reshape(self.rows, self.columns)
         import gguf
 
         try:
@@ -75,3 +79,12 @@ class Weights:
             start = self.mapping.offset_of(self.data)
             before = start % _PAGE_TABLE_SPAN  # a fault maps the neighbouring pages too
             self.mapping.madvise(mmap.MADV_DONTNEED, start - before, before + self.data.nbytes)
+
+
+def _from_levels(data: NDArray[np.uint8], kind: TensorType) -> Floats:
+    """A block is an f16 scale, and then its codes in order, from the lowest bits of each byte."""
+    blocks, levels = data.reshape(-1, kind.block_bytes), np.array(_LEVELS[kind.name], np.float32)
+    shifts = np.arange(0, 8, len(levels).bit_length() - 1, dtype=np.uint8)
+    codes = (blocks[:, 2:, None] >> shifts).reshape(len(blocks), -1) % len(levels)
+    with np.errstate(all="ignore"):
+        return blocks[:, :2].view(np.float16) * levels[codes]

@@ -1,4 +1,4 @@
-"""Dequantising equals the gguf package's result on the same bytes.
+"""Dequantising equals `Weights.to_floats` on the same bytes, which is the gguf package wherever that has the type.
 
 No tolerance is needed: in every format an f16 times its integers fits float32's 24 bits, so the only rounding is the
 one subtraction of the minimum.

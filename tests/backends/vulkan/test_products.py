@@ -91,6 +91,11 @@ def test_small_types_take_at_most_four_and_a_half_bits_a_weight(package, type_na
     assert 8 * package.layout.layout_of(type_name).bytes(64, 4096) / (64 * 4096) <= 4.5
 
 
+@pytest.mark.parametrize(("type_name", "bits"), [("Q1_0", 1.125), ("Q2_0", 2.25)])
+def test_one_and_two_bit_types_keep_their_size(package, type_name, bits):
+    assert 8 * package.layout.layout_of(type_name).bytes(64, 4096) / (64 * 4096) == bits
+
+
 def test_split_k_partials_are_the_slices_sums(vulkan, rng):
     x, weights = source(rng, 128, rows=1), random_weights("F16", 10, 128, rng)
     program = ops.Program(ops.Matmul(x, weights))
