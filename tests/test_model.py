@@ -156,8 +156,6 @@ def test_gbnf_and_lark_grammars_bind(model, grammar):
     ("options", "cause"),
     [
         ({"json_schema": "{"}, "not valid JSON"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-        ({"json_schema": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
         ({"grammar": "root ::= missing"}, "missing"),
         ({"json_schema": {"const": "a" * 100_000}}, "limit of 100,000"),
         ({"json_schema": {}, "reasoning": True}, "reasoning"),

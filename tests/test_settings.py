@@ -8,7 +8,9 @@ from minillm.runtime.settings import Settings, file_settings
 
 
 def test_every_option_is_a_setting():
-    assert {*Options.__annotations__, "prompt_logprobs", "required"} == {f.name for f in dataclasses.fields(Settings)}
+    assert {*Options.__annotations__, "prompt_logprobs", "structure", "required"} == {
+        f.name for f in dataclasses.fields(Settings)
+    }
 
 
 def test_flags_replace_the_file_which_replaces_the_defaults():

@@ -102,7 +102,8 @@ class Generation(Iterator[str], Generic[T]):
         It has `content` and, if there are any, `reasoning_content` and `tool_calls`, whose arguments are dictionaries.
         """
         text = str(self)
-        reasoning, content, calls = self._reply().push(text, final=True) if self._reply else ("", text, [])
+        cut = self.finish_reason != "stop"
+        reasoning, content, calls = self._reply().push(text, True, cut) if self._reply else ("", text, [])
         functions = [{"name": name, "arguments": json.loads(arguments)} for name, arguments in calls]
         called = [{"id": call_id(at), "type": "function", "function": each} for at, each in enumerate(functions)]
         parts = {"reasoning_content": reasoning, "tool_calls": called}

@@ -51,6 +51,23 @@ class _Rendered:
         sys.stdout.flush()
 
 
+class _Structured(_Plain):
+    """Only the JSON goes to stdout, so that a program can read it. The reasoning before it goes to stderr."""
+
+    def __init__(self, reply: Reply, quiet: bool) -> None:
+        super().__init__()
+        self._reply, self._quiet, self._line = reply, quiet, ""
+
+    def write(self, text: str, final: bool) -> None:
+        delta = self._reply.push(text, final)
+        *lines, self._line = (self._line + delta.reasoning).split("\n")
+        if self._line and (delta.content or final):
+            lines, self._line = [*lines, self._line], ""
+        if lines and not self._quiet:
+            note("\n".join(lines))
+        super().write(delta.content, final)
+
+
 def _columns() -> int:
     return shutil.get_terminal_size().columns or 80
 
@@ -142,6 +159,8 @@ class Answer(Completion):
             raise
 
     def _screen(self) -> _Plain | _Rendered:
+        if (structure := self._turn.settings.structure) and structure.thinks:
+            return _Structured(self._turn.reply(), self._quiet)
         return _Rendered(self._turn.reply()) if takes_styles() and not self._settings.constrained else _Plain()
 
     def _pieces(self) -> Iterator[str]:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from minillm.errors import InputError
 from minillm.runtime.runtime import Runtime
 from minillm.runtime.settings import Settings
-from minillm.text.chat.dialects import CALL_STYLES, call_style, reasoning_style
+from minillm.text.chat.dialects import CALL_STYLES, NO_REASONING, call_style, reasoning_style
 from minillm.text.chat.replies import Reply
+from minillm.text.chat.structure import Structure
 from minillm.text.chat.template import Objects
 from minillm.text.chat.tools import Toolbox, ToolChoice
 
@@ -51,20 +52,31 @@ def prepare_chat(
     if not choice:
         template.require(tools=tools)
     toolbox = Toolbox(style, tools, choice or ToolChoice()) if tools and style else None
-    content_opening = thinking.content_opening * thinking.headers
-    if choice and toolbox and (toolbox.constrains or settings.json_schema is not None):
-        if settings.grammar is not None:
-            raise InputError("required or strict tool calls cannot be combined with a grammar")
-        settings = replace(settings, grammar=toolbox.grammar(settings.json_schema, content_opening), json_schema=None)
-        content_opening = ""
+    held = toolbox if choice and toolbox and (toolbox.constrains or settings.json_schema is not None) else None
+    if held and settings.grammar is not None:
+        raise InputError("required or strict tool calls cannot be combined with a grammar")
     wanted = (variables or {}).get("enable_thinking") if reasoning is None else reasoning
     template.require(reasoning=wanted)
-    wanted = settings.allow_reasoning(wanted)
+    settings.allow_reasoning(wanted)
     wanted = default_reasoning if wanted is None else wanted
+    if constrained := bool(held) or settings.constrained:
+        wanted = bool(wanted and thinking.opening) and settings.grammar is None
     prompt = template.encode(messages, tools=tools, reasoning=wanted, variables=variables)
     prompt_end = runtime.tokenizer.decode(prompt[-20:], special=True)
-    if settings.constrained:  # such text is never reasoning, even where the template insists on opening it
-        if content_opening and messages[-1]["role"] != "assistant":
-            prompt += runtime.tokenizer.encode(content_opening, special=True)
-        prompt_end = ""
-    return Turn(prompt, settings, partial(Reply, toolbox, template.source, prompt_end))
+    if not constrained:
+        return Turn(prompt, settings, partial(Reply, toolbox, template.source, prompt_end))
+
+    last, opened = messages[-1], bool(thinking.opening) and prompt_end.rstrip().endswith(thinking.opening)
+    continued = last["role"] == "assistant" and bool(last.get("content")) and not last.get("tool_calls")
+    # A model that always reasons first cannot choose whether to call until it has.
+    insists = (opened or thinking.headers) and bool(held and not held.required)
+    thinks = (bool(wanted) or insists) and not continued
+    if thinking.headers and not (thinks or held):  # the grammar then has the content alone
+        prompt += [] if continued else runtime.tokenizer.encode(thinking.content_opening, special=True)
+        thinking = NO_REASONING
+    # Unless it thinks, the text is never reasoning, even where the template insists on opening it.
+    structured = settings.json_schema is not None or bool(held and held.required)
+    reply = partial(Reply, toolbox, template.source, prompt_end * thinks, structured)
+    if settings.grammar is None:
+        settings = replace(settings, structure=Structure(settings.json_schema, held, reply, thinking, thinks, opened))
+    return Turn(prompt, settings, reply)

@@ -1,5 +1,6 @@
 """Structured output: llguidance, in a process of its own, says which tokens may come next."""
 
+import json
 import os
 import pickle
 import re
@@ -9,7 +10,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from contextlib import suppress
 from functools import lru_cache, partial, reduce
@@ -20,14 +21,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from llguidance.gbnf_to_lark import is_lark_syntax
 
-from minillm.errors import BackendError, InputError, ModelError
+from minillm.errors import AnswerError, BackendError, InputError, ModelError
 from minillm.quant.weights import Floats
 from minillm.runtime import matching
 from minillm.runtime.settings import Settings
 from minillm.text.chat.stream import is_tag
+from minillm.text.chat.structure import Structure, Value
 from minillm.text.grammar.gbnf import Node, read_gbnf
 from minillm.text.grammar.lexemes import as_lark, nodes_under
-from minillm.text.grammar.schemas import ESCAPED_LETTERS, PLAIN_LETTERS, schema_rule
+from minillm.text.grammar.schemas import ESCAPED_LETTERS, PLAIN_LETTERS
 from minillm.text.tokenizer import Tokenizer, require_unicode
 
 MAX_CHARACTERS = 100_000
@@ -59,6 +61,7 @@ class _Process:
         self.lock = threading.Lock()
         self.forgotten: deque[int] = deque()  # the keys of parses that are no longer wanted
         self._busy_since: float | None = None
+        self._has_checked = False
         if self._exchange(vocabulary)[0] != "ready":
             raise BackendError(f"structured output needs a second process, and {sys.executable} did not start one")
 
@@ -71,13 +74,26 @@ class _Process:
         """The mask after some more tokens. A grammar starts the parse anew."""
         forgotten = [self.forgotten.popleft() for _ in range(len(self.forgotten))]
         self._busy_since = time.monotonic()
-        kind, value = self._exchange(pickle.dumps((key, grammar and tuple(grammar), tokens, forgotten)))
+        kind, value = self._exchange(pickle.dumps(("follow", key, grammar and tuple(grammar), tokens, forgotten)))
         self._busy_since = None
         if kind == "mask":
             return value
         slow = f"it takes over {matching.SECONDS:g} s to compile, or to find the tokens that may come next; simplify it"
         reason = value.splitlines()[0].rpartition("failed to compile JSON schema: ")[2] if value else slow
         raise InputError(f"the schema or grammar cannot be used: {reason[:300]}")
+
+    def check(self, values: list[Value]) -> None:
+        # The first imports a library, which a new process would have to do as well.
+        self._busy_since, self._has_checked = time.monotonic() + matching.SECONDS * (not self._has_checked), True
+        kind, misses = self._exchange(
+            pickle.dumps(("check", [(json.dumps(each.schema), each.text) for each in values]))
+        )
+        self._busy_since = None
+        if kind != "misses":
+            raise AnswerError(f"the answer cannot be checked against its schema in {matching.SECONDS:g} s; simplify it")
+        for value, miss in zip(values, misses, strict=True):
+            if miss:
+                raise AnswerError(f"{value.what} does not fit its schema: {miss}")
 
     def _exchange(self, message: bytes) -> tuple[str, Any]:
         assert self._child.stdin and self._child.stdout
@@ -153,23 +169,82 @@ class Guide:
                 process.lock.release()
 
 
+class _Parse:
+    """One answer's place in one grammar. `mask` holds the tokens that may come next, a bit for each."""
+
+    def __init__(self, guide: Guide, grammar: Grammar) -> None:
+        self._guide, self._key, self._grammar = guide, next(_keys), grammar
+        self._process: _Process | None = None
+        self.tokens: list[int] = []
+        self.mask: futures.Future[bytes | None] = guide.threads.submit(self._follow)
+        self.mask.result()
+
+    def allows(self, token: int) -> bool:
+        return bool((bits := self.mask.result()) and bits[token // 8] >> token % 8 & 1)
+
+    def take(self, token: int) -> None:
+        self.mask.result()
+        self.tokens.append(token)
+        self.mask = self._guide.threads.submit(self._follow)
+
+    def _follow(self) -> bytes | None:
+        process = self._guide.acquire(self._process)
+        try:
+            if process is self._process:
+                return process.follow(self._key, None, self.tokens[-1:])
+            self._process = process
+            weakref.finalize(self, process.forgotten.append, self._key)
+            return process.follow(self._key, self._grammar, self.tokens)
+        finally:
+            process.lock.release()
+
+
 class Constraint:
-    """One answer's place in its grammar."""
+    """Holds one answer to its grammar, and checks it at its end."""
 
     def __init__(self, guide: Guide, settings: Settings, prompt: Sequence[int] = ()) -> None:
         guide.require_own_process()
-        self._guide, self._key, self._grammar = guide, next(_keys), _grammar_of(settings, guide)
-        self._plain_letters = PLAIN_LETTERS in self._grammar.lark
-        self._escaped_letters = self._plain_letters and guide.needs_escapes(prompt)
-        if self._escaped_letters:
-            self._grammar = self._grammar._replace(lark=self._grammar.lark.replace(PLAIN_LETTERS, ESCAPED_LETTERS))
-        self._process: _Process | None = None
-        self._tokens: list[int] = []
-        self._mask: futures.Future[bytes | None] = guide.threads.submit(self._follow)
-        self._mask.result()
+        self._guide, schema = guide, settings.json_schema
+        self._structure = structure = settings.structure or (None if schema is None else Structure(schema))
+        self._checked: futures.Future[None] | None = None
+        self._escaped_letters = False
+        try:
+            sources = structure.grammars() if structure else [(settings.grammar or "").removeprefix("\ufeff")]
+            self._plain_letters = PLAIN_LETTERS in sources[0]
+            self._escaped_letters = self._plain_letters and guide.needs_escapes(prompt)
+            # A second is for the answer with no call, while the model may still choose that.
+            self._parses = [*map(self._parse, sources)]
+        except InputError as error:
+            raise (structure.blame(error, self._parse) if structure else error) from None
+
+    def _parse(self, source: str) -> _Parse:
+        if len(source) > MAX_CHARACTERS:
+            raise InputError(f"the schema or grammar is over the limit of {MAX_CHARACTERS:,} characters")
+        require_unicode(source)
+        source = source.replace(PLAIN_LETTERS, ESCAPED_LETTERS) if self._escaped_letters else source
+        return _Parse(self._guide, Grammar(source, []) if is_lark_syntax(source) else self._guide.from_gbnf(source))
+
+    def choose(self, logits: Floats, sample: Callable[[Floats], int]) -> int:
+        """Between a call and JSON the model decides with no mask. If it wants prose, it wants to answer."""
+        self._end_choice_if_made()
+        if len(self._parses) > 1:
+            if self._parses[0].allows(wanted := sample(logits)):
+                return wanted
+            # White space, or the same text divided otherwise, is no wish for prose.
+            token = sample(self.mask(logits))
+            first, second = (self._guide.tokenizer.piece(each, special=True) for each in (wanted, token))
+            if second.startswith(first.strip()) or first.strip().startswith(second):
+                return token
+            del self._parses[0]
+        return sample(self.mask(logits))
+
+    def _end_choice_if_made(self) -> None:
+        """A token that begins a call is an error to the answer's own grammar."""
+        self._parses[1:] = [parse for parse in self._parses[1:] if not parse.mask.exception()]
 
     def mask(self, logits: Floats) -> Floats:
-        bits = np.frombuffer(self._await_mask() or b"", np.uint8)
+        self._guide.require_own_process()
+        bits = np.frombuffer(self._parses[0].mask.result() or b"", np.uint8)
         masked = np.where(np.unpackbits(bits, count=len(logits), bitorder="little").view(bool), logits, -np.inf)
         if self._escaped_letters:
             self._refuse_bent_escape(masked, int(logits.argmax()))
@@ -180,7 +255,8 @@ class Constraint:
     def _refuse_bent_escape(self, masked: Floats, wanted: int) -> None:
         """Under a pattern, llguidance lets only control characters be escaped, whatever it is told."""
         decode = self._guide.tokenizer.decode
-        if masked[wanted] == -np.inf and _BEGUN_ESCAPE.search(decode(self._tokens[-8:]) + "|" + decode([wanted])[:1]):
+        last = self._parses[0].tokens[-8:]
+        if masked[wanted] == -np.inf and _BEGUN_ESCAPE.search(decode(last) + "|" + decode([wanted])[:1]):
             raise InputError(
                 r"the model began a \u escape that a pattern of the JSON schema cannot follow; leave the pattern out, "
                 "or write the prompt's accents as they are (in Python, json.dumps with ensure_ascii=False)"
@@ -188,41 +264,38 @@ class Constraint:
 
     def take(self, token: int) -> None:
         """Start on the mask that follows a token."""
-        self._await_mask()
-        self._tokens.append(token)
-        self._mask = self._guide.threads.submit(self._follow)
+        self._guide.require_own_process()
+        self._end_choice_if_made()
+        for parse in self._parses:
+            parse.take(token)
+
+    def check(self, text: str) -> bool:
+        """Start to check the finished text. False if there is no schema, or if that has been done."""
+        if self._checked or not self._structure:
+            return False
+        self._checked = self._guide.threads.submit(self._check, self._structure, text)
+        return True
+
+    def _check(self, structure: Structure, text: str) -> None:
+        if values := structure.values(text):
+            process = self._guide.acquire(None)
+            try:
+                process.check(values)
+            finally:
+                process.lock.release()
 
     def ended(self, seconds: float) -> bool | None:
-        """Whether nothing can follow the last token; None if that is not known after so long."""
+        """Whether nothing can follow the last token; None if that, or the check, is not done after so long."""
+        self._guide.require_own_process()
         try:
-            return self._await_mask(seconds) is None
+            if self._checked:
+                self._checked.result(seconds)
+                return True
+            for parse in self._parses[1:]:
+                parse.mask.exception(seconds)
+            return self._parses[0].mask.result(seconds) is None
         except futures.TimeoutError:
             return None
-
-    def _await_mask(self, seconds: float | None = None) -> bytes | None:
-        self._guide.require_own_process()
-        return self._mask.result(seconds)
-
-    def _follow(self) -> bytes | None:
-        process = self._guide.acquire(self._process)
-        try:
-            if process is self._process:
-                return process.follow(self._key, None, self._tokens[-1:])
-            self._process = process
-            weakref.finalize(self, process.forgotten.append, self._key)
-            return process.follow(self._key, self._grammar, self._tokens)
-        finally:
-            process.lock.release()
-
-
-def _grammar_of(settings: Settings, guide: Guide) -> Grammar:
-    source = (settings.grammar or "").removeprefix("\ufeff")
-    if settings.json_schema is not None:
-        source = f"start: {schema_rule(settings.json_schema)}"
-    if len(source) > MAX_CHARACTERS:
-        raise InputError(f"the schema or grammar is over the limit of {MAX_CHARACTERS:,} characters")
-    require_unicode(source)
-    return Grammar(source, []) if is_lark_syntax(source) else guide.from_gbnf(source)
 
 
 def _from_gbnf(tokenizer: Tokenizer, source: str) -> Grammar:

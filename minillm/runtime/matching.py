@@ -1,7 +1,7 @@
-"""The process in which llguidance runs. Nothing can interrupt its work on a grammar, but a process can end.
+"""The process in which llguidance and the check of answers run. Nothing can interrupt them, but a process can end.
 
-It is run as a script and imports nothing of minillm, so that it starts at once. `grammar.py` is the other end of its
-pipes. Sets of tokens are whole numbers, with a bit for each.
+It is run as a script and at first imports nothing of minillm, so that it starts at once. `grammar.py` is the other end
+of its pipes. Sets of tokens are whole numbers, with a bit for each.
 """
 
 import faulthandler
@@ -119,7 +119,11 @@ def _serve() -> None:
     parses: dict[int, _Parse] = {}
     _send("ready", None)
     while True:
-        key, grammar, tokens, forgotten = _receive()
+        kind, *message = _receive()
+        if kind == "check":
+            _check(*message)
+            continue
+        key, grammar, tokens, forgotten = message
         for old in forgotten:
             parses.pop(old, None)
         try:
@@ -133,6 +137,14 @@ def _serve() -> None:
         except ValueError as error:
             _send("error", str(error))
         _allow(0)
+
+
+def _check(values: list[tuple[str, str]]) -> None:
+    from minillm.text.grammar.validation import first_miss
+
+    _allow(SECONDS)
+    _send("misses", [first_miss(*each) for each in values])
+    _allow(0)
 
 
 if __name__ == "__main__":

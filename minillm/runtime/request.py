@@ -43,7 +43,7 @@ class Request:
         self.tokenizer = tokenizer
         self._stream = TextStream(tokenizer, settings.stop)
         self._constraint = constraint
-        self._mask_due: float | None = None  # while the grammar works on the last token
+        self._mask_due: float | None = None  # while the grammar works on the last token, or on the whole answer
         self.sampler = Sampler(settings, len(tokenizer))
         self._pieces: list[str] = []
         self.unread: deque[str] = deque()  # pieces of text that nobody has taken yet
@@ -98,7 +98,10 @@ class Request:
         """Take the next token from its logits."""
         check_finite(logits)
         logits = logits[: len(self.tokenizer)]  # an output matrix may be padded
-        token = self.sampler.sample(self._constraint.mask(logits) if self._constraint else logits, self.history)
+        if self._constraint:
+            token = self._constraint.choose(logits, lambda row: self.sampler.sample(row, self.history))
+        else:
+            token = self.sampler.sample(logits, self.history)
         if self.settings.logprobs is not None:
             self.logprobs.append(logprob(logits, token, self.settings.logprobs))
         self.take(token)
@@ -128,11 +131,15 @@ class Request:
                 return False
             self._mask_due = None
             self._finish_if(ended)
-        return not self.finish_reason
+        return not self.finish_reason and self._mask_due is None
 
     def _finish_if(self, ended: bool) -> None:
         if ended or self.room <= 0:
             self._emit(self._stream.flush())
+            if ended and self._constraint and not self._stream.stopped and self._constraint.check(self.text):
+                self._mask_due = time.monotonic() + MASK_SECONDS
+                self.settle()  # which comes back here, if the answer fits
+                return
             self._constraint = None  # a finished generation may be kept, and its parse is large
             self.finish_reason = "stop" if ended or self._stream.stopped else "length"
 

@@ -4,10 +4,13 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from minillm.errors import InputError
 from minillm.files.metadata import Metadata
+
+if TYPE_CHECKING:
+    from minillm.text.chat.structure import Structure
 
 MAX_LOGPROBS = 20
 MAX_STOPS = 64
@@ -67,6 +70,7 @@ class Settings:
     grammar: str | None = None
     speculate: bool = True
     prompt_logprobs: bool = False  # not an option: score the prompt's tokens too, so that none comes from the cache
+    structure: "Structure | None" = None  # not an option: `json_schema` together with a chat's tools and reasoning
     required: Mapping[str, str] = field(default_factory=dict)  # options that the file leaves no default for, and why
 
     def __post_init__(self) -> None:
@@ -89,13 +93,15 @@ class Settings:
 
     @property
     def constrained(self) -> bool:
-        return self.json_schema is not None or self.grammar is not None
+        return self.json_schema is not None or self.grammar is not None or self.structure is not None
 
     def allow_reasoning(self, reasoning: bool | None) -> bool | None:
-        """Structured output binds from the first token, which leaves no place to think."""
-        if self.constrained and reasoning:
-            raise InputError("structured output cannot begin with reasoning; turn reasoning off")
-        return False if self.constrained else reasoning
+        """Structured output has none unless it is asked for. A grammar describes the whole text."""
+        if self.grammar is not None and reasoning:
+            raise InputError(
+                "a grammar binds from the first token, which leaves no place to reason; turn reasoning off"
+            )
+        return bool(reasoning) if self.constrained else reasoning
 
     def updated(self, options: Mapping[str, Any]) -> "Settings":
         """For one generation."""

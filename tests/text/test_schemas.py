@@ -4,6 +4,7 @@
 
 import datetime
 import enum
+import ipaddress
 import json
 import multiprocessing
 import random
@@ -20,6 +21,7 @@ from minillm.errors import InputError
 from minillm.runtime.grammar import Constraint, Guide
 from minillm.runtime.settings import Settings
 from minillm.text.chat.dialects import CALL_STYLES
+from minillm.text.chat.structure import Structure
 from minillm.text.chat.tools import Toolbox, ToolChoice, write_calls
 from tests.text.test_tools import TOKENIZER, guide, tool, walk  # noqa: F401
 from tests.text.vocabularies import make_tokenizer
@@ -64,20 +66,6 @@ def test_instances_are_valid(guide, kind):
     assert len({repr(adapter.validate_json(text)) for text in texts}) > 1
 
 
-@pytest.mark.parametrize(
-    ("schema", "keyword"),
-    [
-        (pydantic.TypeAdapter(set[int]).json_schema(), "uniqueItems"),
-        ({"not": {"type": "string"}}, "not"),
-        ({"type": "string", "format": "ipvanyaddress"}, "ipvanyaddress"),
-        ({"type": "object", "propertyNames": {"minLength": 3}}, "propertyNames"),
-    ],
-)
-def test_what_cannot_be_enforced_is_refused_by_name(guide, schema, keyword):
-    with pytest.raises(InputError, match=keyword):
-        walk(guide, 0, json_schema=schema)
-
-
 def record(**properties):
     return {"type": "object", "properties": properties, "required": [*properties]}
 
@@ -87,7 +75,9 @@ def forcing(notation, schema):
 
 
 def settings_for(notation, schema):
-    return {"json_schema": schema} if notation == "answer" else {"grammar": forcing(notation, schema).grammar(None)}
+    return (
+        {"json_schema": schema} if notation == "answer" else {"structure": Structure(None, forcing(notation, schema))}
+    )
 
 
 def allows(guide, notation, schema, value, spelled=str):
@@ -246,8 +236,10 @@ def test_an_object_that_asks_for_more_keys_gets_them(guide, schema):
 def test_formats_outside_json_give_values_that_pydantic_takes(guide, notation):
     model = pydantic.create_model("When", day=datetime.date, at=datetime.datetime, hour=datetime.time, id=uuid.UUID)
     assert all(map(model.model_validate, instances(guide, notation, model.model_json_schema(), 8)))
-    with pytest.raises(InputError, match="ipv6"):
-        settings_for(notation, record(host=STRING | {"format": "ipv6"}))
+    others = {"v4": ipaddress.IPv4Address, "v6": ipaddress.IPv6Address, "any": pydantic.IPvAnyAddress}
+    others |= {"long": datetime.timedelta}
+    model = pydantic.create_model("Where", **others)
+    assert all(map(model.model_validate, instances(guide, notation, model.model_json_schema(), 8)))
 
 
 def random_schema(rng, depth, is_object=False):
@@ -275,10 +267,11 @@ def test_what_is_written_for_a_random_composition_satisfies_it(guide, notation):
         try:
             values = [*instances(guide, notation, schema, 2)]
         except InputError as error:
-            assert any(cause in str(error) for cause in ("oneOf", "allows no value", "nsatisfiable")), schema
+            assert any(cause in str(error) for cause in ("allows no value", "nsatisfiable")), schema
             continue
         checked += 1
-        assert all(map(jsonschema.Draft202012Validator(schema).is_valid, values)), (schema, values)
+        relaxed = json.loads(json.dumps(schema).replace("oneOf", "anyOf"))  # an overlap is left to the check
+        assert all(map(jsonschema.Draft202012Validator(relaxed).is_valid, values)), (schema, values)
     assert checked >= 25
 
 
@@ -286,7 +279,6 @@ def test_what_is_written_for_a_random_composition_satisfies_it(guide, notation):
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
-        ({"oneOf": [NAMED, {"properties": {"age": INTEGER}}]}, "oneOf"),  # a name alone satisfies both
         (record(n={"allOf": [STRING, INTEGER]}), "allows no value"),
         (record(n={"allOf": [{"anyOf": [{"minimum": n}, {"maximum": n}]} for n in range(40)]}), "too many"),
         ({"$ref": "#"}, "without end"),

@@ -10,12 +10,12 @@ import numpy as np
 import pydantic
 import pytest
 
-from minillm.errors import InputError
 from minillm.runtime.grammar import Constraint, Guide
 from minillm.runtime.settings import Settings
 from minillm.text.chat.arguments import read_arguments
 from minillm.text.chat.dialects import CALL_STYLES, call_style
 from minillm.text.chat.replies import Reply
+from minillm.text.chat.structure import Structure
 from minillm.text.chat.template import ChatTemplate
 from minillm.text.chat.tools import Toolbox, ToolChoice, write_calls
 from tests.talk import user
@@ -54,9 +54,9 @@ ARGUMENTS |= {"metric": True, "mode": "7", "note": None, "stops": [1, 2]}
 CALLS = [{"name": "plan", "arguments": ARGUMENTS}, {"name": "plan.ping", "arguments": {}}]
 
 
-def read(toolbox, template, text, size=1):
+def read(toolbox, template, text, size=1, cut=False):
     reply = Reply(toolbox, template, "")
-    deltas = [reply.push(text[at : at + size], False) for at in range(0, len(text), size)] + [reply.push("", True)]
+    deltas = [reply.push(text[at : at + size], False) for at in range(0, len(text), size)] + [reply.push("", True, cut)]
     calls = [{"name": name, "arguments": json.loads(arguments)} for name, arguments in deltas[-1].calls]
     return "".join(delta.reasoning for delta in deltas), "".join(delta.content for delta in deltas), calls
 
@@ -127,7 +127,7 @@ def test_each_style_reads_what_it_writes(style, size):
     calls, lead = CALLS[: 1 + bool(style.separator)], "Let me see. " * bool(style.trigger and not style.before)
     toolbox, text = Toolbox(style, TOOLS, ToolChoice()), lead + style.before + write_calls(style, calls, str)
     assert read(toolbox, template_with(style), text, size) == ("", lead, calls)
-    for cut in range(0, text.index("stops"), 5):  # a call that is cut short is content, and nothing is lost
+    for cut in range(0, text.index("stops"), 5):  # a call that the model leaves off is content, and nothing is lost
         _, content, found = read(toolbox, template_with(style), text[:cut], size)
         assert not found and (style.before or content == text[:cut])
 
@@ -158,7 +158,7 @@ def test_calls_as_models_vary_them(style, text, reasoning, content):
 def test_a_required_call_is_in_the_familys_own_format_and_fits_its_schema(guide, style):
     toolbox, names = Toolbox(style, TOOLS, ToolChoice(required=True)), set()
     for seed in range(12):
-        text = walk(guide, seed, grammar=toolbox.grammar(None))
+        text = walk(guide, seed, structure=Structure(None, toolbox))
         assert text.startswith(style.before + style.trigger + style.opening + style.head.partition("NAME")[0])
         _, content, calls = read(toolbox, template_with(style), text, 1000)
         assert calls and not content, text
@@ -173,7 +173,7 @@ def test_a_required_call_is_in_the_familys_own_format_and_fits_its_schema(guide,
 @pytest.mark.parametrize("style", CALL_STYLES.values(), ids=CALL_STYLES)
 def test_with_a_schema_the_answer_is_a_call_or_an_instance(guide, style):
     toolbox, schema = Toolbox(style, TOOLS[1:], ToolChoice()), {"enum": [[1], {"a": 2}]}
-    texts = (walk(guide, seed, grammar=toolbox.grammar(schema)) for seed in range(16))
+    texts = (walk(guide, seed, structure=Structure(schema, toolbox)) for seed in range(16))
     answers = [read(toolbox, template_with(style), text) for text in texts]
     assert all(calls or json.loads(content) in schema["enum"] for _, content, calls in answers)
     assert {bool(calls) for _, _, calls in answers} == {False, True}
@@ -204,15 +204,10 @@ def test_the_schema_says_whether_an_xml_argument_is_a_string(kind, value):
 def test_a_tool_with_no_parameters_gets_none(guide, parameters):
     toolbox = Toolbox(CALL_STYLES["Hermes"], [tool("f", parameters)], ToolChoice(required=True, only="f"))
     assert {
-        json.loads(walk(guide, seed, grammar=toolbox.grammar(None))[11:-12])["arguments"] == {} for seed in range(5)
+        json.loads(walk(guide, seed, structure=Structure(None, toolbox))[11:-12])["arguments"] == {}
+        for seed in range(5)
     } == {True}
     assert toolbox.parse('{"name": "f", "arguments": {"": {}}}')[0] == [("f", "{}")]
-
-
-def test_a_keyword_that_a_notation_cannot_enforce_is_named():
-    schema = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
-    with pytest.raises(InputError, match="uniqueItems"):
-        Toolbox(CALL_STYLES["Gemma 4"], [tool("f", schema)], ToolChoice(required=True)).grammar(None)
 
 
 @pytest.mark.parametrize("style", CALL_STYLES.values(), ids=CALL_STYLES)
@@ -258,37 +253,35 @@ def gemma(inside):
     return "Gemma 4", f"<|tool_call>call:f{{{inside}}}<tool_call|>"
 
 
-@pytest.mark.parametrize(
-    ("style", "text"),
-    [
-        xml("<parameter=path>\na.txt\n<parameter=text>\nbuy pears\n</parameter>"),
-        xml("<parameter=path>\na.txt\n</path>\n<parameter=text>\nbuy pears\n</parameter>"),
-        xml(
-            "<parameter=path>\na\n</function>\n</tool_call>\n<tool_call>\n<function=f>\n<parameter=path>\nb\n</parameter>"
-        ),
-        xml("<parameter=path>\na\n</parameter>\n</function>\n<parameter=text>\nb\n</parameter>"),
-        xml("<parameter=path>\na\n</parameter>\n<parameter=path>\nb\n</parameter>"),
-        xml('<parameter="path">\na\n</parameter>'),
-        xml("<parameter=size>\nten\n</parameter>"),
-        xml('<parameter=tags>\n["a", \n</parameter>'),
-        hermes('"args": {"path": "a"}'),
-        hermes('"path": "a"'),
-        hermes('"arguments": {"path": "a"}, "text": "b"'),
-        hermes('"arguments": {"path": "a"}}, "text": "b"'),
-        hermes('"arguments": {"text": "say "}} twice"}'),
-        hermes('"arguments": {"path": "a", "path": "b"}'),
-        hermes(r'"arguments": {"text": "\ud83c"}'),
-        ("Llama 3", '{"name": "f", "description": "d", "parameters": {"type": "object"}}'),
-        ("Mistral", '[TOOL_CALLS]f[ARGS]{"path": "a"}, "text": "b"'),
-        python("text='it''s'"),
-        python('text="say ""hi"""'),
-        python("path='a', path='b'"),
-        python("path='a'), text='b'"),
-        gemma('path:<|"|>a<|"|>},size:2'),
-        gemma("size:1,size:2"),
-        gemma("'size':1"),
-    ],
-)
+DOUBTFUL = [
+    xml("<parameter=path>\na.txt\n<parameter=text>\nbuy pears\n</parameter>"),
+    xml("<parameter=path>\na.txt\n</path>\n<parameter=text>\nbuy pears\n</parameter>"),
+    xml("<parameter=path>\na\n</function>\n</tool_call>\n<tool_call>\n<function=f>\n<parameter=path>\nb\n</parameter>"),
+    xml("<parameter=path>\na\n</parameter>\n</function>\n<parameter=text>\nb\n</parameter>"),
+    xml("<parameter=path>\na\n</parameter>\n<parameter=path>\nb\n</parameter>"),
+    xml('<parameter="path">\na\n</parameter>'),
+    xml("<parameter=size>\nten\n</parameter>"),
+    xml('<parameter=tags>\n["a", \n</parameter>'),
+    hermes('"args": {"path": "a"}'),
+    hermes('"path": "a"'),
+    hermes('"arguments": {"path": "a"}, "text": "b"'),
+    hermes('"arguments": {"path": "a"}}, "text": "b"'),
+    hermes('"arguments": {"text": "say "}} twice"}'),
+    hermes('"arguments": {"path": "a", "path": "b"}'),
+    hermes(r'"arguments": {"text": "\ud83c"}'),
+    ("Llama 3", '{"name": "f", "description": "d", "parameters": {"type": "object"}}'),
+    ("Mistral", '[TOOL_CALLS]f[ARGS]{"path": "a"}, "text": "b"'),
+    python("text='it''s'"),
+    python('text="say ""hi"""'),
+    python("path='a', path='b'"),
+    python("path='a'), text='b'"),
+    gemma('path:<|"|>a<|"|>},size:2'),
+    gemma("size:1,size:2"),
+    gemma("'size':1"),
+]
+
+
+@pytest.mark.parametrize(("style", "text"), DOUBTFUL)
 def test_a_call_whose_arguments_are_in_doubt_is_content(style, text):
     toolbox = Toolbox(CALL_STYLES[style], FILE_TOOLS, ToolChoice())
     assert read(toolbox, template_with(toolbox.style), text) == ("", text, [])

@@ -1,33 +1,24 @@
 """Lark that holds a tool's arguments to their schema, in the notations that are not JSON."""
 
 import json
-import re
 
 from minillm.errors import InputError
-from minillm.text.chat.arguments import MEMBERS, XML_MARKS, write_value
+from minillm.text.chat.arguments import MEMBERS, TAGGED, write_value
 from minillm.text.chat.dialects import GEMMA_QUOTE, Notation
+from minillm.text.grammar.patterns import FORMATS, as_lexeme
 from minillm.text.grammar.schema_options import TYPES, AllOf, Schema, SchemaOptions
-from minillm.text.grammar.schemas import json_rule, refuse_unenforced
+from minillm.text.grammar.schemas import json_rule
 
 ANY_TEXT = "/(?s:.*)/"
-_ONLY_IN_JSON = ("patternProperties", "minProperties", "maxProperties")
-# llguidance knows formats only within JSON. Each pattern allows the usual spellings of its format, and no wrong one.
-_DATE = "[12][0-9]{3}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-_DATE += "|((19|20)(0[48]|[2468][048]|[13579][26])|2000)-02-29"
-_CLOCK, _HOST = "([01][0-9]|2[0-3]):[0-5][0-9]", r"[a-zA-Z0-9]+([.-][a-zA-Z0-9]+)*"
-_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]+)?(Z|[+-]{_CLOCK})"
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"({_DATE})T{_TIME}",
-    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-    "email": rf"[a-zA-Z0-9_%+'-]+(\.[a-zA-Z0-9_%+'-]+)*@{_HOST}",
-    "uri": r"[a-z][a-z0-9+.-]*:([a-zA-Z0-9._~!$&'()*+,;=:@?\/-]|%[0-9a-fA-F]{2})+(#[a-zA-Z0-9._~=\/-]*)?",
-}
+_KEY, _PATTERNED_KEY = "/[A-Za-z_][A-Za-z0-9_]*/", "/[A-Za-z0-9_][A-Za-z0-9_.-]*/"
 
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False) if text else ""
+
+
+def _repeated(item: str, least: int, most: int | None, done: int) -> str:
+    return "" if most == done else f"({item}){{{max(least - done, 0)},{'' if most is None else most - done}}}"
 
 
 class ArgumentRules:
@@ -50,22 +41,41 @@ class ArgumentRules:
 
     def _members(self, schema: Schema) -> str:
         """In the schema's order or, as Gemma was taught, the alphabet's."""
-        refuse_unenforced(schema, _ONLY_IN_JSON)
         before, _, between = MEMBERS[self._notation]
-        required, others = schema.get("required", ()), schema.get("additionalProperties", ())
+        if not schema.get("properties"):
+            return self._entries(schema)
+        required = schema.get("required", ())
         known = {key: each for key, each in schema.get("properties", {}).items() if self._options.of(each)}
         keys = sorted(known, key=str.lower) if self._notation == "gemma" else known
         # `first` is the members from here on, and `later` the same after an earlier one.
         first = later = self._rule("")
-        if not schema.get("properties") and self._options.of(others):
-            opening, closing = map(literal, before.split("KEY"))
-            member = self._rule(rf"{opening} /[A-Za-z_][A-Za-z0-9_]*/ {closing} {self._value(others)}")
-            return self._rule(f"({member} ({literal(between)} {member})*)?")
         for key in reversed(list(keys)):
             member = self._rule(f"{literal(before.replace('KEY', key))} {self._value(known[key])} {later}")
             skipped = ("", "") if key in required else (f"| {first}", f"| {later}")
             first, later = self._rule(f"{member} {skipped[0]}"), self._rule(f"{literal(between)} {member} {skipped[1]}")
         return first
+
+    def _entries(self, schema: Schema) -> str:
+        """Of an object that lists no keys."""
+        before, _, between = MEMBERS[self._notation]
+        opening, closing = map(literal, before.split("KEY"))
+        patterned = [part for part in schema.get("allOf", ()) if "patternProperties" in part]
+        others = schema.get("additionalProperties", ())
+        kinds = [
+            (f"{_PATTERNED_KEY} & {as_lexeme(pattern)}", others + own)
+            for part in patterned
+            for pattern, own in part["patternProperties"].items()
+        ]
+        members = [
+            f"{opening} {self._rule(key, 'T')} {closing} {self._value(value)}"
+            for key, value in kinds or [(_KEY, others)]
+            if self._options.of(value)
+        ]
+        least, most = schema.get("minProperties", 0), schema.get("maxProperties")
+        if not members or most == 0:
+            return self._rule("")
+        member = self._rule(" | ".join(members))
+        return self._rule(f"({member} {_repeated(f'{literal(between)} {member}', least, most, 1)}){'?' * (not least)}")
 
     def _value(self, schemas: AllOf) -> str:
         """With what follows it in a member."""
@@ -78,13 +88,12 @@ class ArgumentRules:
         return self._values[key]
 
     def _option(self, schema: Schema) -> str:
-        refuse_unenforced(schema)
         notation, kind, after = self._notation, schema.get("type"), MEMBERS[self._notation][1]
         if kind in ("boolean", "null"):
             values = schema.get("enum", [True, False] if kind == "boolean" else [None])
             return " | ".join(literal(write_value(notation, value) + after) for value in values)
-        if kind == "string" and notation == "xml":
-            return self._string(schema, "", after, XML_MARKS)
+        if kind == "string" and notation in TAGGED:
+            return self._string(schema, "", after, TAGGED[notation].marks)
         if kind == "string" and notation == "gemma":
             return self._string(schema, GEMMA_QUOTE, GEMMA_QUOTE, (GEMMA_QUOTE,))
         if notation == "gemma" and kind is None:
@@ -103,7 +112,7 @@ class ArgumentRules:
         if most == len(first) or (least <= len(first) and not self._options.of(items)):
             return whole
         item, done = self._value(items), len(first) or 1
-        more = "" if most == done else f'("," {item}){{{max(least - done, 0)},{"" if most is None else most - done}}}'
+        more = _repeated(f'"," {item}', least, most, done)
         return f"({whole or item} {more}){'' if least or first else '?'}"
 
     def _string(self, schema: Schema, opening: str, closing: str, marks: tuple[str, ...]) -> str:
@@ -113,12 +122,6 @@ class ArgumentRules:
         if "enum" in schema:
             limits.append("(" + " | ".join(literal(value) or '""' for value in schema["enum"]) + ")")
         parts = (schema, *schema.get("allOf", ()))
-        for form in (part["format"] for part in parts if "format" in part):
-            if form not in _FORMATS:
-                raise InputError(f"the format {form[:80]} cannot be enforced in this model's tool calls; use a pattern")
-            limits.append(f"/{_FORMATS[form]}/")
-        for pattern in filter(None, (part.get("pattern") for part in parts)):
-            inside = re.sub(r"\\.|/", lambda found: r"\/" if found[0] == "/" else found[0], pattern.removeprefix("^"))
-            ends = (ANY_TEXT * (not pattern.startswith("^")), ANY_TEXT * (not pattern.endswith("$")))
-            limits.append(f"({ends[0]} /{inside.removesuffix('$')}/ {ends[1]})")
+        limits += [as_lexeme(f"^({FORMATS[part['format']]})$") for part in parts if "format" in part]
+        limits += [as_lexeme(part["pattern"]) for part in parts if "pattern" in part]
         return self._rule(f"{literal(opening)} ({' & '.join(limits)}) {literal(closing)}", "T")

@@ -5,7 +5,8 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from minillm.text.chat.dialects import GEMMA_QUOTE, Notation
 from minillm.text.grammar.schema_options import Schema, SchemaOptions, type_of
@@ -14,9 +15,19 @@ Arguments = dict[str, Any]
 
 # A model can write anything, and what is not a call is content.
 MALFORMED = (ValueError, SyntaxError, LookupError, TypeError, AttributeError, RecursionError, MemoryError)
-# XML arguments have no escapes. A value that holds one of these cannot be told from one whose end was left out.
-XML_MARKS = ("</parameter>", "<parameter=", "<parameter ", "<function=")
-_XML = re.compile(r'\s*<parameter=([^<>"\n]+)>\n?(.*?)\n?</parameter>', re.DOTALL)
+
+
+class Tags(NamedTuple):
+    """A notation whose values are bare text between tags."""
+
+    opening: re.Pattern[str]  # up to the value. Its group is the argument's name.
+    closing: str
+    padding: str  # before the closing tag, and no part of the value
+    marks: tuple[str, ...]  # With no escapes, a value that holds one cannot be told from one whose end was left out.
+
+
+_XML_MARKS = ("</parameter>", "<parameter=", "<parameter ", "<function=")
+TAGGED = {"xml": Tags(re.compile(r'\s*<parameter=([^<>"\n]+)>\n?'), "</parameter>", "\n", _XML_MARKS)}
 _QUOTE, _STRING = re.escape(GEMMA_QUOTE), r'"(?:[^"\\]|\\.)*"'
 _BRACKETS = r"(?P<opens>[(\[{])|(?P<closes>[)\]}])"
 _GEMMA = re.compile(
@@ -47,11 +58,14 @@ def read_arguments(notation: Notation, text: str, start: int, schema: Schema) ->
     """And where they end. Text that is not well formed, or has two readings, raises one of `MALFORMED`."""
     if notation == "json":
         return JSON.raw_decode(text, len(text) - len(text[start:].lstrip()))
-    if notation == "xml":
+    if tags := TAGGED.get(notation):
         members = []
-        while found := _XML.match(text, start):
-            name, start = found[1].strip(), found.end()
-            members.append((name, _xml_value(found[2], _options_of(name, schema))))
+        while (opened := tags.opening.match(text, start)) and (end := text.find(tags.closing, opened.end())) >= 0:
+            name, raw = opened[1].strip(), text[opened.end() : end].removesuffix(tags.padding)
+            if any(mark in raw for mark in tags.marks):
+                raise ValueError("a parameter does not end")
+            members.append((name, _xml_value(raw, argument_options(name, schema))))
+            start = end + len(tags.closing)
         return _object(members), start
     return _bracketed(notation, text, start, "{")
 
@@ -101,10 +115,17 @@ def _python_value(literal: str) -> Any:
     return value(ast.parse(literal, mode="eval").body)
 
 
-def _options_of(name: str, schema: Schema) -> list[Schema]:
+def argument_options(name: str, schema: Schema) -> list[Schema]:
     """What an argument may be. Nothing is known of one that the schema leaves out, or in a faulty schema."""
     with suppress(*MALFORMED):
-        options, places = SchemaOptions(schema), []
+        return _argument_options(name, json.dumps(schema, default=dict))
+    return [{}]
+
+
+@lru_cache(256)  # a call is read again and again while it streams
+def _argument_options(name: str, source: str) -> list[Schema]:
+    with suppress(*MALFORMED):
+        options, places = SchemaOptions(schema := json.loads(source)), []
         for whole in options.of((schema,)):
             patterned = [each for part in whole.get("allOf", ()) for each in part.get("patternProperties", {}).values()]
             listed = whole["properties"].get(name)
@@ -113,10 +134,24 @@ def _options_of(name: str, schema: Schema) -> list[Schema]:
     return [{}]
 
 
+def could_close_earlier(arguments: Arguments, schema: Schema) -> bool:
+    """Of arguments that lacked a closing brace: whether the keys of an object at their end may belong outside it."""
+    with suppress(*MALFORMED):
+        options, value, outer = SchemaOptions(schema), arguments, set[str]()
+        choices = options.of((schema,))
+        while isinstance(value, dict) and value:
+            listed = {key for choice in choices for key in choice.get("properties", ())}
+            if value is not arguments and not listed - outer >= {*list(value)[1:]}:
+                return True
+            key, value = [*value.items()][-1]
+            places = (choice["properties"][key] for choice in choices if key in choice.get("properties", ()))
+            outer, choices = outer | listed, [option for place in places for option in options.of(place)]
+        return False
+    return True
+
+
 def _xml_value(raw: str, options: list[Schema]) -> Any:
     """XML arguments are bare text, so only the schema tells the string "7" from the number."""
-    if any(mark in raw for mark in XML_MARKS):
-        raise ValueError("a parameter does not end")
     kinds = {option.get("type") for option in options}
     strings = [option for option in options if option.get("type") == "string" and raw in option.get("enum", [raw])]
     with suppress(*MALFORMED):

@@ -30,11 +30,12 @@ class ReasoningStyle(NamedTuple):
     content_opening: str = ""
     content_closing: str = ""
     headers: bool = False  # each part has a header that names its channel
+    resumption: str = ""  # stands between the reasoning and the next header
 
 
 _OBJECT = '{"name": "NAME", "arguments": '
-_HERMES = CallStyle(("<tool_call>",), "<tool_call>", "\n" + _OBJECT, "}\n</tool_call>", "\n<tool_call>")
-QWEN_XML = _HERMES._replace(
+HERMES = CallStyle(("<tool_call>",), "<tool_call>", "\n" + _OBJECT, "}\n</tool_call>", "\n<tool_call>")
+QWEN_XML = HERMES._replace(
     marks=("<tool_call>", "<function="), head="\n<function=NAME>\n", tail="</function>\n</tool_call>", notation="xml"
 )
 _JSON_LIST = CallStyle((), "", _OBJECT, "}", ", ", opening="[", closing="]")
@@ -46,8 +47,9 @@ _SMOLLM3_LISTING = (  # the one that it was trained with
 )
 CALL_STYLES = {  # the first that fits
     "Qwen's XML": QWEN_XML,
-    "Hermes": _HERMES,
-    "SmolLM3": _HERMES._replace(marks=("named SmolLM", "Reasoning Mode"), listing=_SMOLLM3_LISTING),
+    "Nemotron": _JSON_LIST._replace(marks=("<TOOLCALL>",), trigger="<TOOLCALL>", closing="]</TOOLCALL>"),
+    "Hermes": HERMES,
+    "SmolLM3": HERMES._replace(marks=("named SmolLM", "Reasoning Mode"), listing=_SMOLLM3_LISTING),
     "Llama 3": CallStyle(("<|start_header_id|>", "tool_calls"), "", '{"name": "NAME", "parameters": ', "}"),
     "Granite 3": _JSON_LIST._replace(marks=("<|start_of_role|>", "tools"), trigger="<|tool_call|>"),
     "Mistral": CallStyle(("[TOOL_CALLS]", "[ARGS]"), "[TOOL_CALLS]", "NAME[ARGS]", separator="[TOOL_CALLS]"),
@@ -64,9 +66,9 @@ CALL_STYLES = {  # the first that fits
         heads=r"NAME(?![\w.-]).{0,80}?<\|message\|>",
     ),
 }
-_FINAL = "<|channel|>final<|message|>"
+_FINAL, _TURN = "<|channel|>final<|message|>", "<|start|>assistant"
 REASONING_STYLES = (
-    ReasoningStyle((_FINAL,), "<|channel|>analysis<|message|>", "<|end|>", _FINAL, "<|end|>", headers=True),
+    ReasoningStyle((_FINAL,), "<|channel|>analysis<|message|>", "<|end|>", _FINAL, "<|end|>", True, _TURN),
     ReasoningStyle(("</think>", "<response>"), "<think>", "</think>", "<response>", "</response>"),
     ReasoningStyle(("</think>",), "<think>", "</think>"),
     ReasoningStyle(("<channel|>",), "<|channel>thought", "<channel|>"),

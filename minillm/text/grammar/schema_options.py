@@ -1,17 +1,18 @@
 """What a JSON Schema allows for a value, as options that hold no reference, `allOf`, `anyOf` or `oneOf`.
 
 Every notation is written from these. An object can be closed only in this form, since any of the schemas that apply to
-it may name keys of its own.
+it may name keys of its own. What no grammar can enforce is left out, and `validation.py` checks it afterwards.
 """
 
 from collections.abc import Iterable, Iterator
 from functools import reduce
-from itertools import chain, product
+from itertools import chain, permutations, product
 from math import prod
 from typing import Any
 from urllib.parse import unquote, urljoin
 
 from minillm.errors import InputError
+from minillm.text.grammar.patterns import FORMATS, enforceable
 
 Schema = dict[str, Any]
 AllOf = tuple[Any, ...]  # the schemas that one value must satisfy. An option has one wherever a schema has a schema.
@@ -24,10 +25,9 @@ _NESTED = {"properties", "patternProperties", "additionalProperties", "prefixIte
 UNENFORCED = {"not", "if", "contains", "uniqueItems", "propertyNames", "dependencies", "dependentRequired"}
 UNENFORCED |= {"dependentSchemas", "unevaluatedProperties", "unevaluatedItems", "$dynamicRef", "$recursiveRef"}
 KEYWORDS = _LOWER | _UPPER | _NESTED | UNENFORCED | {"type", "required", "pattern", "format", "multipleOf"}
-# These say how a value is used or stored, and rule none out.
-_IDLE_FORMATS = ("path", "file-path", "directory-path", "password", "binary", "int32", "int64", "float", "double")
 _UUIDS = {f"uuid{n}": f"^HHHHHHHH-HHHH-{n}HHH-[89ab]HHH-H{{12}}$".replace("H", "[0-9a-f]") for n in range(1, 9)}
 _MOST_STEPS = 500_000  # each `anyOf` under an `allOf` multiplies the options
+_MOST_ARRANGED = 4  # values of a set, for which every arrangement is written out
 _CONFLICT_DEPTH = 4  # of the required keys in which a contradiction is looked for
 
 
@@ -48,17 +48,11 @@ class SchemaOptions:
         self._index(root, "")
 
     def of(self, schemas: AllOf) -> list[Schema]:
-        """Each has one `type` or none. `allOf` holds any second pattern and the like, and `oneOf` marks an overlap.
+        """Each has one `type` or none. `allOf` holds any second pattern and the like.
 
         The same schemas give the same objects, which is how a caller can tell that a schema holds itself.
         """
-        found = []
-        for parts in self._all_of(schemas):
-            for option in filter(self._possible, self._merged(parts)):
-                if any(self._overlaps(option, parts, rival) for part in parts for rival in part.get("rivals", ())):
-                    option["oneOf"] = True
-                found.append(option)
-        return found
+        return [each for parts in self._all_of(schemas) for each in filter(self._possible, self._merged(parts))]
 
     def _index(self, value: Any, base: str) -> None:
         if isinstance(value, dict):
@@ -118,12 +112,23 @@ class SchemaOptions:
                 raise TypeError(f"{key} is not a list")
             if key == "properties" and (own := self._own_keywords(schema)):
                 yield [(own,)]
+            elif key == "pattern":
+                yield [tuple({"pattern": each} for each in enforceable(value))]
+            elif key == "format" and value == "ipvanyaddress":
+                yield [({"format": "ipv4"},), ({"format": "ipv6"},)]
+            elif key == "not" and value in ({}, True):  # Zod's `never`, and in Zod 3 half of an `optional`
+                yield []
+            elif key == "uniqueItems" and value is True:
+                yield self._arrangements(schema)
             elif key == "$ref":
                 yield self._alternatives(self._referred(schema))
             elif key in ("allOf", "anyOf"):
                 yield self._all_of(value) if key == "allOf" else self._any_of(value)
             elif key == "oneOf":
-                yield self._any_of(self._exclusive(value, schema.get("discriminator")))
+                tag = schema.get("discriminator")  # it tells them apart, and must be written even if it has a default
+                yield self._any_of(
+                    {"allOf": [each, {"required": [tag["propertyName"]]}]} if tag else each for each in value
+                )
             elif key in ("enum", "const"):
                 values = value if key == "enum" else [value]
                 scalars = {(type_of(each), each): None for each in values if not isinstance(each, list | dict)}
@@ -131,40 +136,38 @@ class SchemaOptions:
                 listed: _Parts = ({"enum": scalars, "type": {kind for kind, _ in scalars}},)
                 yield [listed] * bool(scalars) + self._any_of(nested)
 
-    def _exclusive(self, choices: list[Any], tag: Any) -> list[Any]:
-        """Each of a `oneOf`, with the rivals that a value of it must not satisfy too."""
-        if tag:  # it tells them apart, and must be written even if it has a default
-            return [{"allOf": [choice, {"required": [tag["propertyName"]]}]} for choice in choices]
-        if len({repr(each["const"]) for each in choices if isinstance(each, dict) and "const" in each}) == len(choices):
-            return choices
-        self._spend(len(choices) ** 2)
-        return [{"allOf": [each, _Rivals(rivals=choices[:at] + choices[at + 1 :])]} for at, each in enumerate(choices)]
+    def _arrangements(self, schema: Schema) -> list[_Parts]:
+        """A grammar cannot remember which items it has had, but a set of a few listed values has few forms."""
+        items = schema.get("items")
+        items = self._referred(items) if isinstance(items, dict) and "$ref" in items else items
+        values = items.get("enum") if isinstance(items, dict) and "prefixItems" not in schema else None
+        if not values or schema.get("type") != "array":
+            return [()]
+        if len(values) > _MOST_ARRANGED:
+            return [({"maxItems": len(values)},)]
+        sizes = range(schema.get("minItems", 0), min(schema.get("maxItems", len(values)), len(values)) + 1)
+        return self._any_of(_exactly([*each]) for size in sizes for each in permutations(values, size))
 
     def _own_keywords(self, schema: Schema) -> Schema:
-        """With what Pydantic, OpenAPI and early drafts write said again in keywords that can be enforced."""
-        own = {key: value for key, value in schema.items() if key in KEYWORDS or isinstance(schema, _Rivals)}
+        """With what Pydantic, Zod, OpenAPI and early drafts write said again in keywords that can be enforced."""
+        own = {key: value for key, value in schema.items() if key in KEYWORDS - UNENFORCED - {"pattern"}}
         if not isinstance(own.get("properties", {}), dict):
             raise TypeError("properties is not an object")
         if "type" in own:
             own["type"] = _types(own["type"])
-        if (form := own.get("format")) in _IDLE_FORMATS:
-            del own["format"]
-        elif form in _UUIDS and "pattern" not in own:
-            own["pattern"] = _UUIDS[own.pop("format")]
-        for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum"), ("uniqueItems", "")):
+        if "format" in own and own["format"] not in FORMATS and (form := own.pop("format")) in _UUIDS:
+            own["pattern"] = _UUIDS[form]
+        for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
             if own.get(flag) is False:
                 del own[flag]
-            elif own.get(flag) is True and bound:
+            elif own.get(flag) is True:
                 own[flag] = own[bound]
         if isinstance(own.get("items"), list):
             own |= {"prefixItems": own["items"], "items": schema.get("additionalItems", True)}
-        if "propertyNames" in own and not own.keys() & {"properties", "patternProperties"}:
-            names, values = self.of((own["propertyNames"],)), own.get("additionalProperties", True)
-            rest = {key: own[key] for key in own if key != "propertyNames"} | {"additionalProperties": False}
-            if all(option.keys() == {"type", "enum"} for option in names):
-                return rest | {"properties": {str(name): values for option in names for name in option["enum"]}}
-            if len(names) == 1 and names[0].keys() - {"type"} == {"pattern"}:
-                return rest | {"patternProperties": {names[0]["pattern"]: values}}
+        if "propertyNames" in schema and not (own.get("properties") or own.get("patternProperties")):
+            own |= _keyed(self.of((schema["propertyNames"],)), own.get("additionalProperties", True))
+        if "patternProperties" in own:
+            own["patternProperties"] = {enforceable(key)[0]: each for key, each in own["patternProperties"].items()}
         return own
 
     def _merged(self, parts: _Parts) -> list[Schema]:
@@ -186,17 +189,22 @@ class SchemaOptions:
             if option.get("type") == "object"
         )
 
-    def _overlaps(self, option: Schema, parts: _Parts, rival: Any) -> bool:
-        """Whether what is written for an option may satisfy a rival too, whose objects are as open as it says."""
-        written: Schema = {"type": _types(option["type"])} if "type" in option else {}
-        if option.get("additionalProperties") == (False,) and "patternProperties" not in option:
-            written |= {"properties": dict.fromkeys(option["properties"], True), "additionalProperties": False}
-        merges = (self._merged((*parts, written, *theirs)) for theirs in self._alternatives(rival))
-        return any(map(self._possible, chain.from_iterable(merges)))
 
-
-class _Rivals(dict[str, Any]):
-    """A schema of our own making, whose one keyword no user's can have."""
+def _keyed(names: list[Schema], values: Any) -> Schema:
+    """The keywords for an object whose keys are one of `names`."""
+    if all(option.keys() == {"type", "enum"} for option in names):
+        listed = {str(name): values for option in names for name in option["enum"]}
+        return {"properties": listed, "additionalProperties": False}
+    match names:
+        case [{"pattern": pattern}]:
+            pass
+        case [{"format": form}]:
+            pattern = f"^({FORMATS[form]})$"
+        case [option] if option.keys() & {"minLength", "maxLength"}:
+            pattern = rf"^[\s\S]{{{option.get('minLength', 0)},{option.get('maxLength', '')}}}$"
+        case _:
+            return {}
+    return {"patternProperties": {pattern: values}, "additionalProperties": False}
 
 
 def _types(names: str | list[str]) -> set[str]:
@@ -222,7 +230,7 @@ def _intersection(parts: _Parts) -> Iterator[Schema]:
     """An option for each type that all the parts allow."""
     shared: Schema = {}
     for key, value in (item for part in parts for item in part.items()):
-        if key in _NESTED or key in ("required", "rivals") or shared.setdefault(key, value) == value:
+        if key in _NESTED or key == "required" or shared.setdefault(key, value) == value:
             continue
         if key == "type":
             shared[key] = shared[key] & value
@@ -230,7 +238,7 @@ def _intersection(parts: _Parts) -> Iterator[Schema]:
             shared[key] = {each: None for each in shared[key] if each in value}
         elif key in _LOWER | _UPPER:
             shared[key] = (max if key in _LOWER else min)(shared[key], value)
-        elif key not in UNENFORCED:
+        else:
             shared.setdefault("allOf", []).append({key: value})
     kinds = shared.pop("type", {"object"} if any("properties" in part for part in parts) else {None})
     for kind in (each for each in (*TYPES, *["integer"] * ("number" not in kinds), None) if each in kinds):
@@ -240,6 +248,7 @@ def _intersection(parts: _Parts) -> Iterator[Schema]:
             option["enum"] = [value for its_kind, value in shared["enum"] if its_kind in fitting]
         if kind in ("object", None):
             option |= _members(parts, option)
+            _leave_out_counts(option)
         if kind in ("array", None):
             option |= _items(parts)
         if "allOf" in option:  # last, since llguidance reads the keywords on its two sides apart
@@ -271,6 +280,15 @@ def _members(parts: _Parts, option: Schema) -> Schema:
         patterns = dict.fromkeys(part["patternProperties"], unlisted)
         members["patternProperties"] = members.get("patternProperties", {}) | patterns
     return members if "type" in option or given & (_NESTED | {"required"}) else {}
+
+
+def _leave_out_counts(option: Schema) -> None:
+    """llguidance counts keys only where those that are listed are required, or where it is to have at least one."""
+    names, required = option.get("properties", ()), option.get("required", ())
+    if len(names) > len(required):
+        option.pop("maxProperties", None)
+        if option.get("minProperties") != 1 or required or option["additionalProperties"] != (False,):
+            option.pop("minProperties", None)
 
 
 def _items(parts: _Parts) -> Schema:

@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import regex
 
 from minillm.errors import InputError
+from minillm.text.grammar.patterns import for_python
 from minillm.text.grammar.schema_options import KEYWORDS, UNENFORCED, Schema, SchemaOptions
 
 # Left free to, a small model can write white space for ever. One space after a separator is what it knows best.
@@ -19,10 +20,13 @@ ESCAPED_LETTERS = _JSON_STYLE + '"json_allow_general_unicode_escapes":true}}'
 _CONTROLS = "".join(chr(code) for code in (*range(32), 127) if chr(code) not in "\n\r\b\t\f")
 _OTHER_ASCII = "".join(chr(code) for code in range(128) if chr(code) not in _CONTROLS)
 _PATTERN_ATOM = re.compile(r"\[(?:\\.|[^\]\\]){0,200}\]|\\(?:x\w\w|u\w{4}|U\w{8}|.)|[\0-\x1f\x7f]", re.DOTALL)
-_BRACED_CODE = re.compile(r"\\[xu]\{(\w{1,6})\}")
 
 _SHAPING = {"type", "properties", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"}
 _NOTES = {"title", "description", "default", "examples", "$comment", "$schema", "$id", "$defs", "definitions"}
+_PARTLY_ENFORCED = "|".join(
+    map(re.escape, [*UNENFORCED, "oneOf", "minProperties", "maxProperties", "patternProperties"])
+)
+_LEFT_TO_THE_CHECK = re.compile(rf'"(?:{_PARTLY_ENFORCED})": |\(\?(?:<?[=!]|P=|>)|\\\\[bBk1-9]')
 _INLINE_CHARACTERS = 60  # a longer schema is written once, and referred to
 
 
@@ -75,12 +79,16 @@ def json_rule(options: SchemaOptions, choices: list[Schema]) -> str:
     return f"%json {text[:-1]},{ESCAPED_LETTERS if writer.needs_controls else PLAIN_LETTERS}"
 
 
-def refuse_unenforced(option: Schema, also: Collection[str] = ()) -> None:
-    if "oneOf" in option:
-        raise InputError("the JSON schema's oneOf cannot be enforced, since a value may fit two choices; use anyOf")
-    if keyword := next((key for key in option if key in UNENFORCED or key in also), None):
-        where = " in the way that this model writes tool calls" * (keyword in also)
-        raise InputError(f"the JSON schema's {keyword} cannot be enforced{where}")
+def is_enforced(schema: Schema) -> bool:
+    """True only if it has nothing that a grammar leaves to the check of the finished answer."""
+    return not _LEFT_TO_THE_CHECK.search(json.dumps(schema, default=str))
+
+
+def each_field(schema: Schema) -> Iterator[tuple[str, Schema]]:
+    """Each of an object's properties, with the schema of an object that has only that one."""
+    properties = schema.get("properties")
+    for name in properties if isinstance(properties, Mapping) else ():
+        yield name, schema | {"type": "object", "properties": {name: schema["properties"][name]}, "required": [name]}
 
 
 class _Writer:
@@ -91,9 +99,7 @@ class _Writer:
         self.needs_controls = False
 
     def write(self, choices: list[Schema]) -> Schema:
-        for option in choices:
-            refuse_unenforced(option)
-            self.needs_controls = self.needs_controls or _needs_controls(option)
+        self.needs_controls = self.needs_controls or any(map(_needs_controls, choices))
         return self._nested(choices[0] if len(choices) == 1 else {"anyOf": choices})
 
     def _nested(self, value: Any) -> Any:
@@ -119,7 +125,7 @@ def _needs_controls(option: Schema) -> bool:
         return True
     for part in (option, *option.get("allOf", ())):
         for pattern in (part.get("pattern", ""), *part.get("patternProperties", ())):
-            for atom in set(_PATTERN_ATOM.findall(_BRACED_CODE.sub(lambda code: f"\\U{code[1]:0>8}", pattern))):
+            for atom in set(_PATTERN_ATOM.findall(for_python(pattern))):
                 with suppress(regex.error):  # llguidance is the judge of a pattern
                     if regex.search(atom, _CONTROLS) and not regex.search(atom, _OTHER_ASCII):
                         return True
