@@ -118,7 +118,8 @@ def test_a_prompt_is_scored_a_few_rows_at_a_time_whatever_is_cached(path, monkey
         logits = model.session().eval(prompt, all_logits=True).astype(np.float64)
         plain, steps = finish(model.generate(prompt, **options)), record_steps(model)
         settings = replace(runtime.defaults.updated(options), prompt_logprobs=True)
-        *requests, lone = runtime.finish([list(prompt), list(prompt), prompt[:1]], settings, 3)
+        *requests, lone = (runtime.request(prompt[:length], settings) for length in (30, 30, 1))
+        list(runtime.completed([*requests, lone], 3))
     expected = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
     for request in requests:
         assert (request.logprobs, request.finish_reason) == (plain.logprobs, "length")

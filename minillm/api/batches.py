@@ -22,7 +22,7 @@ def finished(
     for item in items:  # a bad one is refused before any work is done
         try:
             prepared = prepare(item)
-            runtime._room_after(prepared.prompt, prepared.settings)  # noqa: SLF001
+            runtime.room_after(prepared.prompt, prepared.settings)
         except MinillmError as error:
             raise _named(error, f"{noun}[{len(checked)}]") from None
         checked.append(prepared)

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice, tee
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -215,7 +215,7 @@ class Runtime:
 
     def request(self, prompt: list[int], settings: Settings) -> Request:
         """Nothing is computed until it is streamed, completed or submitted to the worker."""
-        room = self._room_after(prompt, settings)
+        room = self.room_after(prompt, settings)
         max_tokens = settings.max_tokens if 0 <= settings.max_tokens <= room else room
         settings = replace(settings, max_tokens=max_tokens, logit_bias={**self.file.suppressed, **settings.logit_bias})
         if not settings.constrained:  # the model's own stop strings are not among `defaults`, as they could cut JSON
@@ -250,17 +250,8 @@ class Runtime:
             running = [request for request in running if request not in done]
             yield from done
 
-    def finish(self, prompts: list[list[int]], settings: Settings, parallel: int) -> list[Request]:
-        """Answer every prompt, with `parallel` of them sharing each step."""
-        for prompt in prompts:  # a bad one is refused before any work is done
-            self._room_after(prompt, settings)
-        requests, in_order = tee(self.request(prompt, settings) for prompt in prompts)
-        for request in self.completed(requests, parallel):
-            if request.error:
-                raise request.error
-        return list(in_order)
-
-    def _room_after(self, prompt: list[int], settings: Settings) -> int:
+    def room_after(self, prompt: list[int], settings: Settings) -> int:
+        """The most tokens that an answer can have. A prompt that leaves none is refused."""
         if not prompt:
             raise InputError("the prompt is empty")
         room = self.runner.engine.context - len(prompt)
