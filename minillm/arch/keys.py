@@ -67,6 +67,13 @@ class Keys:
     def is_array(self, key: str) -> bool:
         return isinstance(self._metadata.get(self._full(key)), np.ndarray)
 
+    def counts(self, key: str, length: int) -> list[int]:
+        """The first few of an array, or zeros if there is none."""
+        values = self._metadata.array(self._full(key), np.zeros(length, int))[:length]
+        if values.dtype.kind not in "iu" or len(values) < length or values.min() < 0:
+            raise ModelError(f"the model's {self._full(key)} must hold at least {length} counts")
+        return values.tolist()
+
     def per_layer(self, key: str, layer: int, default: int | None = None, least: int = 1) -> int:
         """A count that is stored once for all layers, or as an array."""
         if not self.is_array(key):

@@ -38,7 +38,20 @@ def _rotation(rope: RopeSpec, divisors: tuple[float, ...] | None, growth: float)
         frequencies /= divisors or 1
     if not (np.abs(frequencies) < _MAX_FREQUENCY).all():
         raise ModelError("the model's RoPE factors are zero or not numbers; the file is damaged")
-    return Rotation(tuple(frequencies.tolist()), rope.neox, rope.magnitude, growth, rope.original_context)
+    axes = _interleaved(len(pairs), *rope.planar_pairs) if rope.planar_pairs else ()
+    return Rotation(tuple(frequencies.tolist()), rope.neox, rope.magnitude, growth, rope.original_context, axes=axes)
+
+
+def _interleaved(pairs: int, rows: int, columns: int) -> tuple[str, ...]:
+    """M-RoPE: the axes take turns, until a picture's have had their shares. For text it is plain RoPE."""
+    shares = (0, rows, columns)
+    return tuple(("position", "row", "column")[pair % 3 * (pair // 3 < shares[pair % 3])] for pair in range(pairs))
+
+
+def planar_rotation(size: int, base: float, axes: tuple[str, str]) -> Rotation:
+    """An image encoder's: each axis has half of a head's pairs, with the same frequencies."""
+    frequencies = _rotation(RopeSpec(size // 2, base, neox=True), None, 0).frequencies
+    return Rotation(2 * frequencies, neox=True, axes=tuple(axis for axis in axes for _ in frequencies))
 
 
 def _pair_that_turns(rope: RopeSpec, turns: float) -> float:

@@ -19,6 +19,7 @@ class RopeSpec:
     original_context: int = 1  # the length trained on before any stretching
     query_growth: float = 0.0  # queries grow with the log of the number of original contexts passed
     divisors: bool = True  # the file may hold a divisor for each frequency
+    planar_pairs: tuple[int, int] | None = None  # in a picture, how many follow its row, and how many its column
 
 
 class Mixer:
@@ -87,6 +88,7 @@ class ModelSpec:
     pooling: PoolingSpec | None = None  # in place of logits
     scored: int = 0  # if not 0, only so many of the first tokens get logits
     draft_layers: int = 0  # blocks after the last layer that are a prediction head's
+    deepstack: int = 0  # so many of the first layers have more of a picture's rows added after them
 
     @property
     def causal(self) -> bool:

@@ -5,6 +5,7 @@ row a token. Each tensor is asked for with its shape, which is how a file is che
 """
 
 from minillm.arch.blocks import attention, feed_forward, head
+from minillm.arch.images import with_images
 from minillm.arch.parameters import Layer, Parameters
 from minillm.program import Add, Op
 
@@ -18,7 +19,7 @@ def plain_layer(x: Op, block: Parameters) -> Op:
 
 def transformer(model: Parameters, layer: Layer = plain_layer) -> Op:
     # Look each token up. x is the residual stream, which every layer reads and adds to.
-    x = model.embed("token_embd")
+    x = with_images(model.embed("token_embd"), model)
     x = model.stack(x, layer)
     # Score every token of the vocabulary.
     return head(model.norm("output_norm", x), model)

@@ -1,13 +1,13 @@
 """What every backend offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
 
 from minillm.backends.spans import Span, StepInputs
 from minillm.errors import BackendError, ContextError, InputError
 from minillm.picker.cost import Candidate, Shape
-from minillm.program import Program
+from minillm.program import WHOLE_SPAN, Program
 from minillm.quant.weights import Floats
 
 REWIND = 256
@@ -53,11 +53,21 @@ class Engine(ABC):
         self.program = program
         self.context = context
         self.full_step = batch  # more tokens than this gain no speed
-        self.batch = max(batch, context) if program.pooled else batch  # the most tokens that one step takes
+        self.batch = max(batch, context) if program.pooled else batch  # the most tokens that a step is given
+        self.capacity = max(self.batch, WHOLE_SPAN)  # and that it holds, for a span that cannot be cut
         self.inputs = StepInputs(program)
 
     def run(self, spans: Sequence[Span]) -> Outputs:
         """Run spans of different sequences together. Each output is a new array of their rows, in order."""
+        self._check(spans)
+        return self._run(spans)
+
+    def run_gradually(self, spans: Sequence[Span]) -> Generator[float, None, Outputs]:
+        """The same, with pauses at which it yields the share that is done. Meanwhile only other engines may run."""
+        yield 0
+        return self.run(spans)
+
+    def _check(self, spans: Sequence[Span]) -> None:
         tokens, states = 0, set()
         for span in spans:
             tokens += len(span.tokens)
@@ -65,11 +75,11 @@ class Engine(ABC):
             assert span.start >= 0 and 0 <= span.outputs <= len(span.tokens)
             assert 0 <= span.hidden <= len(span.tokens) and 0 <= span.guesses < len(span.tokens)
             assert not self.program.pooled or (span.outputs and not span.start)
+            assert not self.program.run or (span.outputs == len(span.tokens) and span.outputs % self.program.run == 0)
             if span.stop > self.context:
                 raise ContextError(f"{span.stop} tokens do not fit in a context of {self.context}")
             self.inputs.check(span)
-        assert 0 < tokens <= self.batch and len(states) == len(spans)
-        return self._run(spans)
+        assert 0 < tokens <= self.capacity and len(states) == len(spans)
 
     def step(self, spans: Sequence[Span]) -> Floats:
         """The same, for a caller that wants only the first output."""
@@ -122,6 +132,10 @@ class Backend(ABC):
 
     @abstractmethod
     def bind(self, program: Program, context: int) -> Engine: ...
+
+    def bind_beside(self, program: Program, context: int) -> Engine:
+        """A second program that serves the model, such as its image encoder."""
+        return self.bind(program, context)
 
     @property
     def only(self) -> "Backend | None":

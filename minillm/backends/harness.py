@@ -64,7 +64,8 @@ def uniform(rng: "np.random.Generator", *shape: int, limit: float = 1.0) -> Floa
 def spans(engine: Engine, steps: Sequence[int], start: int = 0) -> Iterator[Span]:
     """One sequence that cycles through the token ids, in steps of these sizes or the most that the engine takes.
 
-    For a program that pools, each step is a pair of texts instead, whose first fifth is not pooled.
+    For a program that pools, each step is a pair of texts instead, whose first fifth is not pooled;
+    or if it pools runs, a whole number of those.
     """
     state, program, rng = engine.new_state(), engine.program, np.random.default_rng(0)
     for first, stop in pairwise(accumulate(steps, initial=0)):
@@ -73,7 +74,7 @@ def spans(engine: Engine, steps: Sequence[int], start: int = 0) -> Iterator[Span
             count = len(tokens)
             if program.pooled:
                 segments = (np.arange(count) >= count // 3) % program.indices.get("segment", 1)
-                yield Span(state, 0, tokens, count - count // 5, {"segment": segments})
+                yield Span(state, 0, tokens, count if program.run else count - count // 5, {"segment": segments})
             else:
                 rows = {name: uniform(rng, count, width) for name, width in program.rows.items()}
                 yield Span(state, start + at, tokens, count, rows, length=start + sum(steps))

@@ -36,6 +36,7 @@ POOLINGS: dict[str | None, Callable[[Array], Array]] = {
     "mean": lambda x: x.mean(axis=0, keepdims=True),
     "first": lambda x: x[:1],
     "last": lambda x: x[-1:],
+    "joined": lambda x: x.reshape(1, -1),
 }
 
 
@@ -118,11 +119,16 @@ class ReferenceEngine(Engine):
                 return op.cap * np.tanh(x / op.cap)
             case ops.Slice():
                 return x[:, op.start : op.stop]
+            case ops.Overlay():
+                chosen = np.array(self.inputs.indices(op.by, span), bool)
+                return np.where(chosen[:, None], self.inputs.rows(op.name, span), x)
+            case ops.OutputRows() if op.run:
+                return np.concatenate([POOLINGS[op.pooling](run) for run in x.reshape(-1, op.run, op.x.width)])
             case ops.OutputRows():
                 return POOLINGS[op.pooling](x[len(x) - span.outputs :])
             case ops.Rope():
                 rotation = op.rotation.for_length(max(span.length, span.stop))
-                return _rope(op, rotation.table(np.array(self.inputs.indices("position", span))), x)
+                return _rope(op, rotation.table(self.inputs.positions(rotation, span)), x)
             case ops.KVCache():
                 return _append(op, span, *inputs)
             case ops.Attention():
@@ -191,7 +197,8 @@ def _attention(op: ops.Attention, span: Span, queries: Array, cache: Array, *lat
     scores = heads @ keys.transpose(0, 2, 1) * op.scale
     if op.softcap:
         scores = op.softcap * np.tanh(scores / op.softcap)
-    age, causal = np.arange(span.start, span.stop)[:, None] - np.arange(len(cache)), op.causal and span.causal
+    age = np.arange(span.start, span.stop)[:, None] - np.arange(len(cache))
+    causal = op.causal and (span.causal or op.always_causal)
     scores = np.where(((age >= 0) | (not causal)) & (abs(age) < (op.window or np.inf)), scores, -np.inf)
     sinks = -np.inf if op.sinks is None else op.sinks[:, None, None]
     peaks = np.maximum(scores.max(axis=2, keepdims=True), sinks)

@@ -51,7 +51,7 @@ class StepInputs:
             raise InputError(f"token ids must be from 0 to {self._vocabulary - 1}")
         for name, values in span.inputs.items():
             width = self._program.rows.get(name)
-            assert values.shape == ((len(span.tokens), width) if width else (len(span.tokens),))
+            assert values.shape == (len(span.tokens), width) if width else len(values) == len(span.tokens)
             assert name not in limits or 0 <= values.min() <= values.max() < limits[name]
 
     def indices(self, name: str, span: Span) -> Sequence[int] | NDArray[np.integer]:
@@ -66,12 +66,17 @@ class StepInputs:
             return span.inputs[name]
         return np.zeros((len(span.tokens), self._program.rows[name]), np.float32)
 
+    def positions(self, rotation: Rotation, span: Span) -> NDArray[np.integer]:
+        """One for each token; or in a picture, one for each of the rotation's pairs."""
+        axes = rotation.axes if rotation.axes and "row" in span.inputs else ["position"]
+        return np.array([self.indices(axis, span) for axis in axes]).T
+
     def angles(self, rotation: Rotation, span: Span) -> Floats:
         """A row for each token: RoPE's cosines, and then its sines."""
         stop = span.stop
         rotation = rotation.for_length(max(span.length, stop)) if rotation.long else rotation
-        if "position" in span.inputs:
-            return _table(rotation, span.inputs["position"])
+        if "position" in span.inputs or "row" in span.inputs:
+            return _table(rotation, self.positions(rotation, span))
         table = self._angles.get(rotation)
         if table is None or len(table) < stop:
             known = [] if table is None else [table]
@@ -87,8 +92,10 @@ class StepInputs:
             for key, target in targets.items():
                 if isinstance(key, Rotation):
                     target[own] = self.angles(key, span)
-                else:
-                    target[own] = self.rows(key, span) if target.ndim == 2 else self.indices(key, span)
+                elif target.ndim == 1:
+                    target[own] = self.indices(key, span)
+                elif key in span.inputs or key not in self._program.overlaid:
+                    target[own] = self.rows(key, span)
 
 
 def _table(rotation: Rotation, positions: NDArray[np.integer]) -> Floats:

@@ -57,7 +57,7 @@ def convert(folder: Path, output: Path, type_name: str, name: str, threads: int 
             metadata, shapes, matrices = metadata | keys, {**shapes, **own_shapes}, matrices | own_matrices
             types |= {tensor: _stored_type(type_name, model, tensor, shapes) for tensor in own_shapes}
         types |= {tensor: "MXFP4" for tensor, (first, *_) in matrices.items() if first.exponents is not None}
-        encoders = {kind: _encoder(kind, searches="_K" in type_name) for kind in set(types.values())}
+        encoders = {kind: rounder(kind, searches="_K" in type_name) for kind in set(types.values())}
         passes = {tensor: list(_passes(matrices[tensor], shapes[tensor][0])) for tensor in matrices}
         jobs = (partial(_stored, *each, encoders[types[tensor]]) for tensor in passes for each in passes[tensor])
 
@@ -144,7 +144,7 @@ def _stored_type(quant: str, model: Description, name: str, shapes: Shapes) -> s
     return mixed_type(quant, model.spec, name, shapes)
 
 
-def _encoder(type_name: str, searches: bool) -> _Encoder:
+def rounder(type_name: str, searches: bool) -> _Encoder:
     """Without a search, the bytes are those that llama.cpp's converter writes."""
     if searches and type_name in BLOCK_FORMATS and type_name != "MXFP4":
         from minillm.backends.cpu.quantise import quantiser

@@ -19,7 +19,8 @@ from minillm.quant.weights import Floats, Weights
 
 # Other modalities, prediction heads, which are read apart, and RoPE's frequencies, which old checkpoints store.
 _NOT_CONVERTED = re.compile(
-    r"(model\.)?(vision_|visual\.|audio_|embed_(vision|audio)\.|multi_modal_projector\.|mtp\.)|.*rotary_emb\.inv_freq$"
+    r"(model\.)?(vision_|visual\.|audio_|embed_(vision|audio)\.|multi_modal_projector\.|connector\.|mtp\.)"
+    r"|.*rotary_emb\.inv_freq$"
 )
 _ENDINGS = {"weight": (".weight", "", "_blocks", ".gamma"), "bias": (".bias", "_bias", ".beta"), "": ("",)}  # by GGUF's
 _ELEMENTS = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
@@ -172,11 +173,15 @@ class TensorSources:
             elements = half(self._array(name, (*blocks, 16), packed=True), source, 1)
             exponents = self._array(name.replace("_blocks", "_scales"), (*blocks, 1), packed=True)
             return zip(elements, half(exponents, source, 1), strict=True)
-        elif source.transposed:
+        elif source.transposed and not self._is_upright(name, (columns, halves * rows, count)):
             elements = half(self._array(name, (count, columns, halves * rows)).swapaxes(1, 2), source, 1)
         else:
             elements = half(self._array(name, (count, halves * rows, columns)), source, 1)
         return ((matrix, None) for matrix in elements)
+
+    def _is_upright(self, name: str, shape: tuple[int, int, int]) -> bool:
+        """transformers saves some experts the other way round from how they were published."""
+        return shape[0] != shape[1] and name in self.tensors and self.tensors[name].shape == shape
 
     def _array(self, name: str, shape: tuple[int, ...], packed: bool = False) -> NDArray[Any]:
         if not (tensor := self.tensors.get(name)):

@@ -199,7 +199,7 @@ def _starts_with_token(post_processor: dict[str, Any] | None) -> bool:
 
 def _chat_template(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
     path = folder / "chat_template.jinja"
-    stated = settings.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
+    stated = read_json(folder / "chat_template.json").get("chat_template") or settings.get("chat_template")
     template = read_text(path) if path.exists() else stated
     named = template if isinstance(template, list) else [{"name": "default", "template": template}]
     others = sorted(folder.glob(f"{TEMPLATES}/[!.]*.jinja"))

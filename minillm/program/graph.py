@@ -56,14 +56,19 @@ class Program:
 
     @cached_property
     def indices(self) -> dict[str, int]:
-        """The inputs that choose a table's row for each token, and what each must stay below."""
+        """The inputs that are a whole number for each token, and what each must stay below."""
         tables = sorted((op for op in self.ops if isinstance(op, ops.Embed)), key=lambda op: -op.table.rows)
-        return {op.by: op.table.rows for op in tables}
+        return dict.fromkeys(self.overlaid.values(), 2**31) | {op.by: op.table.rows for op in tables}
 
     @cached_property
     def rows(self) -> dict[str, int]:
         """The inputs that are a row of floats for each token, and their widths."""
-        return {op.name: op.width for op in self.ops if isinstance(op, ops.Input)}
+        return {op.name: op.width for op in self.ops if isinstance(op, ops.Input | ops.Overlay)}
+
+    @cached_property
+    def overlaid(self) -> dict[str, str]:
+        """The rows that are read only for chosen tokens, and the inputs that choose."""
+        return {op.name: op.by for op in self.ops if isinstance(op, ops.Overlay)}
 
     @cached_property
     def rotations(self) -> list[Rotation]:
@@ -82,6 +87,12 @@ class Program:
     def pooled(self) -> bool:
         """Then nothing need be kept from one step to the next."""
         return any(isinstance(op, ops.OutputRows) and op.pooling for op in self.ops)
+
+    @cached_property
+    def run(self) -> int:
+        """How many tokens are pooled into each row of every output; 0 for a whole span."""
+        (run,) = {op.run for op in self.ops if isinstance(op, ops.OutputRows)}
+        return run
 
     @property
     def memory_floats(self) -> int:

@@ -18,9 +18,10 @@ from minillm.quant.weights import Floats, Weights
 
 # gelu is the tanh form, and relu2 the square of ReLU
 Activation = Literal["identity", "silu", "gelu", "sigmoid", "quick_gelu", "exact_gelu", "tanh", "relu2"]
-Pooling = Literal["mean", "first", "last"]
+Pooling = Literal["mean", "first", "last", "joined"]  # the last puts rows side by side
 Gating = Literal["softmax", "sigmoid"]
 CacheType = Literal["f16", "q8_0"]
+WHOLE_SPAN = 320  # so many tokens fit in a step of any engine, since a span that is not causal cannot be cut
 MAX_EXPERTS, MAX_EXPERTS_USED, MAX_GROUPS = 1024, 128, 128
 
 
@@ -77,6 +78,15 @@ class Input(Op):
 
     def __post_init__(self) -> None:
         self._shape(self.columns)
+
+
+class Overlay(Op):
+    """x, but for the tokens whose input `by` is not 0. Their rows come with the step, under `name`."""
+
+    x: Op
+    name: str
+    by: str
+    row_wise = False
 
 
 class Matmul(Op):
@@ -245,20 +255,25 @@ class Rotation:
     growth_period: int = 1
     long: "Rotation | None" = None  # LongRoPE's, for every position of a sequence of more than `short_length` tokens
     short_length: int = 0
+    axes: tuple[str, ...] = ()  # for each pair, what turns it where a span gives a "row" and a "column"
 
     def for_length(self, length: int) -> "Rotation":
         return self.long if self.long and length > self.short_length else self
 
     def table(self, positions: NDArray[np.integer]) -> NDArray[np.float64]:
-        """(positions, 2, pairs): the cosines and the sines, each times the magnitude."""
-        periods, which = np.unique(positions // self.growth_period * bool(self.growth), return_inverse=True)
+        """(tokens, 2, pairs): the cosines and the sines, each times the magnitude.
+
+        `positions` has one for each token, or one for each of its pairs.
+        """
+        positions = positions.reshape(len(positions), -1)
+        periods, which = np.unique(positions[:, 0] // self.growth_period * bool(self.growth), return_inverse=True)
         magnitude = self.magnitude * (1 + self.growth * np.array([log(1 + count) for count in periods.tolist()]))
-        angles = positions[:, None] * np.array(self.frequencies)
+        angles = positions * np.array(self.frequencies)
         return np.stack(cos_and_sin(angles), axis=1) * magnitude[which, None, None]
 
 
 class Rope(Op):
-    """Turns each head by the angles of the step's input "position"."""
+    """Turns each head by the angles of the step's input "position", or of its rotation's axes."""
 
     x: Op
     head_size: int
@@ -331,6 +346,7 @@ class Attention(Op):
     softcap: float = 0.0  # applied to the scaled scores; 0 for none
     sinks: Floats | None = None  # (query heads,): one more score, which takes its share of the softmax and has no value
     causal: bool = True  # unless both this and its span are, a token sees the later ones of the span too
+    always_causal: bool = False  # even in a span that is not
     row_wise = False
 
     def __post_init__(self) -> None:
@@ -430,9 +446,14 @@ class StateSpace(Recurrence):
 class OutputRows(Op):
     """Only the rows that each span asks for. What follows must be row-wise.
 
-    With pooling, each span is a whole text, and those rows become one.
+    With pooling, each span is a whole text, and those rows become one. With a `run` too, the span is a picture's
+    patches, and each so many of them become one.
     """
 
     x: Op
     pooling: Pooling | None = None
+    run: int = 0
     row_wise = False
+
+    def __post_init__(self) -> None:
+        self._shape(self.x.width * (self.run if self.pooling == "joined" else 1))

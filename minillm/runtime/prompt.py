@@ -20,6 +20,20 @@ class Chunk:
     key: str | bytes | int  # the same in every process
     inputs: Mapping[str, NDArray[Any]] = field(compare=False)
     causal: bool = True  # or else it is computed in one step, or not at all
+    grid: tuple[int, int] | None = None  # its rows and columns, where those are its tokens' positions
+
+
+def positions(chunks: tuple[Chunk, ...], start: int, stop: int) -> dict[str, NDArray[np.integer]]:
+    """The inputs that place a span, which lies within a chunk or between two. A grid takes up only its longer side."""
+    saved = 0
+    for chunk in chunks:
+        if chunk.grid and chunk.stop <= start:
+            saved += chunk.stop - chunk.start - max(chunk.grid)
+        elif chunk.grid and chunk.start <= start:
+            row, column = np.divmod(np.arange(start, stop) - chunk.start, chunk.grid[1])
+            first = chunk.start - saved
+            return {"position": np.full(stop - start, first), "row": first + row, "column": first + column}
+    return {"position": np.arange(start, stop) - saved} if saved else {}
 
 
 class Prompt(NamedTuple):

@@ -113,7 +113,7 @@ class Scheduler:
                 span = sequence.next_span(room - used, 1 + len(draft))
                 span = span._replace(guesses=len(draft)) if draft else span
                 span = self._head.with_rows(request, span) if self._head and request.settings.speculate else span
-            if not used or used + len(span.tokens) <= self.batch:
+            if not used or used + len(span.tokens) <= self.runner.engine.capacity:
                 parts.append(_Part(request, sequence, span, draft))
                 used += len(span.tokens)
         return parts

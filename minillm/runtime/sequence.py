@@ -13,7 +13,7 @@ from minillm.backends.base import Backend, Engine
 from minillm.backends.spans import Span
 from minillm.errors import BackendError, ContextError, InputError
 from minillm.quant.weights import Floats
-from minillm.runtime.prompt import Chunk, Prompt
+from minillm.runtime.prompt import Chunk, Prompt, positions
 
 T = TypeVar("T")
 MOST_SNAPSHOTS = 6  # each is as large as the recurrent memory
@@ -258,6 +258,8 @@ class Sequence:
             else:
                 stop, causal = min(stop, chunk.stop) if chunk.causal else chunk.stop, chunk.causal
                 inputs = {name: rows[start - chunk.start : stop - chunk.start] for name, rows in chunk.inputs.items()}
+        if self._chunks:
+            inputs |= positions(self._chunks, start, stop)
         outputs = max(0, stop - max(start, length - outputs))
         return Span(self.state, start, self.tokens[start:stop], outputs, inputs, causal, length)
 

@@ -57,6 +57,9 @@ def _cases(rounding: float) -> dict[str, Callable[[Generator], Case]]:
     add("NORM", _layer_norm, size=_WIDTH, centred=True)
     for pooling in ("mean", "first", "last"):
         add("POOL", _pool, pooling=pooling)
+    for pooling in ("mean", "joined"):
+        add("MERGE", _merge, pooling=pooling, run=9)
+    add("OVERLAY", _overlay, width=_WIDTH)
     for size, heads in ((_WIDTH, 1), (4096, 1), (64, 9)):
         add("NORM", _norm, size=size, heads=heads)
     add("NORM", _norm, size=80, heads=6, groups=3)
@@ -152,6 +155,17 @@ def _pool(rng: Generator, pooling: ops.Pooling, longest: int = 600) -> Case:
     placed = ops.Add(ops.Embed(position, "position"), ops.Embed(segment, "segment"))
     x = ops.Add(given(uniform(rng, longest + TOKENS, _WIDTH)), placed)
     return Case(ops.OutputRows(x, pooling), 3 * (2 + longest / 2 * (pooling == "mean")) * ULP, steps=(longest, *STEPS))
+
+
+def _merge(rng: Generator, pooling: ops.Pooling, run: int) -> Case:
+    """Each step is a picture's patches, with values below 1."""
+    output = ops.OutputRows(given(uniform(rng, TOKENS, _WIDTH)), pooling, run)
+    return Case(output, run * ULP * (pooling == "mean"), steps=(70 * run, run, 3 * run))
+
+
+def _overlay(rng: Generator, width: int) -> Case:
+    """Every third token has the id 0, and keeps its own row."""
+    return Case(ops.Overlay(given(uniform(rng, 3, width)), "rows", by="token"), 0)
 
 
 def _softcap(rng: Generator, cap: float = 3.0) -> Case:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from minillm.arch.blocks import attention, feed_forward, head
+from minillm.arch.images import with_images
 from minillm.arch.keys import Keys
 from minillm.arch.parameters import Parameters, scaled
 from minillm.arch.recipe import Config, Recipe, windowed_keys
@@ -34,7 +35,7 @@ def model(keys: Keys, mixers: list[AttentionSpec], softcap: float) -> ModelSpec:
 
 
 def _forward(model: Parameters, softcap: float) -> Op:
-    return capped_head(model.stack(embedding(model), _layer), model, softcap)
+    return capped_head(model.stack(with_images(embedding(model), model), _layer), model, softcap)
 
 
 def _layer(x: Op, block: Parameters) -> Op:

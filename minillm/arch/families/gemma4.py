@@ -8,6 +8,7 @@ import numpy as np
 
 from minillm.arch.blocks import attend, experts, gated_mlp, kv_cache, logits, qkv
 from minillm.arch.families import gemma2, gemma3
+from minillm.arch.images import with_images
 from minillm.arch.keys import Keys
 from minillm.arch.parameters import Parameters, Target, scaled
 from minillm.arch.recipe import Config, Source, head_keys
@@ -32,7 +33,7 @@ def read(keys: Keys) -> ModelSpec:
 
 def _forward(model: Parameters, own_caches: int, size: int, softcap: float) -> Op:
     """The first `own_caches` layers have a KV cache. `size` is the width of each layer's embedding."""
-    x, caches = gemma2.embedding(model), dict[bool, KVCache]()
+    x, caches = with_images(gemma2.embedding(model), model), dict[bool, KVCache]()
     embeddings = _layer_embeddings(x, model, size) if size else None
 
     def layer(x: Op, block: Parameters) -> Op:
@@ -70,7 +71,9 @@ def _attention(x: Op, block: Parameters, caches: dict[bool, KVCache], shares: bo
         keys = linears["attn_k"](x)
         values = linears["attn_v"](x) if "attn_v" in linears else keys
         caches[slides] = kv_cache(keys, Norm(values, np.ones(size, np.float32), block.spec.epsilon), block)
-    return block.project("attn_output", attend(linears["attn_q"](x), caches[slides], block), x.width)
+    # The tokens of a picture may see each other, but only in the layers that slide.
+    mixed = replace(attend(linears["attn_q"](x), caches[slides], block), always_causal=not slides)
+    return block.project("attn_output", mixed, x.width)
 
 
 def _feed_forward(x: Op, block: Parameters) -> Op:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from minillm.arch.blocks import attention, feed_forward, head
+from minillm.arch.images import with_images
 from minillm.arch.keys import MAX_TAPS, Keys
 from minillm.arch.parameters import Parameters
 from minillm.arch.recipe import Config, Recipe, decoder_keys, gated_names
@@ -32,7 +33,8 @@ def read(keys: Keys) -> ModelSpec:
 
 
 def _forward(model: Parameters) -> Op:
-    return head(model.norm("token_embd_norm", model.stack(model.embed("token_embd"), _layer)), model)
+    x = model.stack(with_images(model.embed("token_embd"), model), _layer)
+    return head(model.norm("token_embd_norm", x), model)
 
 
 def _layer(x: Op, block: Parameters) -> Op:
@@ -65,7 +67,7 @@ def checkpoint_keys(config: Config) -> dict[str, Any]:
 
 
 RECIPE = Recipe(
-    ("lfm2",),
+    ("lfm2", "lfm2_vl"),
     checkpoint_keys,
     defaults={"rope_theta": 1e6, "block_auto_adjust_ff_dim": True},
     requires={"conv_bias": False},

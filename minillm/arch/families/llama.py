@@ -10,10 +10,11 @@ def read(keys: Keys) -> ModelSpec:
 
 
 RECIPE = Recipe(
-    ("llama", "mistral", "mixtral"),
+    ("llama", "mistral", "mixtral", "idefics3", "smolvlm"),
     layer_names={
         "ffn_gate_inp": "block_sparse_moe.gate",
         **gated_names("_exps", "block_sparse_moe.experts.{}", "w1 w3 w2"),
     },
     orders=neighbouring_pairs,
+    wrapper=r"(language|text)_model\.",
 )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from minillm.arch.blocks import attend, convolved, feed_forward, kv_cache, logits, qkv
+from minillm.arch.families import qwen3vl
 from minillm.arch.keys import MAX_STATE_SIZE, MAX_TAPS, Keys
 from minillm.arch.parameters import Layer, Linear, Parameters, Target
 from minillm.arch.recipe import DECAY_RATES, Config, Order, Recipe, decoder_keys
@@ -48,11 +49,10 @@ def read(keys: Keys, feed_forward: Layer = feed_forward, layout: type[DeltaNetSp
         head_size=keys.count("ssm.state_size", most=MAX_STATE_SIZE),
         taps=keys.count("ssm.conv_kernel", least=2, most=MAX_TAPS),
     )
-    # Its RoPE has sections for an image's rows and columns. For text they all hold the position, which is plain RoPE.
     mixers: list[Mixer] = [
         delta_net
         if keys.marked(layer, "attention.recurrent_layers", "full_attention_interval", period=4)
-        else keys.attention(layer, neox=True, head_norms=True)
+        else qwen3vl.attention(keys, layer)
         for layer in keys.layers
     ]
     return keys.model(mixers, partial(transformer, layer=partial(_layer, feed_forward=feed_forward)))
@@ -120,7 +120,7 @@ def checkpoint_keys(config: Config) -> dict[str, Any]:
         "ssm.inner_size": value_heads * size,
         "full_attention_interval": config.integer("full_attention_interval", 4),
         "attention.recurrent_layers": config.are("linear_attention") if config.get("layer_types") else None,
-        "rope.dimension_sections": np.array([*config.rope().get("mrope_section", [11, 11, 10]), 0][:4], int),
+        **qwen3vl.section_keys(config, [11, 11, 10]),
     }
 
 

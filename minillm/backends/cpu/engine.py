@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 
 import numpy as np
 
@@ -40,13 +40,13 @@ class CpuEngine(Engine):
         self._team = team
         # A file has one entry on disk, and that is the model's and not its prediction head's.
         weights = WeightStore(team, program.matrices, saved="hidden" not in program.rows)
-        self.plan = plan = Plan(program, Step(self.batch, team.threads), weights, choose)
+        self.plan = plan = Plan(program, Step(self.capacity, team.threads), weights, choose)
         self.kernels: dict[Kernel, Op] = {}  # each with an operation whose probe will run it
         for op in program.ops:
             done = len(plan.work)
             plan.results[op] = OPERATIONS[type(op)].lower(plan, op, *(plan.results[source] for source in op.inputs))
             self.kernels |= {kernel: op for piece in plan.work[done:] for kernel in (WALKER, *piece.kernels)}
-        self._schedule = Schedule(plan.work, team.library, self.batch, reuse=self.reuses_buffers)
+        self._schedule = Schedule(plan.work, team.library, self.capacity, reuse=self.reuses_buffers)
         weakref.finalize(self, team.release, self._schedule)
         self._outputs = {name: plan.results[op].floats(op.width) for name, op in program.outputs.items()}
         self.most_guesses = int(guess_bytes(program) // max(1, plan.memory_bytes))
@@ -56,7 +56,7 @@ class CpuEngine(Engine):
 
     def _fill(self, spans: Sequence[Span]) -> int:
         self.inputs.write(spans, self.plan.step.inputs)
-        return self.plan.step.fill(spans, self.program.pooled)
+        return self.plan.step.fill(spans, self.program.pooled, self.program.run)
 
     def _run(self, spans: Sequence[Span]) -> Outputs:
         count = self._fill(spans)
@@ -66,6 +66,14 @@ class CpuEngine(Engine):
             outputs["hidden"] = self._outputs["hidden"][self.plan.step.output_sources[:hidden].argsort()]
         return outputs
 
+    def run_gradually(self, spans: Sequence[Span]) -> Generator[float, None, Outputs]:
+        self._check(spans)
+        count, stages = self._fill(spans), len(self._schedule.labels)
+        for index in range(stages):
+            yield index / stages
+            self._team.run(self._schedule.stages + index * Stage.dtype().itemsize, 1)
+        return {name: rows[:count].copy() for name, rows in self._outputs.items()}
+
     def take_back(self, state: CpuState, position: int) -> None:
         self.plan.step.take_back(state, position)
 
@@ -73,7 +81,7 @@ class CpuEngine(Engine):
         """By the matmuls alone. Tokens share the read of an expert only where they happen to choose the same one."""
         tokens, total = np.arange(most + 1), np.zeros(most + 1)
         for op, weights in self.program.active:
-            seconds = self.plan.choose(weights.type.name, weights.rows, weights.columns, self.batch).seconds
+            seconds = self.plan.choose(weights.type.name, weights.rows, weights.columns, self.capacity).seconds
             share = op.route.used / op.route.experts if isinstance(op, ExpertMatmul) else 1
             reads = np.maximum((1 - (1 - share) ** tokens) / share, 1)
             total += reads * np.interp(tokens / reads, tokens, seconds[: most + 1])

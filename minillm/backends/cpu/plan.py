@@ -71,6 +71,10 @@ class Plan:
         rows = self.step.inputs.setdefault(key, np.zeros((self.step.batch, width), np.float32))
         return Operand(rows, rows.strides[0])
 
+    def input_indices(self, name: str) -> np.ndarray:
+        """The same, for a whole number."""
+        return self.step.inputs.setdefault(name, np.zeros(self.step.batch, np.int64))
+
     def in_page(self, size: int, pool: int = 0) -> int:
         """The offset of `size` new bytes in every page of a pool."""
         offset = self.page_bytes[pool]

@@ -60,7 +60,7 @@ class Step:
         self.slots, self.entries, self.memories_before, self.memories_after = self._table
         self._spares: list[np.ndarray] = []  # recurrent memories that nothing needs
         self._kept: dict[tuple[int, int], np.ndarray] = {}  # those before the guesses, by the state's id and position
-        self.output_sources, self.first_rows = np.zeros((2, batch), np.int64)  # by output row, and by span
+        self.output_sources, self.first_rows = np.zeros((2, batch), np.int64)  # each output row's last and first
         self._runs, self._finished = np.zeros(batch, Run.dtype()), allocate(2 * threads * SHARE_BYTES)
         self.workspace = np.zeros(1, Workspace.dtype())
         self.workspace[["runs", "finished"]] = address(self._runs), address(self._finished)
@@ -79,7 +79,7 @@ class Step:
         self._scratch_floats = max(self._scratch_floats, scratch_floats)
         self._page_floats = max(self._page_floats, page_floats)
 
-    def fill(self, spans: Sequence[Span], pooled: bool) -> int:
+    def fill(self, spans: Sequence[Span], pooled: bool, run: int = 0) -> int:
         """Describe a step to the kernels. Returns the number of output rows."""
         rows: list[tuple[int, ...]] = []
         outputs, only_hidden = list[int](), list[int]()
@@ -100,10 +100,15 @@ class Step:
                 memories[at - start] = self._keep(state, at)
             moves = enumerate(pairwise(memories), start)
             rows += [(at % PAGE, table + at // PAGE * entry_bytes, before, after) for at, (before, after) in moves]
-            outputs += range(len(rows) - (1 if pooled else output_count), len(rows))
+            if pooled:
+                size = run or output_count  # of the rows that become one
+                firsts = range(len(rows) - output_count, len(rows), size)
+                self.first_rows[len(outputs) : len(outputs) + len(firsts)] = firsts
+                outputs += [first + size - 1 for first in firsts]
+            else:
+                outputs += range(len(rows) - output_count, len(rows))
             only_hidden += range(len(rows) - hidden, len(rows) - output_count)
             self.spans[1 + index] = first_row, len(rows)
-            self.first_rows[index] = len(rows) - output_count
             first_output = start if pooled else stop - max(output_count, hidden)
             edges = pairwise([*range(start, first_output, RUN_TOKENS), *range(first_output, stop, RUN_TOKENS), stop])
             runs += [(first_row + at - start, end - at, at, stop, causal, table, entry_bytes) for at, end in edges]

@@ -63,6 +63,11 @@ class Placement(Backend):
         self._gpu_engines.add(engine := self._bind(program, context))
         return engine
 
+    def bind_beside(self, program: Program, context: int) -> Engine:
+        """It is never split, and takes only the room that the model has left."""
+        fits = self.on_gpu and self.gpu.fits(program, context)
+        return (self if fits else self.cpu).bind(program, context)
+
     def _bind(self, program: Program, context: int) -> Engine:
         total = len(program.layers)
         count = self._fitting(program, context) if self._layers is None else self._layers

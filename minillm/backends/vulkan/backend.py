@@ -40,7 +40,8 @@ def choose_device(index: int | None) -> DeviceInfo:
 
 def _bytes(program: Program, positions: int) -> int:
     widest = max(op.width for op in program.ops if op not in program.output_only)
-    results = 16 * 4 * min(positions, BATCH) * widest  # about sixteen are alive at once
+    # About sixteen results are alive at once. An image encoder's have a row for every patch, but few are so wide.
+    results = 4 * widest * (4 * positions if program.run else 16 * min(positions, BATCH))
     return packed_bytes(program) + StatePlan(program).bytes(positions) + results
 
 

@@ -46,10 +46,12 @@ class VulkanEngine(Engine):
         widest = max(sum(op.width for op in (t.matmuls if isinstance(t, Product) else t.outputs)) for t in tasks)
         super().__init__(program, context, batch=max(1, min(BATCH, device.info.buffer_bytes // (4 * padded(widest)))))
         # The host writes these, and a step begins by copying them to the device.
-        self._tokens = Buffer(device, self.batch * (TOKEN_BYTES + 8 * len(plan)), host=True).whole()
+        self._tokens = Buffer(device, self.capacity * (TOKEN_BYTES + 8 * len(plan)), host=True).whole()
         words: dict[str | Rotation, int] = {name: padded(width) for name, width in program.rows.items()}
         words |= {each: 2 * len(each.frequencies) for each in program.rotations} | dict.fromkeys(program.indices, 1)
-        self._inputs = {key: Buffer(device, 4 * self.batch * count, host=True).whole() for key, count in words.items()}
+        self._inputs = {
+            key: Buffer(device, 4 * self.capacity * count, host=True).whole() for key, count in words.items()
+        }
         self._input_arrays = {key: self._as_array(key, region.mapped) for key, region in self._inputs.items()}
         self._outputs = {name: Buffer(device, 4, host=True).whole() for name in program.outputs}
         tokens, *inputs = (Buffer(device, each.size).whole() for each in (self._tokens, *self._inputs.values()))
@@ -58,10 +60,11 @@ class VulkanEngine(Engine):
             device, program, levels, constants, plan, choose, tokens, named, [], self.reuses_buffers, attention
         )
         # Pooled texts keep nothing, so those of a step lie end to end in one cache.
-        self._shared = VulkanState(device, plan, self.batch) if program.pooled else None
+        self._shared = VulkanState(device, plan, self.capacity) if program.pooled else None
         self._admit = admit
         self.steps: dict[StepShape, _Step] = {}  # least recently used first
-        first = Lowering(self._setup, StepShape(1, 1, 1, SHALLOW))  # uploads everything, so that a failure comes now
+        # This uploads everything, so that a failure comes now.
+        first = Lowering(self._setup, StepShape(program.run or 1, 1, 1, SHALLOW))
         if self.reuses_buffers:
             admit(kernels_in(first.stages))
 
@@ -69,7 +72,7 @@ class VulkanEngine(Engine):
         memory[:] = 0  # shaders read a row's padding
         if key in self.program.indices:
             return memory.view(np.uint32)
-        rows = memory.view(np.float32).reshape(self.batch, -1)
+        rows = memory.view(np.float32).reshape(self.capacity, -1)
         return rows if isinstance(key, Rotation) else rows[:, : self.program.rows[key]]
 
     def new_state(self) -> VulkanState:
@@ -98,8 +101,9 @@ class VulkanEngine(Engine):
             positions += range(span.start, span.stop)
             ends += [span.stop] * len(span.tokens)
             causal += [span.causal] * len(span.tokens)
-            output_rows += range(len(positions) - (1 if self._shared else span.outputs), len(positions))
-            pooled.append(span.outputs)
+            size = (self.program.run or span.outputs) if self._shared else 1  # of the rows that become one
+            output_rows += range(len(positions) - span.outputs + size - 1, len(positions), size)
+            pooled += [size] * (span.outputs // size)
         mapped = self._tokens.mapped
         table = mapped[: TOKEN_BYTES * len(positions)].view(np.uint32).reshape(len(positions), -1)
         for field, values in enumerate(fields):
@@ -108,7 +112,9 @@ class VulkanEngine(Engine):
         if len(spans) > 1:
             addresses = np.stack([span.state.addresses for span in spans for _ in span.tokens], axis=1).ravel()
         mapped[table.nbytes : table.nbytes + addresses.nbytes] = addresses.view(np.uint8)
-        return StepShape(len(positions), len(output_rows), len(spans), max(SHALLOW, 1 << max(positions).bit_length()))
+        depth = max(SHALLOW, 1 << max(positions).bit_length())
+        overlaid = any(name in span.inputs for name in self.program.overlaid for span in spans)
+        return StepShape(len(positions), len(output_rows), len(spans), depth, overlaid)
 
     def _record(self, shape: StepShape, timed: bool = False) -> _Step:
         setup, lowering = self._setup, Lowering(self._setup, shape)
@@ -129,7 +135,8 @@ class VulkanEngine(Engine):
     def _opening(self, shape: StepShape, lowering: Lowering) -> list[Copy | Poison]:
         setup, count = self._setup, shape.tokens
         used = TOKEN_BYTES * count + 8 * len(setup.plan) * (count if shape.spans > 1 else 1)
-        rows = [Copy(x.part(0, x.size // self.batch * count), setup.inputs[key]) for key, x in self._inputs.items()]
+        read = {key: x for key, x in self._inputs.items() if shape.overlaid or key not in self.program.overlaid}
+        rows = [Copy(x.part(0, x.size // self.capacity * count), setup.inputs[key]) for key, x in read.items()]
         return [Copy(self._tokens.part(0, used), setup.tokens), *rows]
 
     def profile(self, spans: Sequence[Span]) -> dict[str, float]:

@@ -33,6 +33,7 @@ class StepShape(NamedTuple):
     outputs: int
     spans: int
     depth: int  # positions are below this
+    overlaid: bool = False  # some span brings rows for an Overlay
 
     @property
     def outputs_are_last(self) -> bool:
@@ -94,6 +95,13 @@ class Lowering:
                 return []
             case Single(ops.Embed() as op):
                 return [Stage("embed", self._embed(op))]
+            case Single(ops.Overlay() as op) if self._shape.overlaid:
+                return [Stage("embed", [self._overlay(op)])]
+            case Single(ops.Overlay() as op):
+                self.results[op] = self.results[op.x]
+                return []
+            case Single(ops.OutputRows(pooling="joined") as op):
+                return [Stage("pointwise", self._join(op))]
             case Single(ops.Attention() as op):
                 return [Stage("attention", [dispatch]) for dispatch in self._attention(op)]
             case Single(ops.ShortConv() as op):
@@ -103,7 +111,7 @@ class Lowering:
             case Single(ops.Slice() as op) if op.start % 4 == 0:
                 self.results[op] = self.results[op.x].skip(columns=op.start)
                 return []
-            case Single(ops.OutputRows(pooling=None | "last") as op) if self._shape.outputs_are_last:
+            case Single(ops.OutputRows(pooling=None | "last", run=0) as op) if self._shape.outputs_are_last:
                 self.results[op] = self.results[op.x].skip(rows=self._shape.tokens - self._shape.outputs)
                 return []
         return [Stage("pointwise", [self._single(task.op)])]
@@ -181,6 +189,22 @@ class Lowering:
             for first, quads, region in table.parts
         ]
 
+    def _overlay(self, op: ops.Overlay) -> Dispatch:
+        x, y, inputs = self.results[op.x], self._allocate(op), self._setup.inputs
+        regions, grid = (x.region, inputs[op.name], inputs[op.by], y.region), ceil_div(op.width, THREADS)
+        return Dispatch(
+            Kernel("overlay", (THREADS,)), (grid, self._shape.tokens, 1), regions, (op.width, x.stride, y.stride)
+        )
+
+    def _join(self, op: ops.OutputRows) -> list[Dispatch]:
+        """Runs are evenly spaced, so each one's nth row is copied by one dispatch."""
+        x, y, size = self.results[op.x], self._allocate(op), op.x.width
+        parts = (Rows(x.skip(rows=row).region, x.stride * op.run) for row in range(op.run))
+        copies = (
+            Pointwise(part, y.skip(columns=row * size), self._shape.outputs, size) for row, part in enumerate(parts)
+        )
+        return [copy.dispatch() for copy in copies]
+
     def _single(self, op: Op) -> Dispatch:
         x, y, rows = self.results[op.inputs[0]], self._allocate(op), self._row_count(op)
         plain = Pointwise(x, y, rows, op.width)
@@ -247,7 +271,7 @@ class Lowering:
         regions = (x.region, self._constants.vector(op.sinks), latent, self._tokens, *caches, partials, y.region)
         reach = (op.window or 2**31) - 1
         numbers = (
-            *(shape.tokens, heads, op.cache.heads, parts, reach, op.causal),
+            *(shape.tokens, heads, op.cache.heads, parts, reach, op.causal * (1 + op.always_causal)),
             *(x.stride, latent_stride, y.stride, *self._cache_places(op.cache), float(op.scale), float(op.softcap)),
         )
         work = 2 * cut.heads * cut.tokens * size * (past if op.causal else min(2 * past, shape.depth)) // parts

@@ -46,6 +46,10 @@ def _pointwise(samples: Samples, *_: int) -> Iterator[Probe]:
     yield Probe(ops.OutputRows(placed, "first"))
 
 
+def _overlay(samples: Samples, *_: int) -> Iterator[Probe]:
+    yield Probe(ops.Overlay(samples.rows(), "rows", by="token"))
+
+
 def _heads(samples: Samples, threads: int, *_: int) -> Iterator[Probe]:
     size = 2 * threads - 2
     x, gain = ops.Affine(samples.rows(2 * size), 0.7, 1 + samples.floats(2 * size)), samples.floats(size)
@@ -100,6 +104,7 @@ _PROBES: dict[str, Callable[..., Iterator[Probe]]] = {
     "attention": _attention,
     "delta_net": _delta_net,
     "heads": _heads,
+    "overlay": _overlay,
     "pointwise": _pointwise,
     "route": _route,
     "short_conv": _short_conv,

@@ -21,6 +21,7 @@ _MODULES: dict[str, list[type[ops.Op]]] = {
     "matmul": [ops.Matmul],
     "norm": [ops.Norm],
     "output_rows": [ops.OutputRows],
+    "overlay": [ops.Overlay],
     "pointwise": [ops.Affine, ops.Add, ops.Clamp, ops.Softcap, ops.Slice, ops.Activate, ops.Input],
     "rope": [ops.Rope],
     "route": [ops.Route, ops.Combine],

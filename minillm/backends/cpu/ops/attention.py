@@ -43,7 +43,7 @@ class Heads(Record):
     stride: Int  # floats, of both
     group: Int
     window: Int
-    causal: Int
+    causal: Int  # 2 for always, and 1 in a run that is
     scale: Float
     cap: Float
     sinks: FloatPointer  # in powers of 2
@@ -108,7 +108,7 @@ class Head:
         self.group, self.first_head = job.group // parts, index * (job.group // parts)
         self.cache, self.size, self.floats = job.cache, job.cache.padded_size, job.cache.padded_size + SUMMARY
         self.count = run.rows * self.group
-        self.ahead = select(job.causal * run.causal < 1, job.window - 1, 0)  # later positions that a query sees
+        self.ahead = select(job.causal + run.causal < 2, job.window - 1, 0)  # later positions that a query sees
         self.first_page = maximum(run.position + 1 - job.window, 0) // PAGE
         self.stop_page = ceil_div(minimum(run.position + run.rows + self.ahead, run.stop), PAGE)
         # `scratch_floats` adds these up.
@@ -319,7 +319,7 @@ def heads_of(plan: Plan, op: ops.Attention, cache: CacheLayout, queries: Buffer,
         stride=out.stride // F32.size,
         group=op.group,
         window=op.window or 2**31 - 1,
-        causal=int(op.causal),
+        causal=op.causal * (1 + op.always_causal),
         scale=op.scale,
         cap=op.softcap,
         sinks=as_floats([_LOWEST] * op.heads if op.sinks is None else op.sinks / math.log(2)),

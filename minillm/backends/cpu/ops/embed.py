@@ -48,7 +48,7 @@ def embed(isa: Isa, type_name: str, *, out: FloatPointer, row: Pointer, width: I
 
 def lower(plan: Plan, op: ops.Embed) -> Buffer:
     table = op.table
-    by_row = plan.step.inputs.setdefault(op.by, np.zeros(plan.step.batch, np.int64))
+    by_row = plan.input_indices(op.by)
     row = Operand(table.data, table.data.shape[1], by_row)
     # A table of tokens may be too large to copy, and its file may be overwritten.
     if op.by == "token" and (file := table.mapping):

@@ -133,7 +133,7 @@ void main() {
     if (LATENT != 0) load_queries(p.latent_queries, p.latent_stride, HEAD_SIZE, KEY_OCTETS, false);
     barrier();
     uint oldest = position - min(p.behind, position);
-    uint ahead = p.causal * p.tokens.at[TOKEN(0)].causal != 0 ? 0 : p.behind;
+    uint ahead = p.causal + p.tokens.at[TOKEN(0)].causal > 1 ? 0 : p.behind;
     uint end = min(position + TOKENS + ahead, p.tokens.at[TOKEN(0)].span_end);
     uint part_size = ceil_div(end - oldest, p.parts * THREADS) * THREADS;
     oldest += gl_WorkGroupID.z * part_size;

@@ -7,7 +7,8 @@ layout(push_constant) uniform Arguments {
     Floats partials;  // (tokens, heads, parts) records: a head's weighted values, its top score and its total weight
     Floats y;
     uint token_count, heads, cache_heads, parts;
-    uint behind, causal;  // how many positions a token sees before it, and unless causal after it within its span
+    uint behind;  // how many positions a token sees before it, and unless causal after it within its span
+    uint causal;  // 2 for always, and 1 in a span that is
     uint query_stride, latent_stride, y_stride, cache_step, position_mask;
     float scale, cap;
 } p;
