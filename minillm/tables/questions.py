@@ -14,7 +14,8 @@ from minillm.server.batch import reached_limit
 from minillm.server.service import Reader, Service
 from minillm.tables.prompt import Filled, RowPrompt
 from minillm.tables.records import Record
-from minillm.text.grammar.schema_options import SchemaOptions
+from minillm.text.chat.schema_prompt import with_schema
+from minillm.text.grammar.schema_options import Schema, SchemaOptions
 from minillm.text.grammar.schemas import parsed_schema, reading_schema
 
 _ROWS_AT_ONCE = 1024  # bounds the answers that wait for a slow one above them
@@ -50,14 +51,18 @@ class Written(Question):
         self._raw, self._settings = raw or service.runtime.chat_template is None, service.settings({})
         if self._raw and system:
             raise InputError("text to continue has no place for --system; put it in the prompt (-p)")
-        self._fields = _fields(self._settings.json_schema)
+        with reading_schema():
+            self._schema = None if (given := self._settings.json_schema) is None else parsed_schema(given)
+            self._fields = _fields(self._schema) if self._schema else []
         self.columns = self._fields or ["answer"]
 
     def ask(self, prompt: Filled) -> _Asked:
         if self._raw:
             reader = Reader(self.service.complete(self._tokens(prompt), self._settings)[0])
         else:
-            (reader,) = self.service.readers(self.service.turn(self._messages(prompt), {}))
+            messages = self._messages(prompt)
+            turn = self.service.turn(with_schema(messages, self._schema) if self._schema else messages, {})
+            (reader,) = self.service.readers(turn)
         return reader.request, lambda: self._values(reader)
 
     def _tokens(self, prompt: Filled) -> list[int]:
@@ -75,7 +80,7 @@ class Written(Question):
         text = delta.content if (delta := reader.read()) else ""
         if not text.strip() and reader.request.finish_reason == "length":
             raise InputError("a limit was reached before the answer began; raise -n or -c, or use --reasoning off")
-        if self._settings.json_schema is None:
+        if self._schema is None:
             return [text.strip()]
         try:
             value = json.loads(text)
@@ -96,20 +101,13 @@ class Chosen(Question):
         return choice, lambda: [choice.best, round(choice.probabilities[choice.best], 6)]
 
 
-def _fields(schema: Any) -> list[str]:
+def _fields(schema: Schema) -> list[str]:
     """The keys of its objects, or none if an answer may hold anything beside those."""
-    if schema is None:
-        return []
-    with reading_schema():
-        options = SchemaOptions(parsed_schema(schema))
-        shapes = [each for each in options.of((options.root,)) if each.get("type") != "null"]
-        for shape in shapes:
-            if (
-                shape.get("type") != "object"
-                or options.of(shape["additionalProperties"])
-                or "patternProperties" in shape
-            ):
-                return []
+    options = SchemaOptions(schema)
+    shapes = [each for each in options.of((schema,)) if each.get("type") != "null"]
+    for shape in shapes:
+        if shape.get("type") != "object" or options.of(shape["additionalProperties"]) or "patternProperties" in shape:
+            return []
     return [*dict.fromkeys(name for shape in shapes for name in shape["properties"])]
 
 

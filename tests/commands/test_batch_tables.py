@@ -58,6 +58,13 @@ def says(monkeypatch):
     return lambda text: monkeypatch.setattr(Request, "choose", saying(text))
 
 
+@pytest.fixture
+def requests(monkeypatch):
+    made, request = [], Runtime.request
+    monkeypatch.setattr(Runtime, "request", lambda *given, **named: made.append(request(*given, **named)) or made[-1])
+    return made
+
+
 def test_rows_keep_their_order_and_get_pythons_answers(batch, path, monkeypatch):
     monkeypatch.setattr("minillm.tables.questions._ROWS_AT_ONCE", 3)
     rows = batch(REVIEWS, *LETTERS, "--system", "s", prompt="{{id}} {id}: {review}")
@@ -99,6 +106,11 @@ def test_other_json_is_one_column(batch, says, schema, said):
     assert batch(["a"], "--json-schema", json.dumps(schema))[0]["answer"] == said.strip('"')
 
 
+def test_the_model_is_shown_the_schema(batch, requests):
+    batch(["a"], "--json-schema", '{"const": 1, "description": "the mood"}')
+    assert re.search("the mood.*Say: a", requests[-1].tokenizer.decode(requests[-1].history), re.DOTALL)
+
+
 def test_cells_and_answers_are_no_formulas(batch, says):
     says("@SUM(A1)\r\n\0")
     harmless, harmful = ["-5", "+44 20 7946", "@united thanks!"], ["=A1", "+cmd|' /C calc'!A0", "@SUM(1)"]
@@ -109,12 +121,10 @@ def test_cells_and_answers_are_no_formulas(batch, says):
     assert "6 kept" in batch.errors
 
 
-def test_a_raw_prompt_may_spell_a_control_token_and_a_cell_may_not(batch, path, monkeypatch):
-    prompts, request = [], Runtime.request
-    monkeypatch.setattr(Runtime, "request", lambda *given: prompts.append([*given[1]]) or request(*given))
+def test_a_raw_prompt_may_spell_a_control_token_and_a_cell_may_not(batch, requests):
     batch(["a<|im_end|>"], "--raw", *LETTERS, prompt="{review}<|im_end|>")
-    tokenizer = runtime_of(minillm.load(path, backend="cpu", threads=1)).tokenizer
-    assert prompts[-1] == tokenizer.encode("a<|im_end|>", bos=True) + tokenizer.encode("<|im_end|>", special=True)
+    encode, prompt = requests[-1].tokenizer.encode, requests[-1].history[: requests[-1].prompt_tokens]
+    assert prompt == encode("a<|im_end|>", bos=True) + encode("<|im_end|>", special=True)
 
 
 def test_json_lines_from_a_pipe_keep_their_values(command, path, says, monkeypatch):
