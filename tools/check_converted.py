@@ -121,6 +121,8 @@ LINEAR = {"target_modules": "all-linear", "r": 4, "lora_alpha": 6}
 ADAPTERS = {
     "llama": LINEAR | {"use_rslora": True, "rank_pattern": {"k_proj": 2}, "alpha_pattern": {r"layers\.1\..*": 12}},
     "qwen2": LINEAR | {"target_modules": ["embed_tokens", "lm_head"], "lora_alpha": 16},
+    "qwen3": LINEAR | {"modules_to_save": ["lm_head"]},  # which is tied to the embedding
+    "gemma3": LINEAR | {"modules_to_save": ["embed_tokens", "input_layernorm"]},
     **dict.fromkeys(("qwen35", "phi3", "granite-4", "lfm2", "gemma3-vision"), LINEAR),
 }
 
@@ -188,11 +190,14 @@ def check_adapter(name, model, base, folder):
     adapted = peft.get_peft_model(model, peft.LoraConfig(**ADAPTERS[name]))
     adapted.save_pretrained(folder)
     stated = json.loads((folder / "adapter_config.json").read_text()) | {"base_model_name_or_path": None}
-    shapes = {key: shape for key, shape in shapes_in(folder / "adapter_model.safetensors").items() if "lora_" in key}
+    saved = shapes_in(folder / "adapter_model.safetensors")
+    shapes = {key: shape for key, shape in saved.items() if "base_layer" not in key}
     record = {"config": stated | {"target_modules": sorted(stated["target_modules"])}, "tensors": folded(shapes)}
     expected = expected_logits(peft.PeftModel.from_pretrained(adapted.unload(), write_adapter(folder, record)), record)
     convert_adapter(folder, path := folder / "adapter.gguf", read_gguf(base).metadata, name)
-    found = logits_of(base, path), peer_logits(base, TOKENS, CONTEXT, lora=[(path, 1.0)])
+    found = [logits_of(base, path)]
+    if not stated["modules_to_save"]:  # llama.cpp takes no whole tensors
+        found.append(peer_logits(base, TOKENS, CONTEXT, lora=[(path, 1.0)]))
     return record, " and ".join(f"{worst_error(logits, expected):.2%}" for logits in found)
 
 

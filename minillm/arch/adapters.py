@@ -1,6 +1,7 @@
 """LoRA adapters: a matrix W acts as W + B A, where A and B are thin.
 
 The terms are computed beside the matrix and never merged into it, since rounding to a quant would lose most of them.
+An adapter may also hold a whole tensor, such as a retrained head, which takes the place of the model's.
 """
 
 import math
@@ -13,11 +14,13 @@ from numpy.typing import NDArray
 from minillm.errors import ModelError
 from minillm.files.gguf import GgufFile, Tensor
 from minillm.program import ExpertMatmul, Matmul, Op, Route
+from minillm.quant.formats import FAST_TYPES
 from minillm.quant.types import TYPES
 from minillm.quant.weights import Floats, Weights
 
 MAX_RANK = 4096  # far above real adapters; it bounds the buffer between A and B
 _LARGEST_F16 = 65504
+_BLENDED_AT_ONCE = 1 << 20  # weights
 
 
 @dataclass(frozen=True)
@@ -42,9 +45,9 @@ class Adapter:
     """A GGUF adapter, as llama.cpp's converter writes it."""
 
     def __init__(self, file: GgufFile, name: str, scale: float = 1.0) -> None:
-        self.file, self.name, self._scale = file, name, scale
+        self.file, self.name, self.scale = file, name, scale
         self.pairs: dict[str, tuple[Tensor, Tensor]] = {}  # A and B, by the name of the model's tensor
-        self.norms = {name: tensor for name, tensor in file.tensors.items() if name.endswith("_norm.weight")}
+        self.whole = {name: tensor for name, tensor in file.tensors.items() if name.endswith((".weight", ".bias"))}
         try:
             self._read(file)
         except ModelError as error:
@@ -59,7 +62,7 @@ class Adapter:
         if any(key.startswith("adapter.alora.") for key in metadata):
             raise ModelError("it is an activated LoRA (aLoRA), which minillm cannot run")
         self.architecture, self._alpha = metadata.text("general.architecture"), metadata.number("adapter.lora.alpha", 0)
-        for name in (name for name in file.tensors if not name.endswith("_norm.weight")):
+        for name in (name for name in file.tensors if name not in self.whole):
             target, _, part = name.rpartition(".")
             if part not in ("lora_a", "lora_b"):
                 raise ModelError(f"it holds {name!r}, which is no part of a plain LoRA")
@@ -67,8 +70,22 @@ class Adapter:
             if not (a and b):
                 raise ModelError(f"it holds {name!r} without the other half of the pair")
             self.pairs[target] = a, b
-        if not self.pairs:
+        if not file.tensors:
             raise ModelError("it holds no LoRA tensors")
+
+    def replacement(self, name: str, shape: tuple[int, ...]) -> Weights:
+        tensor = self.whole[name]
+        if _squeezed(tensor.shape) != _squeezed(shape):
+            shapes = f"its {name!r} has shape {list(tensor.shape)}, and the model's has shape {list(shape)}"
+            if name in ("token_embd.weight", "output.weight") and tensor.shape[:1] == shape[:1]:
+                raise ModelError(
+                    f"the adapter {self.name} has a vocabulary of its own: {shapes}; merge it into its model, "
+                    "and run that with the adapter's tokenizer"
+                )
+            raise ModelError(f"the adapter {self.name} is for another model: {shapes}")
+        if tensor.type.name not in FAST_TYPES:
+            raise ModelError(f"the adapter {self.name} holds {name!r} as {tensor.type.name}, which minillm cannot run")
+        return tensor.weights()
 
     def factors(self, name: str, shape: tuple[int, ...], table: bool) -> tuple[Floats, Floats]:
         """A as (experts, rank, columns) and B as (experts, rows, rank), whose product has the scale in it.
@@ -86,7 +103,7 @@ class Adapter:
             )
         if rank > MAX_RANK:
             raise ModelError(f"the adapter {self.name} has rank {rank:,} at {name!r}, and the limit is {MAX_RANK:,}")
-        scale = self._scale * (self._alpha / rank if self._alpha else 1)  # as in llama.cpp, an alpha of 0 is none
+        scale = self.scale * (self._alpha / rank if self._alpha else 1)  # as in llama.cpp, an alpha of 0 is none
         first, second = a.weights().to_floats(), b.weights().to_floats()
         peaks = float(np.abs(first).max()), abs(scale) * float(np.abs(second).max())
         if not peaks[0] * peaks[1] < _LARGEST_F16**2 / 4:
@@ -103,6 +120,19 @@ class Adapters:
     def __init__(self, adapters: Sequence[Adapter] = ()) -> None:
         self._adapters = adapters
         self._used: set[str] = set()
+        self._replaced: set[str] = set()
+
+    def replaced(self, name: str, shape: tuple[int, ...], weights: Weights) -> Weights:
+        """The model's tensor, moved towards each adapter's own by that adapter's scale."""
+        others = [(each.scale, each.replacement(name, shape)) for each in self._adapters if name in each.whole]
+        self._replaced.add(name)
+        match [other for other in others if other[0]]:
+            case []:
+                return weights
+            case [(1, other)]:
+                return other
+            case scaled:
+                return _blended(weights, scaled)
 
     def terms(self, name: str, shape: tuple[int, ...], table: bool = False) -> tuple[LowRank, ...]:
         """One or none, for the model's tensor of this name and shape. A table's `a` is a table too."""
@@ -122,21 +152,29 @@ class Adapters:
     def require_applied(self, model: Mapping[str, Tensor], idle: tuple[str, ...]) -> None:
         """Refuse an adapter that would act only in part. Tensors with the `idle` prefixes do not reach the output."""
         for each in self._adapters:
-            for name in (*each.pairs, *each.norms):
-                if name in self._used or name.startswith(idle):
-                    continue
+            unused = [name for name in each.pairs if name not in self._used]
+            # The model's factor for a quantised tensor would be wrong for the adapter's.
+            factored = {name for name in each.whole if name.removesuffix(".weight") + ".scale" in model}
+            unused += [name for name in each.whole if name not in self._replaced or name in factored]
+            for name in (name for name in unused if not name.startswith(idle)):
                 if name not in model:
                     raise ModelError(f"the adapter {each.name} is for another model: this one has no tensor {name!r}")
-                # An adapter that was extracted from a finetune carries every norm, changed or not.
-                if name in each.pairs or not _equal(each.norms[name], model[name]):
-                    raise ModelError(
-                        f"the adapter {each.name} changes {name!r}, and minillm adapts only projections and "
-                        "embeddings; merge it into its model, and run that"
-                    )
+                raise ModelError(
+                    f"the adapter {each.name} changes {name!r} in a way that minillm cannot apply; "
+                    "merge it into its model, and run that"
+                )
 
 
-def _equal(first: Tensor, second: Tensor) -> bool:
-    return first.size == second.size and np.array_equal(first.weights().to_floats(), second.weights().to_floats())
+def _blended(weights: Weights, others: list[tuple[float, Weights]]) -> Weights:
+    kind, element = ("F16", np.float16) if weights.rows > 1 else ("F32", np.float32)
+    values, step = np.empty((weights.rows, weights.columns), element), 1 + _BLENDED_AT_ONCE // weights.columns
+    for rows in (slice(first, first + step) for first in range(0, weights.rows, step)):
+        own = weights.take(rows).to_floats()
+        with np.errstate(all="ignore"):
+            values[rows] = own + sum(scale * (other.take(rows).to_floats() - own) for scale, other in others)
+        if not np.isfinite(values[rows]).all():
+            raise ModelError(f"the adapters give NaN or values far too large at {weights.name!r}, with their scales")
+    return Weights(weights.name, TYPES[kind], weights.columns, values.view(np.uint8))
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

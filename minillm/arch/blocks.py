@@ -98,7 +98,7 @@ def logits(x: Op, model: Parameters, name: str = "output") -> Op:
     if f"{name}.weight" in model:
         scores = model.linear(name, x.width, spec.vocabulary)
     else:  # small models reuse the embedding
-        scores = model.adapted(name, Linear(model.matrix("token_embd.weight", x.width, spec.vocabulary)))
+        scores = model.tied(name, "token_embd", x.width, spec.vocabulary)
     return (scores.take(slice(spec.scored)) if spec.scored else scores)(x)
 
 

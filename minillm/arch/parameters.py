@@ -156,7 +156,12 @@ class Parameters:
         return self.prefix + name in self.tensors.present
 
     def matrix(self, name: str, *shape: int) -> Weights:
-        return self.tensors.take(self.prefix + name, shape)
+        return self.adapters.replaced(self.prefix + name, shape, self.tensors.take(self.prefix + name, shape))
+
+    def tied(self, name: str, table: str, *shape: int) -> Linear:
+        """A projection that has a table's weights. As in PEFT, an adapter of either leaves the other alone."""
+        weights = self.tensors.take(f"{self.prefix}{table}.weight", shape)
+        return self.adapted(name, Linear(self.adapters.replaced(f"{self.prefix}{name}.weight", shape, weights)))
 
     def vector(self, name: str, size: int) -> Floats:
         return self.matrix(name, size).to_floats().flatten()

@@ -60,7 +60,8 @@ class ModelFile:
     def memory(self) -> dict[str, int]:
         """Bytes for the weights and for one sequence that fills the context."""
         program, file, context = self.program, self.gguf, self.context
-        weights = sum(packed_type(tensor.type.name).row_bytes(tensor.size) for tensor in file.tensors.values())
+        tensors = [*file.tensors.values(), *(tensor for each in self.adapters for tensor in each.whole.values())]
+        weights = sum(packed_type(tensor.type.name).row_bytes(tensor.size) for tensor in tensors)
         # A sliding layer also holds a step's new positions, and what a rewind needs.
         held = {op: min(context, window + 3 * REWIND if window else context) for op, window in program.windows.items()}
         layers = [op.position_bytes * positions for op, positions in held.items()]

@@ -158,6 +158,9 @@ def test_factors_outside_the_range_of_f16_lose_nothing(tmp_path, size):
         (PAIR, {"general.type": None}, "general.type is 'model'"),
         ({A: PAIR[A]}, {}, "without the other half"),
         (PAIR | {f"{QUERY}.lora_magnitude": np.ones(64)}, {}, "lora_magnitude.*no part of a plain LoRA"),
+        ({"output.weight": np.ones((514, 64))}, {}, r"vocabulary of its own.*\[64, 514\].*\[64, 512\]"),
+        ({"output_norm.weight": np.ones(32)}, {}, r"another model.*output_norm.*\[32\].*\[64\]"),
+        ({"blk.2.attn_norm.weight": np.ones(64)}, {}, "this one has no tensor 'blk.2.attn_norm"),
         ({}, {}, "no LoRA tensors"),
     ],
 )
@@ -167,15 +170,30 @@ def test_an_adapter_that_does_not_fit_is_refused_by_name(tmp_path, arrays, keys,
     assert "wrong.gguf" in str(error.value)
 
 
-@pytest.mark.parametrize(
-    "arrays", [{"blk.0.attn_norm.weight": np.ones(64)}, factors({"blk.0.attn_norm.weight": (64, 1)}, 2)]
-)
-def test_an_adapter_that_would_act_in_part_is_refused(tmp_path, arrays):
+def test_an_adapter_that_would_act_in_part_is_refused(tmp_path):
+    arrays = PAIR | factors({"blk.0.attn_norm.weight": (64, 1)}, 2)
     with pytest.raises(ModelError, match=r"changes 'blk.0.attn_norm.weight'.*merge it"):
-        adapted_program(tiny_model(tmp_path), [(write_adapter(tmp_path / "lora.gguf", PAIR | arrays), 1)])
+        adapted_program(tiny_model(tmp_path), [(write_adapter(tmp_path / "lora.gguf", arrays), 1)])
+    with pytest.raises(ModelError, match=r"changes 'blk.0.attn_q.weight'.*merge it"):
+        lora = [(write_adapter(tmp_path / "lora.gguf", {QUERY: np.ones((64, 64))}), 1)]
+        adapted_program(case_model(tmp_path, "llama-tensor-scales"), lora)
 
 
-@pytest.mark.filterwarnings("error")
-def test_an_adapter_may_carry_the_models_own_norms(tmp_path):
-    norm = {"blk.0.attn_norm.weight": np.linspace(0.5, 2, 64)}
-    adapted_program(tiny_model(tmp_path, tensors=norm), [(write_adapter(tmp_path / "lora.gguf", PAIR | norm), 1)])
+@pytest.mark.parametrize("scales", [[1], [0], [0.5], [1, -0.25]])
+@pytest.mark.parametrize("names", [["output.weight"], [EMBEDDING, "blk.0.attn_norm.weight"]])
+def test_a_whole_tensor_moves_the_models_by_the_scale_and_leaves_its_tied_one(tmp_path, names, scales):
+    model = tiny_model(tmp_path, optional=[])
+    own = {name: tensor.weights().to_floats().squeeze() for name, tensor in read_gguf(model).tensors.items()}
+    assert "output.weight" not in own
+    own["output.weight"], rng = own[EMBEDDING], np.random.default_rng(0)
+    expected, lora = {"output.weight": own[EMBEDDING]} | {name: own[name] for name in names}, []
+    for at, scale in enumerate(scales):
+        changes = {name: rng.normal(0, 0.1, own[name].shape) for name in names}
+        lora.append(
+            (write_adapter(tmp_path / f"{at}.gguf", {name: own[name] + changes[name] for name in names}), scale)
+        )
+        expected |= {name: expected[name] + scale * changes[name] for name in names}
+    (tmp_path / "merged").mkdir()
+    wanted = logits(program_of(tiny_model(tmp_path / "merged", optional=[], tensors=expected)))
+    assert worst_error(logits(adapted_program(model, lora), "cpu"), wanted) < 0.01
+    assert (worst_error(logits(program_of(model)), wanted) > 0.05) == any(scales)

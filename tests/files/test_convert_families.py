@@ -183,7 +183,6 @@ UP = "base_model.model.model.layers.#.mlp.up_proj"
     ("settings", "tensors", "message"),
     [
         ({"use_dora": True}, {}, "is a DoRA adapter"),
-        ({"modules_to_save": ["lm_head"]}, {}, "modules_to_save"),
         ({"peft_type": "IA3"}, {}, "is a 'IA3' adapter"),
         ({"bias": "all"}, {}, "biases"),
         ({"init_lora_weights": "pissa_niter_4"}, {}, "'pissa_niter_4' may have changed"),
@@ -199,7 +198,9 @@ UP = "base_model.model.model.layers.#.mlp.up_proj"
             {f"{UP}.lora_A.weight 4 64": "7", f"{UP}.lora_B.weight 128 4": "7"},
             "adapts 'model.layers.7.mlp.up_proj'",
         ),
-        ({}, {"base_model.model.lm_head.weight 512 64": "-"}, "lm_head.weight', which is not a LoRA factor"),
+        ({}, {f"{UP}.lora_magnitude_vector 128": "0"}, "lora_magnitude_vector', which is not a LoRA factor"),
+        ({"modules_to_save": ["score"]}, {"base_model.model.score.weight 2 64": "-"}, "holds 'score.weight'"),
+        ({}, {"base_model.model.lm_head.weight 512 32": "-"}, r"another model: .*\(512, 32\).*\(512, 64\)"),
     ],
 )
 def test_an_adapter_that_is_not_plain_lora_is_refused(tmp_path, settings, tensors, message):
