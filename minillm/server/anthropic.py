@@ -178,6 +178,10 @@ class MessageAnswer(Blocks):
     def closed(self, block: Block) -> Iterator[Json]:
         yield {"type": "content_block_stop", "index": block.index}
 
+    def abandoned(self, block: Block) -> Iterator[Json]:
+        """Every block must stop. Its JSON is left open, and the stop reason is not "tool_use"."""
+        return self.closed(block)
+
     def ended(self, error: ApiError | None) -> list[Json]:
         last = {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
         return [error_body(error)] if error else [last, {"type": "message_stop"}]

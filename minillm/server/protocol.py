@@ -5,6 +5,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, Literal, NamedTuple
 
 from minillm.runtime.model_file import Purpose
@@ -12,8 +13,10 @@ from minillm.runtime.request import Request
 from minillm.server.bodies import Body
 from minillm.server.errors import ApiError
 from minillm.server.service import Reader
+from minillm.text.chat.replies import CallPiece
 
 Json = dict[str, Any]
+Kind = Literal["reasoning", "content", "call"]
 EVENTS = "text/event-stream"
 
 
@@ -73,7 +76,7 @@ def events(bodies: Iterable[Json], named: bool = False) -> str:
 
 @dataclass
 class Block:
-    kind: Literal["reasoning", "content", "call"]
+    kind: Kind
     index: int
     name: str = ""  # of a call's tool
     text: str = ""  # or its arguments
@@ -86,6 +89,8 @@ class Blocks(Answer):
     def __init__(self, reader: Reader, stream: bool) -> None:
         self.reader, self.request, self.requests = reader, reader.request, [reader.request]
         self.stream_type, self.blocks, self._begun = EVENTS if stream else None, list[Block](), False
+        self._open: Block | None = None
+        self._indices = count()
 
     @abstractmethod
     def body(self) -> Json: ...
@@ -105,6 +110,10 @@ class Blocks(Answer):
     @abstractmethod
     def ended(self, error: ApiError | None) -> Iterable[Json]: ...
 
+    def abandoned(self, block: Block) -> Iterable[Json]:
+        """For a call that a limit has cut. Clients run a call when it closes, so by default it never does."""
+        return ()
+
     def send(self, bodies: Iterable[Json]) -> str:
         return events(bodies, named=True)
 
@@ -116,27 +125,49 @@ class Blocks(Answer):
         return self.send(self._advance())
 
     def ending(self, error: ApiError | None) -> str:
+        self._drop_unfinished_call()
         return self.send(self.ended(error))
 
     def _advance(self) -> Iterator[Json]:
-        delta = self.reader.read()
+        delta, pieces = self.reader.read(), self.reader.call_pieces()
         if not self._begun:
             self._begun = True
             yield from self.began()
         if not delta:
             return
-        parts: list[Any] = [("reasoning", "", delta.reasoning), ("content", "", delta.content)]
-        parts += [("call", *call) for call in delta.calls]
-        for kind, name, text in parts:
-            if text and (name or not self.blocks or self.blocks[-1].kind != kind):
-                yield from self._close_last()
-                self.blocks.append(Block(kind, len(self.blocks), name))
-                yield from self.opened(self.blocks[-1])
-            if text:
-                self.blocks[-1].text += text
-                yield from self.grew(self.blocks[-1], text)
+        if pieces and not pieces[0].first:  # text that comes with it was written after that call
+            yield from self._add_piece(pieces.pop(0))
+        if self.reader.finished and (call := self._drop_unfinished_call()):
+            yield from self.abandoned(call)
+        yield from self._add("reasoning", delta.reasoning)
+        yield from self._add("content", delta.content)
+        for piece in pieces:
+            yield from self._add_piece(piece)
         if self.reader.finished:
-            yield from self._close_last()
+            yield from self._close()
 
-    def _close_last(self) -> Iterable[Json]:
-        return self.closed(self.blocks[-1]) if self.blocks else ()
+    def _add(self, kind: Kind, text: str, name: str = "") -> Iterator[Json]:
+        if not text:
+            return
+        if not self._open or self._open.kind != kind:
+            yield from self._close()
+            self._open = Block(kind, next(self._indices), name)
+            self.blocks.append(self._open)
+            yield from self.opened(self._open)
+        self._open.text += text
+        yield from self.grew(self._open, text)
+
+    def _add_piece(self, piece: CallPiece) -> Iterator[Json]:
+        yield from self._add("call", piece.text, piece.name)
+        if piece.last:
+            yield from self._close()
+
+    def _close(self) -> Iterable[Json]:
+        block, self._open = self._open, None
+        return self.closed(block) if block else ()
+
+    def _drop_unfinished_call(self) -> Block | None:
+        if self._open and self._open.kind == "call":
+            self._open = None
+            return self.blocks.pop()
+        return None

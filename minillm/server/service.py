@@ -15,7 +15,7 @@ from minillm.runtime.runtime import Runtime
 from minillm.runtime.settings import Settings
 from minillm.server.bodies import MAX_TEXTS, Function
 from minillm.server.recent import Recent
-from minillm.text.chat.replies import Delta, Reply
+from minillm.text.chat.replies import CallPiece, Delta, Reply
 from minillm.text.chat.template import Objects
 from minillm.text.chat.tools import ToolChoice
 from minillm.text.framing import Framed
@@ -50,9 +50,13 @@ class Reader:
         if self.finished or not (text or reason):
             return None
         self.finished, self.characters = reason is not None, self.characters + len(text)
-        delta = self._reply.push(text, self.finished) if self._reply else Delta("", text, [])
+        delta = self._reply.push(text, self.finished, reason == "length") if self._reply else Delta("", text, [])
         self.called = bool(delta.calls) and reason == "stop"
         return delta
+
+    def call_pieces(self) -> list[CallPiece]:
+        """What the calls' arguments have gained in the text that has been read."""
+        return self._reply.call_pieces(checked_later=self.request.settings.constrained) if self._reply else []
 
 
 @dataclass(frozen=True)

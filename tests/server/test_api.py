@@ -156,12 +156,11 @@ def test_calls_that_the_model_chooses_are_streamed(server):
     call = '<tool_call>\n{"name": "ping", "arguments": {}}\n</tool_call>'
     options = SHORT | saying(f"One moment.{call}\n{call}") | {"tools": TOOLS}
     chunks = [chunk.choices[0] for chunk in server.client.chat.completions.create(**options, stream=True)]
-    calls = [call for chunk in chunks for call in chunk.delta.tool_calls or []]
+    pieces = [call for chunk in chunks for call in chunk.delta.tool_calls or []]
+    calls = [call for call in pieces if call.id]
     assert "".join(chunk.delta.content or "" for chunk in chunks) == "One moment."
-    assert [(call.index, call.function.name, call.function.arguments) for call in calls] == [
-        (0, "ping", "{}"),
-        (1, "ping", "{}"),
-    ]
+    assert [(call.index, call.function.name) for call in calls] == [(0, "ping"), (1, "ping")]
+    assert ["".join(each.function.arguments for each in pieces if each.index == at) for at in (0, 1)] == ["{}", "{}"]
     assert calls[0].id != calls[1].id and chunks[-1].finish_reason == "tool_calls"
     assert len(server.chat(**options, parallel_tool_calls=False).choices[0].message.tool_calls) == 1
     assert call in server.text(**options, tool_choice="none")

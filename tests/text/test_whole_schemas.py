@@ -140,12 +140,12 @@ def constrain(guide, notation, choice, **schemas):
     [{"type": "elf"}, {"$ref": "#/nowhere"}, STRING | {"pattern": "(a"}, INTEGER | {"minimum": 2, "maximum": 1}],
 )
 def test_an_error_names_the_tool_and_the_field(guide, notation, faulty):
-    with pytest.raises(InputError, match=r"^the tool 'g', in its field 'zip': "):
+    with pytest.raises(InputError, match=r"^in the field 'zip' of the tool 'g', "):
         constrain(guide, notation, ToolChoice(["g"]), f=NAMED, g=record(city=STRING, zip=faulty))
 
 
 def test_an_error_in_an_answers_schema_names_the_field(guide):
-    with pytest.raises(InputError, match=r"^the field 'zip': .*elf"):
+    with pytest.raises(InputError, match=r"^in the field 'zip', .*elf"):
         Constraint(guide, Settings(json_schema=record(city=STRING, zip={"type": "elf"})))
 
 

@@ -15,7 +15,7 @@ from minillm.server.openai.bodies import ChatBody, CompletionBody, EmbeddingsBod
 from minillm.server.protocol import EVENTS, Answer, Json, Ready, events, new_id
 from minillm.server.scores import Scores
 from minillm.server.service import Reader, Service
-from minillm.text.chat.replies import Delta
+from minillm.text.chat.replies import CallPiece, Delta
 
 
 def error_body(error: ApiError) -> Json:
@@ -87,12 +87,8 @@ class ChatChoice(Choice):
         self._opening: Json = {"role": "assistant"}  # only the first delta has it
 
     def _body(self, delta: Delta, streaming: bool) -> Json:
-        reasoning, content, called = delta
-        calls = [
-            {"id": new_id("call_"), "type": "function", "function": call._asdict()}
-            | ({"index": index} if streaming else {})
-            for index, call in enumerate(called)
-        ]
+        reasoning, content, _ = delta
+        calls = [({"index": piece.number} if streaming else {}) | _call(piece) for piece in self.reader.call_pieces()]
         parts = {"reasoning_content": reasoning, "content": content, "tool_calls": calls}
         message, self._opening = self._opening | {key: part for key, part in parts.items() if part}, {}
         ending = {"finish_reason": "tool_calls"} if self.reader.called else {}
@@ -100,6 +96,13 @@ class ChatChoice(Choice):
 
     def _logprobs(self, scores: list[tuple[int, Logprob]]) -> Json:
         return {"content": [self._scores.entry(score) for _, score in scores]}
+
+
+def _call(piece: CallPiece) -> Json:
+    """Clients join every string of a call's pieces, so only the first has its id and name."""
+    if not piece.first:
+        return {"function": {"arguments": piece.text}}
+    return {"id": new_id("call_"), "type": "function", "function": {"name": piece.name, "arguments": piece.text}}
 
 
 class Choices(Answer):

@@ -83,7 +83,7 @@ class Structure:
                 attempt(grammar())
             except InputError as own:
                 if _cause(own) == _cause(error):
-                    return InputError(f"{place}: {own}")
+                    return InputError(f"in {place}, {own}")
         return error
 
 

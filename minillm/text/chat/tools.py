@@ -94,7 +94,7 @@ class Toolbox(CallReader):
         """Each field of each tool and then that tool, with what writes a grammar for it alone."""
         for name in (name for name in self.schemas if name not in self._unusable):
             for field, alone in each_field(self.schemas[name]):
-                yield f"the tool {name!r}, in its field {field!r:.100}", partial(self._alone, name, alone)
+                yield f"the field {field!r:.100} of the tool {name!r}", partial(self._alone, name, alone)
             yield f"the tool {name!r}", partial(self._alone, name, None)
 
     def _alone(self, name: str, schema: Schema | None) -> str:
