@@ -18,8 +18,7 @@ from minillm.program import Rotation
 from minillm.rounding import ceil_div, round_up
 
 RUN_TOKENS = 20  # tokens whose queries share one pass over the cache
-TILE_SCRATCH_BYTES = 144 << 10  # a thread's
-TASK_BYTES = 48 << 10  # at the end of that, for one task's results
+TILE_SCRATCH_BYTES = 96 << 10  # a thread's
 
 
 class Run(Record):

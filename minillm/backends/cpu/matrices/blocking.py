@@ -15,7 +15,7 @@ from minillm.backends.cpu.matrices.layout import STREAMS, Layout, PackedBlock, l
 from minillm.backends.cpu.matrices.staging import Staged, staging_of
 from minillm.backends.cpu.matrices.tiles import Packed, Totals
 from minillm.backends.cpu.memory import LINE
-from minillm.backends.cpu.step import TASK_BYTES, TILE_SCRATCH_BYTES
+from minillm.backends.cpu.step import TILE_SCRATCH_BYTES
 from minillm.backends.cpu.work import Extent, Place
 from minillm.rounding import ceil_div, round_up
 
@@ -184,7 +184,7 @@ def staged(
     stage = factors + panels * _FACTOR_BYTES
     results = stage + piece * layout.slices * panels * size
     used = panels * (_FACTOR_BYTES + piece * layout.slices * size) + isa.row_multiple * most_tokens * F32.size
-    assert used <= TILE_SCRATCH_BYTES - TASK_BYTES and isa.row_multiple * most_tokens * F32.size <= TASK_BYTES
+    assert used <= TILE_SCRATCH_BYTES
 
     def totals_at(row: Int, token: Int, count: int) -> Totals:
         start = results + ((row - first_row) * most_tokens + (token - first) * mr) * F32.size

@@ -114,20 +114,8 @@ def lower(plan: Plan, op: ops.Matmul, x: Buffer) -> Buffer:
     slices = {plan.buffer(op): range(*blocks) for blocks in edges}
     for out, blocks in slices.items():
         work = product_work(plan.step, matrix, out, x, blocks, plan.rows(op), choice)
-        if count == 1 and _is_gated_pair(plan, op):
-            plan.shared[op, "work"] = work  # the Gate takes it over
-        else:
-            plan.work.append(replace(work, prefetch=Kernel(prefetch, direct=True)))
+        plan.work.append(replace(work, prefetch=Kernel(prefetch, direct=True)))
     return reduce(lambda total, part: plan.by_row(op, add, x=total, y=part, factor=1), slices)
-
-
-def _is_gated_pair(plan: Plan, op: ops.Matmul) -> bool:
-    gate = next(iter(plan.program.readers[op]), None)
-    return isinstance(gate, ops.Gate) and all(
-        isinstance(side, ops.Matmul)
-        and (side.x, side.weights.type, plan.program.readers[side]) == (op.x, op.weights.type, [gate])
-        for side in gate.inputs
-    )
 
 
 def probe(op: ops.Matmul, samples: Samples) -> ops.Op:

@@ -1,4 +1,4 @@
-"""Operations on each value alone: Affine, Add, Activate, Clamp and Softcap, and the copies Slice and Input."""
+"""Operations on each value alone: Affine, Add, Activate, Gate, Clamp and Softcap, and the copies Slice and Input."""
 
 from functools import partial
 
@@ -26,6 +26,11 @@ def activate(isa: Isa, activation: str, *, out: FloatPointer, x: FloatPointer, w
         out[at] = maths.activate(isa, activation, x[at])
 
 
+def gate(isa: Isa, activation: str, *, out: FloatPointer, gates: FloatPointer, x: FloatPointer, width: Int) -> None:
+    for at in strips(width, isa.lanes):
+        out[at] = maths.activate(isa, activation, gates[at]) * x[at]
+
+
 def scale(isa: Isa, *, out: FloatPointer, x: FloatPointer, width: Int, factor: Float) -> None:
     for at in strips(width, isa.lanes):
         out[at] = x[at] * factor
@@ -46,6 +51,8 @@ def lower(plan: Plan, op: ops.Op, *inputs: Buffer) -> Buffer:
             return in_place(add, x=x, y=as_floats(op.bias), factor=op.scale)
         case ops.Affine():
             return in_place(scale, x=x, factor=op.scale)
+        case ops.Gate():
+            return in_place(gate, op.activation, gates=x, x=y)
         case ops.Activate():
             return in_place(activate, op.activation, x=x)
         case ops.Clamp():
@@ -58,6 +65,8 @@ def lower(plan: Plan, op: ops.Op, *inputs: Buffer) -> Buffer:
 
 
 def probe(op: ops.Op, samples: Samples) -> ops.Op:
+    if isinstance(op, ops.Gate):
+        return ops.Gate(ops.Affine(samples.rows(), 4), samples.rows(), op.activation)
     if isinstance(op, ops.Activate):
         return ops.Activate(ops.Affine(samples.rows(), 2), op.activation)
     if isinstance(op, ops.Clamp):
