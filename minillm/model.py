@@ -59,6 +59,7 @@ def load(
     gpu_layers: int | None = None,
     draft: Source | None = None,
     prompt_cache: bool = False,
+    mmproj: Source | None = None,
 ) -> "Model":
     """Load a GGUF file, a model folder, or a Hugging Face name (`user/repo[:QUANT]`).
 
@@ -68,11 +69,10 @@ def load(
     `gpu_layers` is how many layers run on the GPU: by default as many as fit, and with -1 all.
     `draft` is a smaller model with the same vocabulary, whose guesses speed up generation and never change its text.
     `prompt_cache` keeps long prompts on disk, so that a later process need not compute them again.
+    `mmproj` is the projector file that lets the model see images, in place of the one that came with it.
     """
-    scaled = _scaled_adapters(lora)
-    return Model(
-        source, backend, threads, context, device, chat_template, cache_type, scaled, gpu_layers, draft, prompt_cache
-    )
+    options = backend, threads, context, device, chat_template, cache_type, _scaled_adapters(lora), gpu_layers
+    return Model(source, *options, draft, prompt_cache, mmproj)
 
 
 def _scaled_adapters(lora: Any) -> list[tuple[Source, float]]:
@@ -144,10 +144,8 @@ class Model:
         """`fields` are those of LoadOptions, as a pickle holds them."""
         self._inner = Runtime(source, options := LoadOptions(*fields))
         lora = [(full_name(name), scale) for name, scale in options.lora]
-        self._arguments = (
-            full_name(source),
-            *options._replace(lora=lora, draft=options.draft and full_name(options.draft)),
-        )
+        draft, mmproj = options.draft and full_name(options.draft), options.mmproj and self._inner.projector
+        self._arguments = full_name(source), *options._replace(lora=lora, draft=draft, mmproj=mmproj and str(mmproj))
 
     def session(self) -> Session:
         """An empty sequence, for those who want logits."""
@@ -216,9 +214,10 @@ class Model:
 
         The labels are not added to the prompt, so name them there.
         """
+        from minillm.images.messages import read_images
         from minillm.runtime.chooser import Chooser
 
-        choice = Chooser(self._inner, labels).request(_conversation(messages))
+        choice = Chooser(self._inner, labels).request(read_images(_conversation(messages)))
         if error := next(self._inner.completed([choice], 1)).error:
             raise error
         return choice.probabilities

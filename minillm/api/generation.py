@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 from typing_extensions import Self, TypeVar
 
 from minillm.errors import AnswerError
+from minillm.runtime.prompt import Chunk
 from minillm.runtime.request import FinishReason, Request
 from minillm.runtime.runtime import Runtime
 from minillm.runtime.sampling import Logprob
@@ -42,6 +43,7 @@ class Prepared(NamedTuple):
     settings: Settings
     reply: "Callable[[], Reply] | None" = None
     parse: Callable[[str], Any] | None = None
+    chunks: tuple[Chunk, ...] = ()
 
     @staticmethod
     def parser(settings: Settings) -> Callable[[str], Any] | None:
@@ -78,8 +80,8 @@ class Generation(Iterator[str], Generic[T]):
     def _start(self) -> Request:
         with self._preparing:
             if self._request is None:
-                prompt, settings, self._reply, self._parse = self._prepare()
-                self._request = self._runtime.request(prompt, settings)
+                prompt, settings, self._reply, self._parse, chunks = self._prepare()
+                self._request = self._runtime.request(prompt, settings, chunks)
                 del self._prepare
                 if self._closed:
                     self._request.cancel()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from minillm.api.generation import Prepared
 from minillm.errors import InputError
+from minillm.images.messages import read_images
 from minillm.runtime.chat import prepare_chat
 from minillm.runtime.runtime import Runtime
 from minillm.runtime.settings import Settings
@@ -42,6 +43,7 @@ class Chat:
             self._settings = settings.with_defaults({"json_schema": self._type.schema})
 
     def prepare(self, messages: Objects) -> Prepared:
+        messages = read_images(messages)
         if self._type and isinstance(messages, list):
             messages = with_schema(messages, self._type.schema)
         turn = prepare_chat(
@@ -54,7 +56,7 @@ class Chat:
             variables=self._variables,
         )
         parse = self._type.parse if self._type else Prepared.parser(self._settings)
-        return Prepared(turn.prompt, turn.settings, turn.reply, parse)
+        return Prepared(turn.prompt, turn.settings, turn.reply, parse, turn.chunks)
 
 
 def listed_tools(tools: Any) -> list[Any]:

@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 
 from minillm.commands.conversation import Conversation, excerpt
+from minillm.commands.prompts import count_tokens
 from minillm.commands.terminal import counted, note, show, takes_styles
 from minillm.errors import ContextError
 from minillm.progress import track
@@ -107,11 +108,12 @@ class Completion:
         request, scheduler = self.request, self.runtime.scheduler
 
         def compute(length: int) -> None:
-            self.runtime.worker.run(scheduler, [request], lambda: request.finish_reason or request.computed >= length)
+            self.runtime.worker.run(scheduler, [request], lambda: request.finish_reason or request.progress >= length)
 
         compute(1)
-        lengths = range(request.computed, request.prompt_tokens, scheduler.batch)
-        for length in () if self._quiet else track(lengths, f"Reading {request.prompt_tokens:,} tokens"):
+        lengths = range(request.computed, request.prompt_tokens, 1 if request.chunks else scheduler.batch)
+        what = f"Reading {request.prompt_tokens:,} tokens{' of images and text' * bool(request.chunks)}"
+        for length in () if self._quiet else track(lengths, what):
             compute(length + 1)
 
     def out_of_context(self) -> bool:
@@ -132,7 +134,9 @@ class Answer(Completion):
         self.runtime, self._quiet, self._settings, self._reasoning = runtime, quiet, settings, reasoning
         self._asked, self._reported = asked, asked.first
         self._turn = self._prepare(asked.first, runtime.context - 1) or self._drop(runtime.context - 1)
-        super().__init__(runtime, runtime.request(list(self._turn.prompt), self._turn.settings), quiet)
+        super().__init__(
+            runtime, runtime.request(list(self._turn.prompt), self._turn.settings, self._turn.chunks), quiet
+        )
         self._after()
 
     @property
@@ -189,7 +193,7 @@ class Answer(Completion):
         """The same answer follows a shorter prompt. Taking its tokens again restores the grammar and the stream."""
         cut = self.request
         self._turn = self._drop(cut.prompt_tokens - 1)
-        request = self.runtime.request(list(self._turn.prompt), self._turn.settings)
+        request = self.runtime.request(list(self._turn.prompt), self._turn.settings, self._turn.chunks)
         for token in cut.tokens:
             request.take(token)
         request.generation_seconds, self.request = cut.generation_seconds, request
@@ -218,7 +222,7 @@ class Answer(Completion):
             return bisect_left(starts, True, hi=len(starts) - 1, key=lambda first: bool(self._prepare(first, room)))
 
         def is_document(index: int) -> bool:
-            return len(self.runtime.tokenizer.encode(asked.turns[index]["content"])) > context // 8
+            return count_tokens(asked.turns[index]["content"], self.runtime) > context // 8
 
         *spare, roomy = starts[fitting(room) : fitting(room // 2) + 1]
         first = next(filter(is_document, spare), roomy)

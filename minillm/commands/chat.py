@@ -12,14 +12,14 @@ from minillm.commands.conversation import Conversation, Setup, excerpt, read, sa
 from minillm.commands.conversation_store import ConversationFile
 from minillm.commands.editor import open_editor, unquoted
 from minillm.commands.options import REASONING
-from minillm.commands.prompts import STDIN, Document, compose, read_document
+from minillm.commands.prompts import STDIN, Document, compose, count_tokens, read_document
 from minillm.commands.terminal import counted, note
 from minillm.errors import ContextError, InputError
 from minillm.runtime.runtime import Runtime
 from minillm.runtime.settings import Settings
 
 _COMMANDS = {
-    "/read FILE": "send a text file with the next message",
+    "/read FILE": "send a text file, a PDF or an image with the next message",
     "/retry": "answer the last message again",
     "/undo": "take back the last message and its answer, or a file not yet sent",
     "/set NAME VALUE": "change a setting, as in /set temp 0.2; with no name, show them",
@@ -200,7 +200,7 @@ class Chat:
     def _read(self, path: Path) -> None:
         runtime, name = self.runtime, "./-" if str(path) == STDIN else str(path)
         documents = [*self._documents, read_document(name, runtime, self._documents)]
-        count = len(runtime.tokenizer.encode(compose(documents, "")))
+        count = count_tokens(compose(documents, ""), runtime)
         if count >= runtime.context:
             raise ContextError(
                 f"{path} makes a message of {count:,} tokens, and the context is {runtime.context}; "

@@ -1,18 +1,24 @@
 """A conversation, and the JSON file that it is saved as."""
 
+import io
 import json
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from minillm.errors import InputError
+from minillm.images.messages import Reader, pictures_of, texts_of, with_images
+from minillm.images.picture import Picture
 from minillm.storage import atomic
 from minillm.text.files import read_text
 
 Message = dict[str, Any]
 
-_FORMAT, _VERSION = "minillm-conversation", 1
+_FORMAT = "minillm-conversation"
+_VERSIONS = (1, 2)  # The second has images, and is written only for them, so that older releases read the rest.
+_OPENING = f'{{\n  "format": "{_FORMAT}",\n  "version": 2,'.encode()
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _LONGEST = 1 << 26  # characters: a million lines of talk, and a bound on what a wrong file costs
 
@@ -34,7 +40,7 @@ class Conversation(NamedTuple):
     def with_system(self, text: str) -> "Conversation":
         return self._replace(system=({"role": "system", "content": text},))
 
-    def then(self, role: str, content: str, **fields: str) -> "Conversation":
+    def then(self, role: str, content: str | list[dict[str, Any]], **fields: str) -> "Conversation":
         return self._replace(turns=(*self.turns, {"role": role, "content": content, **fields}))
 
     def before(self, index: int) -> "Conversation":
@@ -49,29 +55,38 @@ class Setup(NamedTuple):
     lora: Sequence[str] = ()  # each NAME:SCALE
     context: int | None = None
     chat_template: str | None = None
+    mmproj: str | None = None
 
 
 def excerpt(message: Message) -> str:
     """One short line. A question comes after its files, so a long message shows both of its ends."""
-    words = " ".join((message.get("content") or "").split())
+    content = message.get("content")
+    words = " ".join(["[image]"] * len(pictures_of(content)) + " ".join(texts_of(content)).split())
     return words if len(words) <= 70 else f"{words[:30]} ... {words[-35:]}"
 
 
-def read(path: Path) -> tuple[Conversation, Setup]:
+def _stored_image(source: Any, name: str) -> Picture:
+    """A conversation may have come from anyone, so it never names a file to open."""
+    return Picture.from_base64(source if isinstance(source, str) else "", name)
+
+
+def read(path: Path, read_image: Reader = _stored_image) -> tuple[Conversation, Setup]:
     """Other programs' messages load too: a list of them, or a request's body."""
     stored = _read_json(path)
     ours = _is_ours(stored, path)
     messages = stored.get("messages") if isinstance(stored, dict) else stored
     if not isinstance(messages, list):
         raise InputError(f'{path} is not a conversation: it has no list of "messages"')
-    checked = tuple(_checked(message, f"message {number} of {path}") for number, message in enumerate(messages, 1))
+    checked = tuple(_checked(each, f"message {at} of {path}", read_image) for at, each in enumerate(messages, 1))
     start = int(bool(checked) and checked[0]["role"] in ("system", "developer"))
     return Conversation(checked[:start], checked[start:]), _setup(stored, path) if ours else Setup("")
 
 
 def _setup(stored: dict[str, Any], path: Path) -> Setup:
     match setup := Setup("")._replace(**{name: stored[name] for name in Setup._fields if name in stored}):
-        case Setup(str(), [*lora], int() | None, str() | None) if all(isinstance(each, str) for each in lora):
+        case Setup(str(), [*lora], int() | None, str() | None, str() | None) if all(
+            isinstance(each, str) for each in lora
+        ):
             return setup
     raise InputError(f"{path} is damaged: one of its fields {', '.join(Setup._fields)} has the wrong type")
 
@@ -85,8 +100,21 @@ def save(conversation: Conversation, path: Path, setup: Setup) -> None:
 
 def encoded(conversation: Conversation, setup: Setup) -> bytes:
     given = {name: value for name, value in setup._asdict().items() if value or value == 0}
-    stored = {"format": _FORMAT, "version": _VERSION, **given, "messages": [*conversation.system, *conversation.turns]}
+    version = _VERSIONS[any(pictures_of(message.get("content")) for message in conversation.turns)]
+    messages = [*conversation.system, *map(_as_stored, conversation.turns)]
+    stored = {"format": _FORMAT, "version": version, **given, "messages": messages}
     return json.dumps(stored, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+
+
+def _as_stored(message: Message) -> Message:
+    """An image is its file's own bytes, as OpenAI's API takes them."""
+    if not pictures_of(parts := message.get("content", "")):
+        return message
+    stored = (
+        {"type": "image_url", "image_url": {"url": part["image"].data_url()}} if "image" in part else part
+        for part in parts
+    )
+    return message | {"content": list(stored)}
 
 
 def write_private(path: Path, data: bytes) -> None:
@@ -107,7 +135,9 @@ def _is_saved(path: Path) -> bool:
 
 
 def _read_json(path: Path) -> Any:
-    text = read_text(path.absolute(), _LONGEST)
+    with path.open("rb") if path.is_file() else io.BytesIO() as file:
+        has_images = file.read(len(_OPENING)) == _OPENING  # and then any size that was saved must open
+    text = read_text(path.absolute(), math.inf if has_images else _LONGEST)
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
@@ -120,18 +150,20 @@ def _read_json(path: Path) -> Any:
 def _is_ours(stored: Any, path: Path) -> bool:
     """Another version's file is refused, since it may hold what this one would lose."""
     ours = isinstance(stored, dict) and stored.get("format") == _FORMAT
-    if ours and stored.get("version") != _VERSION:
+    if ours and stored.get("version") not in _VERSIONS:
         raise InputError(
             f"{path} is a conversation of version {stored.get('version')!r}, and this minillm reads version "
-            f"{_VERSION}; upgrade minillm"
+            f"{_VERSIONS[-1]} and older; upgrade minillm"
         )
     return ours
 
 
-def _checked(message: Any, name: str) -> Message:
+def _checked(message: Any, name: str, read_image: Reader) -> Message:
     """Parts of text are joined. Every other field is kept as it is."""
     if not isinstance(message, dict) or message.get("role") not in _ROLES:
         raise InputError(f'{name} needs a "role", one of {", ".join(_ROLES)}')
+    if (seeing := with_images(message, name, read_image)) is not message:
+        return seeing
     match message.get("content"):
         case str():
             return message
@@ -139,4 +171,4 @@ def _checked(message: Any, name: str) -> Message:
             return message
         case [*parts] if all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
             return message | {"content": "\n".join(part["text"] for part in parts)}
-    raise InputError(f'{name} needs a "content" that is text')
+    raise InputError(f'{name} needs a "content" that is text, or parts of text and images')

@@ -57,7 +57,7 @@ def _entry(path: Path) -> dict[str, Any]:
     """A file that cannot be read is listed too, with the cause."""
     conversation, setup, problem = Conversation(), Setup(""), None
     try:
-        conversation, setup = read(path)
+        conversation, setup = read(path, read_image=lambda *_: None)
     except (InputError, PermissionError) as error:
         problem = str(error)
     questions = conversation.questions

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from minillm.commands.terminal import note
-from minillm.errors import InputError
+from minillm.errors import InputError, MinillmError
 
 
 def convert(
@@ -17,12 +17,15 @@ def convert(
         typer.Option("--type", case_sensitive=False, help="The weights' type. Default: q8_0."),
     ] = None,
 ) -> None:
-    """Convert a safetensors model to GGUF.
+    """Convert a safetensors model to GGUF. A vision model's projector goes beside it, as mmproj-FILE.
 
     \b
     minillm convert HuggingFaceTB/SmolLM2-135M-Instruct -o smol.gguf --type q4_k_m
     """
     from minillm.convert import model as conversion
+    from minillm.convert.checkpoint import read_json
+    from minillm.convert.projector import convert_projector, has_projector
+    from minillm.hub.contents import PROJECTOR_PREFIX
     from minillm.hub.conversions import converted_type
     from minillm.hub.sources import locate
 
@@ -30,8 +33,20 @@ def convert(
     folder, name, quant = locate(source, "safetensors")
     if not folder.is_dir():
         raise InputError(f"{source} is not a safetensors model with a config.json; a GGUF file runs as it is")
-    conversion.convert(folder, output, converted_type(type_name or quant, name), name)
-    note(f"wrote {output} ({output.stat().st_size / 2**20:,.1f} MiB)")
+    chosen, projector = converted_type(type_name or quant, name), output.with_name(PROJECTOR_PREFIX + output.name)
+    conversion.convert(folder, output, chosen, name)
+    _report(output)
+    if has_projector(read_json(folder / "config.json")):
+        try:
+            _check_output(projector)
+            convert_projector(folder, projector, chosen, name)
+            _report(projector)
+        except MinillmError as error:
+            note(f"warning: the model has no projector, and so sees no images: {error}")
+
+
+def _report(path: Path) -> None:
+    note(f"wrote {path} ({path.stat().st_size / 2**20:,.1f} MiB)")
 
 
 def _check_output(path: Path) -> None:

@@ -76,12 +76,16 @@ Draft = Annotated[
     str | None, typer.Option("-md", "--model-draft", metavar="MODEL", help=_DRAFT_HELP, autocompletion=complete_model)
 ]
 
+_MMPROJ_HELP = "The projector that lets the model see images. Default: the one that came with it."
+Mmproj = Annotated[str | None, typer.Option("--mmproj", metavar="FILE", help=_MMPROJ_HELP)]
+
 REASONING = {"auto": None, "on": True, "off": False}
 
 
 class Loading(NamedTuple):
     lora: Lora = None
     draft: Draft = None
+    mmproj: Mmproj = None
     threads: Threads = None
     context: Context = None
     cache_type: CacheType = "f16"

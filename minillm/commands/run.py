@@ -7,7 +7,7 @@ import stat
 import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext, redirect_stderr
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -17,13 +17,19 @@ from minillm.commands.conversation_store import ConversationFile, complete_id, f
 from minillm.commands.prompts import STDIN, Document, compose, read_document
 from minillm.commands.terminal import counted, note, show
 from minillm.errors import InputError
+from minillm.images.messages import pictures_of, take_pictures
 from minillm.text.files import read_text
+
+if TYPE_CHECKING:
+    from minillm.runtime.runtime import Runtime
 
 _MODEL_HELP = f"{shared.MODEL_HELP} A conversation that is continued needs none."
 _RESUME_HELP = "Go on with this conversation, of those that `minillm conversations` lists."
 _PROMPT_HELP = "The question, for scripts: stdin is left unread, and no conversation is started."
 _NO_SAVE_HELP = "Store nothing that is asked or answered, and read no saved prompt."
-_FILE_HELP = "A UTF-8 file to ask about; - for stdin. With no question, it is the prompt. May be repeated."
+_FILE_HELP = (
+    "A UTF-8 file, a PDF or an image to ask about; - for stdin. With no question, it is the prompt. May be repeated."
+)
 
 
 @shared.with_groups
@@ -60,6 +66,7 @@ def run(
     \b
     minillm run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
     minillm run model.gguf -f old.txt -f new.txt "What changed?"
+    minillm run HuggingFaceTB/SmolVLM-256M-Instruct -f photo.jpg "What is this?"
     git diff | minillm run model.gguf "Review this"
     minillm run --continue "Shorter, please"
     minillm run model.gguf --raw -p "Once upon a time" -n 100 --temp 0
@@ -79,7 +86,7 @@ def run(
     if raw and shapes_chat:
         raise typer.BadParameter("--system, --chat-template-file, --reasoning and --continue do not apply with --raw")
     if words and os.path.isfile(words[0]):
-        raise InputError(f"{words[0]} names a file; to send its text, use -f {words[0]}; to send the name, use -p")
+        raise InputError(f"{words[0]} names a file; to send the file, use -f {words[0]}; to send the name, use -p")
     if STDIN not in sources and str(template_file) != STDIN and _stdin_is_fed():
         note(f"note: {'-f' if prompt is None else '-p'} leaves standard input unread; add -f - to read it")
 
@@ -104,6 +111,7 @@ def run(
         template = earlier.chat_template if template is None else template
         context = earlier.context if loading.context is None else loading.context
         loading = loading._replace(lora=loading.lora or [*earlier.lora], context=context)
+        loading = loading._replace(mmproj=loading.mmproj or earlier.mmproj)
     # A script's -p or pipe leaves no text on disk.
     saves = not no_save and (interactive or resume or bool(words and not raw) or bool({*sources} - {STDIN}))
     load = loading.options(template)._replace(prompt_cache=saves)
@@ -120,7 +128,9 @@ def run(
         settings, raw = runtime.defaults.updated(options), raw or runtime.chat_template is None
         thinking = None if raw else runtime.reasoning(wanted, settings)
         adapters = [f"{full_name(name)}:{scale}" for name, scale in load.lora]
-        setup = Setup(full_name(model_name), adapters, load.context, template)
+        setup = Setup(
+            full_name(model_name), adapters, load.context, template, str(runtime.projector) if load.mmproj else None
+        )
         if interactive:
             from minillm.commands.chat import Chat
 
@@ -130,15 +140,19 @@ def run(
         documents: list[Document] = []
         for path in sources:
             documents.append(read_document(path, None if print_prompt else runtime, documents))
-        text = compose(documents, question and sampling.typed(question))
-        if not (text or raw):
+        content = compose(documents, question and sampling.typed(question))
+        if not (content or raw):
             raise InputError("the prompt is empty; give one after the model's name, or with -p, -f or stdin")
-        asked = conversation.then("user", text)
+        asked = conversation.then("user", content)
+        if raw and not isinstance(content, str):
+            name = pictures_of(content)[0].name
+            runtime.vision(name)
+            raise InputError(f"{name} needs a chat template, to give it its place; use one, and leave out --raw")
         if print_prompt:
-            show(text if raw else runtime.template.render(asked.seen, reasoning=thinking))
+            show(str(content) if raw else _rendered(runtime, asked, thinking))
             return
         if raw:
-            answer = Completion(runtime, runtime.request(runtime.encode(text), settings), quiet)
+            answer = Completion(runtime, runtime.request(runtime.encode(str(content)), settings), quiet)
         else:
             answer = Answer(runtime, asked, settings, wanted, quiet)
         if saves and documents and question:
@@ -155,6 +169,13 @@ def run(
             raise InputError("the structured answer is unfinished; allow more tokens (-n, -c)")
         if resume and answer.out_of_context():
             raise typer.Exit(1)  # the answer is cut short, and has said so
+
+
+def _rendered(runtime: "Runtime", asked: Conversation, reasoning: bool | None) -> str:
+    """Each image appears as the template's placeholder."""
+    messages, pictures = take_pictures(asked.seen)
+    placeholder = runtime.vision(pictures[0].name).placeholder if pictures else ""
+    return runtime.template.render(messages, reasoning=reasoning, placeholder=placeholder)
 
 
 @contextmanager

@@ -81,8 +81,10 @@ def serve(
         keys = [os.environ[_KEY_VARIABLE]]
     if "" in keys:
         raise InputError("the API key is empty, which would let everyone in")
-    if len(sources) != 1 and (alias or template_file or loading.lora or loading.draft):
-        raise typer.BadParameter("--alias, --chat-template-file, --lora and --model-draft need exactly one model")
+    if len(sources) != 1 and (alias or template_file or loading.lora or loading.draft or loading.mmproj):
+        raise typer.BadParameter(
+            "--alias, --chat-template-file, --lora, --mmproj and --model-draft need exactly one model"
+        )
     names = [alias or (Path(source).name if os.path.exists(source) else source) for source in sources]
     if twice := [name for name in names if names.count(name) > 1]:
         raise InputError(f"two models would be called {twice[0]}; rename one's file")

@@ -13,10 +13,11 @@ DEFAULT_QUANTS = ("Q4_K_M", "Q4_0", "Q8_0")  # in order of preference
 _TOKENIZERS = ("tokenizer.model", "tokenizer.json", "vocab.txt")
 _SETTINGS = """config.json generation_config.json tokenizer_config.json special_tokens_map.json added_tokens.json
     chat_template.jinja chat_template.json model.safetensors.index.json
-    preprocessor_config.json processor_config.json
     modules.json sentence_bert_config.json config_sentence_transformers.json"""
 TEMPLATE_FILES = (f"{TEMPLATES}/tool_use.jinja", f"{TEMPLATES}/rag.jinja")  # the names that have a meaning
-SETTINGS_FILES = (*_SETTINGS.split(), *TEMPLATE_FILES, *_TOKENIZERS)
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+PROJECTOR_PREFIX = "mmproj-"  # before the model's name, as llama.cpp's converter writes it
+SETTINGS_FILES = (*_SETTINGS.split(), *PROCESSOR_FILES, *TEMPLATE_FILES, *_TOKENIZERS)
 _NOT_MODELS = re.compile(r"mmproj|imatrix\.gguf$|(^|/)(imatrix|\.|(mtp|eagle3|dflash|dspark)[-_./])", re.IGNORECASE)
 # A draft for speculation if other models lie beside it. Whole models that keep their draft layers have MTP in capitals.
 _MAYBE_DRAFT = re.compile(r"[-_.](mtp|(?i:eagle3|dflash|dspark))[-_.]")

@@ -11,10 +11,10 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from minillm.convert.checkpoint import TEMPLATES, module_files
+from minillm.convert.checkpoint import TEMPLATES, module_files, read_json
 from minillm.errors import ModelError
 from minillm.files.metadata import Metadata
-from minillm.hub.contents import TEMPLATE_FILES
+from minillm.hub.contents import PROCESSOR_FILES, PROJECTOR_PREFIX, TEMPLATE_FILES
 from minillm.hub.repository import Repository
 from minillm.storage import cache_folder, lock_path
 
@@ -23,7 +23,7 @@ _REVISION = 3  # raised when a change to conversion makes old results wrong, so 
 _SOURCE_SUFFIXES = (".json", ".safetensors", ".model", ".jinja")
 _NAME_KEY = re.compile(rb"general\.name\x08\0{3}(.)\0{7}", re.DOTALL)  # a string, and its length
 _NAME_WITHIN_BYTES = 1 << 16  # of a file's start, since conversion writes general.name before the tokenizer
-_FILE_NAME = re.compile(rf".*-[0-9a-f]{{8}}-({'|'.join(CONVERTED_TYPES)})\.gguf")
+_FILE_NAME = re.compile(rf"(?!{PROJECTOR_PREFIX}).*-[0-9a-f]{{8}}-({'|'.join(CONVERTED_TYPES)})\.gguf")
 
 
 class Conversion(NamedTuple):
@@ -54,7 +54,7 @@ def _repository(path: Path) -> str | None:
 
 
 def converted(folder: Path, type_name: str | None, name: str) -> Path:
-    """A safetensors folder as a GGUF file."""
+    """A safetensors folder as a GGUF file. A vision model's projector is put beside it."""
     type_name = converted_type(type_name, name)
 
     def write(path: Path) -> None:
@@ -62,7 +62,28 @@ def converted(folder: Path, type_name: str | None, name: str) -> Path:
 
         convert(folder, path, type_name, name)
 
-    return _cached(folder, name, type_name, write)
+    path = _cached(folder, name, type_name, write)
+    if any((folder / file).exists() for file in PROCESSOR_FILES):
+        try:
+            _convert_projector(folder, type_name, name, path.with_name(PROJECTOR_PREFIX + path.name))
+        except ModelError as error:
+            warnings.warn(f"the model sees no images: {error}", stacklevel=2)
+    return path
+
+
+def _convert_projector(folder: Path, type_name: str, name: str, path: Path) -> None:
+    def write(path: Path) -> None:
+        from minillm.convert.projector import convert_projector
+
+        convert_projector(folder, path, type_name, name)
+
+    if not path.exists():  # the import is slow, so a warm start is spared it
+        from minillm.convert.projector import has_projector
+
+        if not has_projector(read_json(folder / "config.json")):
+            return
+    if (written := _cached(folder, PROJECTOR_PREFIX + name.rpartition("/")[2], type_name, write)) != path:
+        shutil.move(written, path)  # the cache cannot be written, and each went into a folder of its own
 
 
 def converted_adapter(folder: Path, base: Metadata, name: str) -> Path:

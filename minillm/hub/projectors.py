@@ -7,11 +7,10 @@ from pathlib import Path, PurePosixPath
 
 from minillm.errors import ModelError
 from minillm.files.gguf import read_gguf
-from minillm.hub.contents import gguf_models, quant_in, repository_top
+from minillm.hub.contents import PROJECTOR_PREFIX, gguf_models, quant_in, repository_top
 from minillm.hub.ollama import WeightsPath
 from minillm.storage import cache_folder
 
-PREFIX = "mmproj-"  # before the model's name, as llama.cpp's converter writes it
 _QUANTS = ("Q8_0", "F16", "BF16", "F32")  # in order of preference: the first is the fastest, and as good
 _NO_PART_OF_A_NAME = re.compile(r"mmproj|model|-\d+-of-\d+|\.gguf$", re.IGNORECASE)
 
@@ -19,7 +18,7 @@ _NO_PART_OF_A_NAME = re.compile(r"mmproj|model|-\d+-of-\d+|\.gguf$", re.IGNORECA
 def find_projector(model: Path) -> Path | None:
     if isinstance(model, WeightsPath) and model.manifest:
         return next(iter(model.manifest.layers.get("projector", ())), None)
-    if (own := model.with_name(PREFIX + model.name)).exists():
+    if (own := model.with_name(PROJECTOR_PREFIX + model.name)).exists():
         return own
     if model.parent == cache_folder() / "models":  # a conversion has its own, or none
         return None

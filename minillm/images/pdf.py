@@ -1,6 +1,6 @@
 """A PDF's pages, each as its text, or as a picture if it has none."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import closing
 from typing import BinaryIO, NamedTuple
 
@@ -15,7 +15,6 @@ _PLAIN = str.maketrans("", "", "\r\0\x02\ufffe")  # the last two stand for a hyp
 
 class Page(NamedTuple):
     name: str  # for errors
-    number: int  # from 1
     text: str
     scan: "pdfium.PdfPage | None"  # if it shows something, but has no text. It is open until the next page is read.
 
@@ -25,7 +24,7 @@ class Page(NamedTuple):
         return Picture.from_image(image, self.name, "PNG")
 
 
-def read_pages(file: BinaryIO, name: str) -> Iterator[Page]:
+def read_pages(file: BinaryIO, name: str) -> Generator[Page, None, None]:
     try:
         with closing(pdfium.PdfDocument(file)) as document:
             document.init_forms()
@@ -33,7 +32,7 @@ def read_pages(file: BinaryIO, name: str) -> Iterator[Page]:
                 with closing(_with_fields(document, index)) as page:
                     text = page.get_textpage().get_text_bounded().translate(_PLAIN).strip()
                     shows = not text and (next(page.get_objects(), None) or pdfium.raw.FPDFPage_GetAnnotCount(page))
-                    yield Page(f"page {index + 1} of {name}", index + 1, text, page if shows else None)
+                    yield Page(f"page {index + 1} of {name}", text, page if shows else None)
     except pdfium.PdfiumError as error:
         if error.err_code in (pdfium.raw.FPDF_ERR_PASSWORD, pdfium.raw.FPDF_ERR_SECURITY):
             raise InputError(f"{name} is a PDF that needs a password; save a copy without one") from None

@@ -10,9 +10,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import import_module
+from itertools import chain
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from minillm.errors import InputError
 from minillm.files.kinds import binary_kind
@@ -37,12 +36,12 @@ _ADDRESS = re.compile(r"\s*[a-z][\w+.-]*:|.{0,4096}\.\w{2,5}\s*$", re.IGNORECASE
 _BASE64_VARIANTS = str.maketrans("-_", "+/", " \t\r\n=")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Picture:
     """Making one reads only the header, and refuses what is no image or too large a one."""
 
     data: bytes = field(repr=False)
-    name: str = field(compare=False)  # for errors
+    name: str  # for errors
 
     def __post_init__(self) -> None:
         with _explained(self.name):
@@ -62,15 +61,9 @@ class Picture:
         return cls(data, name)
 
     @classmethod
-    def from_chunks(cls, chunks: Iterable[bytes], name: str) -> "Picture":
-        held = io.BytesIO()
-        for chunk in chunks:
-            if not held.tell():
-                _decoder(chunk, name)  # before the rest of a film is read
-            held.write(chunk)
-            if held.tell() > MOST_BYTES:
-                raise InputError(f"{name} is over the limit of {MOST_BYTES >> 20} MiB for an image; scale it down")
-        return cls(held.getvalue(), name)
+    def from_chunks(cls, chunks: Iterator[bytes], name: str) -> "Picture":
+        _decoder(head := next(chunks, b""), name)  # before the rest of a film is read
+        return cls(whole(chain([head], chunks), name), name)
 
     @classmethod
     def from_image(cls, image: "Image", name: str, format: str = "BMP") -> "Picture":
@@ -124,6 +117,15 @@ class Picture:
         return image
 
 
+def whole(chunks: Iterable[bytes], name: str) -> bytes:
+    held = io.BytesIO()
+    for chunk in chunks:
+        held.write(chunk)
+        if held.tell() > MOST_BYTES:
+            raise InputError(f"{name} is over the limit of {MOST_BYTES >> 20} MiB; make it smaller")
+    return held.getvalue()
+
+
 def _decoder(head: bytes, name: str) -> str:
     kind = binary_kind(head)
     if kind and kind.extension in _DECODERS:
@@ -151,6 +153,7 @@ def _explained(name: str) -> Iterator[None]:
 
 
 def _upright_on_white(image: "Image", name: str) -> "Image":
+    import numpy as np
     from PIL import Image
 
     image.load()

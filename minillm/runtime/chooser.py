@@ -39,7 +39,9 @@ class Chooser:
                 f"the prompt has {len(prompt)} tokens and the longest label {tree.depth}, which do not fit in a "
                 f"context of {runtime.context}; shorten them{runtime.more_room}"
             )
-        return Choice(prompt, tree, runtime.runner, runtime.tokenizer)
+        choice = Choice(prompt, tree, runtime.runner, runtime.tokenizer)
+        choice.chunks = turn.chunks
+        return choice
 
     def _build_tree(self, begun: str) -> tuple[LabelTree, int]:
         """With it comes the number of the prompt's last tokens that merge with a label, and so belong to the tree."""

@@ -19,7 +19,7 @@ _SAMPLE_BYTES = 256  # of each tensor, for systems on which a copy can keep all 
 
 def model_hash(file: ModelFile, scales: Sequence[float]) -> str:
     """With its adapters, and their scales."""
-    return value_hash([[*map(_content, [file.gguf, *(each.file for each in file.adapters)])], scales])
+    return value_hash([[*map(content_hash, [file.gguf, *(each.file for each in file.adapters)])], scales])
 
 
 def value_hash(value: Any) -> str:
@@ -27,7 +27,7 @@ def value_hash(value: Any) -> str:
     return xxhash.xxh3_64_hexdigest(text.encode())
 
 
-def _content(file: GgufFile) -> str:
+def content_hash(file: GgufFile) -> str:
     """The same for a copy under any name, in any number of shards. Conversion names a model after its folder."""
     keys = {key: value for key, value in file.metadata.items() if key != "general.name" and key[:6] != "split."}
     keys = {key: value for key, value in keys.items() if ".prompts." not in key}  # no batch uses a named prompt

@@ -24,6 +24,7 @@ class LoadOptions(NamedTuple):
     gpu_layers: int | None = None
     draft: Source | None = None
     prompt_cache: bool = False
+    mmproj: Source | None = None
 
     def check(self) -> None:
         for name, least in _LEAST.items():

@@ -33,7 +33,7 @@ from minillm.runtime.prompt_store import KEY_BYTES, Entry, Piece
 from minillm.runtime.request import Request
 from minillm.runtime.sequence import Runner, Sequence
 
-LEAST_TOKENS = 2 * PAGE  # a shorter sequence is not saved
+LEAST_TOKENS = 2 * PAGE  # a shorter sequence is not saved, unless it has an image, whose few tokens take long
 _WORTH_READING = 16  # a prefix is read if one in so many of its tokens would otherwise be computed
 _MEMORIES_APART = 16  # tokens. A closer snapshot saves less than it costs.
 _MOST_WAITING = 8  # saves. Each keeps its pages in memory, so a slow disk loses some.
@@ -42,7 +42,7 @@ _READERS = 4  # threads, while no step needs the cores
 _MEMORY = "memory"
 _PAGE_KEYS = PAGE * KEY_BYTES
 # With the backend's own, the code that decides what a sequence holds.
-_SOURCES = ["arch/**/*.py", "files/*.py", "runtime/sequence.py", "runtime/prompt*.py"]
+_SOURCES = ["arch/**/*.py", "files/*.py", "runtime/sequence.py", "runtime/prompt*.py", "images/*.py"]
 
 
 class _Match(NamedTuple):
@@ -98,13 +98,14 @@ class PromptCache:
 
     def _save(self, sequence: Sequence, length: int, whole: bool) -> None:
         self._writers = earlier = [writer for writer in self._writers if writer.is_alive()]
-        if length < LEAST_TOKENS or len(earlier) >= (_MOST_WAITING if whole else 1):
+        images_end = max((chunk.stop for chunk in sequence.prompt.chunks if chunk.stop <= length), default=0)
+        if (length < LEAST_TOKENS and not images_end) or len(earlier) >= (_MOST_WAITING if whole else 1):
             return
         state, last = cast(CpuState, sequence.state), 0
         wanted = sorted(key for key in state.pages if key[0] * PAGE < length and (whole or not key[1]))
         parts = [(min(length, (index + 1) * PAGE), str(pool), state.lend((index, pool))) for index, pool in wanted]
         for at, memory in sorted(sequence.memories().items()) if whole else ():
-            if max(PAGE, last + _MEMORIES_APART) <= at <= length:
+            if max(min(PAGE, images_end or PAGE), last + _MEMORIES_APART) <= at <= length or at == images_end > 0:
                 parts, last = [*parts, (at, _MEMORY, memory)], at
         keys, root = sequence.prompt.content_keys(), self._root(sequence.prompt)
         self._writers = [*earlier, _in_background(partial(self._write, root, keys, parts), after=earlier)]
@@ -138,7 +139,7 @@ class PromptCache:
             self._reading = None
         length = len(request.history)
         if not (self._reading and self._reading.request is request):
-            if length <= PAGE or length - cached <= length // _WORTH_READING:
+            if (length <= PAGE and not request.chunks) or not _is_worth_reading(request.prompt, cached, length):
                 return Lookup()
             if not self._reading:
                 prompt, threads, result = request.prompt, 1 if others_run else _READERS, [Lookup()]
@@ -154,10 +155,11 @@ class PromptCache:
     def _look_up(self, prompt: Prompt, cached: int, threads: int) -> Lookup:
         root, keys, arrays = self._root(prompt), prompt.content_keys(), dict[Entry, np.ndarray | None]()
         while True:
-            matches = self._matches(root, keys[:-KEY_BYTES], {entry for entry in arrays if arrays[entry] is None})
+            damaged = {entry for entry in arrays if arrays[entry] is None}
+            matches = self._matches(root, keys[:-KEY_BYTES], damaged, bool(prompt.chunks))
             shared = max((match.stop for each in matches.values() for match in each), default=0)
             length, needed = self._longest(matches, prompt)
-            if length - cached <= length // _WORTH_READING:
+            if not _is_worth_reading(prompt, cached, length):
                 return Lookup(shared)
             unread = [match for match in needed.values() if match.entry not in arrays]
             with ThreadPoolExecutor(threads) as pool:
@@ -174,12 +176,14 @@ class PromptCache:
         sequence.rewind(found.length)
         return sequence
 
-    def _matches(self, root: str, keys: bytes, damaged: set[Entry]) -> dict[tuple[int, str], list[_Match]]:
+    def _matches(
+        self, root: str, keys: bytes, damaged: set[Entry], has_image: bool
+    ) -> dict[tuple[int, str], list[_Match]]:
         """The entries that begin with the same tokens as a page of the prompt, by that page's index and their part."""
         prefixes, matches = _prefixes(root, keys), defaultdict(list)
         indices, entries = {prefix: index for index, prefix in enumerate(prefixes)}, store.entries() - damaged
-        if not any(entry.after == prefixes[1] for entry in entries):  # and the weights need not be hashed
-            return {}
+        if not any(entry.after in prefixes[1:2] or (has_image and entry.before == root) for entry in entries):
+            return {}  # and the weights need not be hashed
         model = self._model_hash()
         for entry in entries:
             if entry.model == model and (index := indices.get(entry.before)) is not None:
@@ -232,6 +236,11 @@ class PromptCache:
                 content = model_hash(self._file, self._scales)
                 self._model = value_hash([content, types, self._layout, open_library(plan.isa).fingerprint, code])
             return self._model
+
+
+def _is_worth_reading(prompt: Prompt, cached: int, length: int) -> bool:
+    spares_encoding = any(cached < chunk.stop <= length for chunk in prompt.chunks)
+    return spares_encoding or length - cached > length // _WORTH_READING
 
 
 def _in_background(work: Callable[[], Any], after: Collection[threading.Thread] = ()) -> threading.Thread:

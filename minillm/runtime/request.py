@@ -22,11 +22,17 @@ MASK_SECONDS = 0.05  # that a step waits for a grammar, before it goes on withou
 
 class Request:
     def __init__(
-        self, prompt: list[int], settings: Settings, tokenizer: Tokenizer, constraint: "Constraint | None"
+        self,
+        prompt: list[int],
+        settings: Settings,
+        tokenizer: Tokenizer,
+        constraint: "Constraint | None",
+        chunks: tuple[Chunk, ...] = (),
     ) -> None:
         self.prompt_tokens = len(prompt)
         self.cached_tokens = 0  # of the prompt, reused from earlier work
         self.computed = 0  # tokens of the prompt, and then of the answer
+        self.encoded = 0.0  # the place in the prompt that the encoding of an image has reached
         self.logprobs: list[Logprob] = []  # one for each token, if asked for
         self.prompt_logprobs: list[Logprob] = []  # one for each of the prompt's tokens but the first, if asked for
         self.finish_reason: FinishReason | None = None
@@ -34,7 +40,7 @@ class Request:
         self.generation_seconds = 0.0  # from then on
 
         self.history = prompt  # and then the answer
-        self.chunks: tuple[Chunk, ...] = ()
+        self.chunks = chunks
         self.owner: int | None = None
         self.question_tokens = 0  # that end the last message, where a later prompt may ask something else
         self.related: list[int] = []  # the ends of the owner's other texts, which the answer may repeat
@@ -65,6 +71,10 @@ class Request:
     def tokens(self) -> list[int]:
         """The tokens so far, with the one that ended the turn if there was one."""
         return self.history[self.prompt_tokens :]
+
+    @property
+    def progress(self) -> float:
+        return max(self.computed, self.encoded)
 
     @property
     def room(self) -> int:

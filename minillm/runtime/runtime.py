@@ -18,10 +18,12 @@ from minillm.errors import ContextError, InputError, ModelError
 from minillm.files.gguf import GgufFile, read_gguf
 from minillm.hub.conversions import converted_adapter
 from minillm.hub.modelfile import read_model
+from minillm.hub.projectors import find_projector
 from minillm.hub.sources import locate_adapter, resolve
 from minillm.program import Program
 from minillm.runtime.model_file import ModelFile, Purpose
 from minillm.runtime.options import LoadOptions, Source
+from minillm.runtime.prompt import Chunk
 from minillm.runtime.request import Request
 from minillm.runtime.scheduler import Scheduler
 from minillm.runtime.sequence import Runner
@@ -35,6 +37,7 @@ from minillm.text.lengths import TokenFloor
 if TYPE_CHECKING:
     from minillm.runtime.embedding import Embedder
     from minillm.runtime.grammar import Guide
+    from minillm.runtime.vision import Vision
     from minillm.text.chat.template import ChatTemplate
 
 _USES = {
@@ -60,9 +63,14 @@ class Runtime:
         """Models that share a `worker` take turns at the cores. Saved prompts are shared only within a `scope`."""
         options.check()
         self.worker, template = worker or Worker(), options.chat_template
-        # Adapters are looked for before a long download.
+        # Adapters and a projector are looked for before a long download.
         located = [(locate_adapter(name), os.fspath(name), scale) for name, scale in options.lora]
-        gguf, modelfile = read_model(resolve(source))
+        self._mmproj = None if options.mmproj is None else Path(options.mmproj).expanduser().absolute()
+        if self._mmproj and not self._mmproj.is_file():
+            raise ModelError(f"the projector {options.mmproj} does not exist, or is not a file")
+        gguf, modelfile = read_model(path := resolve(source))
+        self._path, self._name = path.absolute(), Path(source).name if os.path.isabs(source) else os.fspath(source)
+        self._vision: Vision | None = None
         self.modelfile = replace(modelfile, chat_problem="") if template else modelfile
         located = [*((path, str(path), 1.0) for path in modelfile.adapters), *located]
         context = modelfile.context if options.context is None else options.context
@@ -94,6 +102,8 @@ class Runtime:
 
             framer = Framer(self.tokenizer, gguf.metadata)
             self._embedder = Embedder(self.worker, self.own_runner, framer, file.spec.pooling.labels)
+        if self._mmproj:  # one that was asked for is judged at once
+            self.vision("--mmproj")
 
     def _schedule(self, runner: Runner) -> Scheduler:
         """Only on the CPU does a guess leave the logits as they were."""
@@ -143,7 +153,29 @@ class Runtime:
         """Why it cannot work: its backend is lost, or its last step failed."""
         return self.backend.failure or (self._scheduler.failure if self._scheduler else None)
 
+    @property
+    def projector(self) -> Path | None:
+        return self._mmproj or find_projector(self._path)
+
+    def vision(self, subject: str) -> "Vision":
+        """The projector is loaded at the first image. `subject` names that, in the refusal of a model with none."""
+        if self._vision is None:
+            if not (path := self.projector):
+                raise InputError(
+                    f"{subject} needs a model that sees images, and {self._name} has no projector (mmproj); use a "
+                    "vision model. If this is one, `minillm pull` fetches its projector, and --mmproj names a file"
+                )
+            from minillm.runtime.vision import Vision
+
+            with self.runner.lock:
+                if self._vision is None:
+                    vision = Vision(path, self.file, self.runner, self.backend)
+                    self.scheduler.encode, self._vision = vision.encode, vision
+        return self._vision
+
     def close(self) -> None:
+        if self._vision:
+            self._vision.close()
         if self._scheduler:
             self._scheduler.slots.close()
             self._scheduler.runner.close()
@@ -153,6 +185,7 @@ class Runtime:
             self._drafter.runner.close()
         self.own_runner.close()
         self.backend.close()
+        self._vision = None
         vars(self).pop("_guide", None)  # and so its process
         vars(self).pop("file", None)  # Windows cannot delete or replace a file that is mapped
 
@@ -213,16 +246,17 @@ class Runtime:
         self.template.require(reasoning=wanted)
         return settings.allow_reasoning(wanted)
 
-    def request(self, prompt: list[int], settings: Settings) -> Request:
+    def request(self, prompt: list[int], settings: Settings, chunks: tuple[Chunk, ...] = ()) -> Request:
         """Nothing is computed until it is streamed, completed or submitted to the worker."""
         room = self.room_after(prompt, settings)
         max_tokens = settings.max_tokens if 0 <= settings.max_tokens <= room else room
         settings = replace(settings, max_tokens=max_tokens, logit_bias={**self.file.suppressed, **settings.logit_bias})
         if not settings.constrained:  # the model's own stop strings are not among `defaults`, as they could cut JSON
-            return Request(prompt, replace(settings, stop=settings.stop or self.modelfile.stop), self.tokenizer, None)
+            settings = replace(settings, stop=settings.stop or self.modelfile.stop)
+            return Request(prompt, settings, self.tokenizer, None, chunks)
         from minillm.runtime.grammar import Constraint
 
-        return Request(prompt, settings, self.tokenizer, Constraint(self._guide, settings, prompt))
+        return Request(prompt, settings, self.tokenizer, Constraint(self._guide, settings, prompt), chunks)
 
     def stream(self, request: Request) -> Iterator[str]:
         """A request's text, computed as it is asked for."""

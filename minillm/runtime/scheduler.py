@@ -1,6 +1,7 @@
 """One step of generation: which tokens of which requests go into it, and what each request makes of its logits."""
 
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from minillm.backends.spans import Span
 from minillm.errors import BackendError, MinillmError
 from minillm.quant.weights import Floats
 from minillm.runtime.choice import Choice
+from minillm.runtime.prompt import Chunk
 from minillm.runtime.request import MASK_SECONDS, Request
 from minillm.runtime.sequence import Runner, Sequence
 from minillm.runtime.slots import SlotPool
@@ -35,6 +37,7 @@ class Scheduler:
         self._head = speculator.model if speculator and isinstance(speculator.model, PredictionHead) else None
         self.failure: str | None = None  # of the last step
         self.batch = runner.engine.batch
+        self.encode: Callable[[list[tuple[Request, Chunk]]], None] | None = None  # once there has been an image
         self._token_seconds = _STEP_SECONDS / 32  # as the last step went
 
     def step(self, requests: list[Request], others_wait: bool = False) -> None:
@@ -82,6 +85,8 @@ class Scheduler:
             if not each.finish_reason
             for sequence in (each.sequences(slot, len(requests)) if isinstance(each, Choice) else (slot,))
         ]
+        if self.encode:
+            running = self._past_images(running, self.encode)
         if self.runner.fell_back:
             self.batch = self.runner.engine.batch
         share = max(_LEAST_SHARE, int(_STEP_SECONDS / self._token_seconds)) if others_wait else self.batch
@@ -90,6 +95,21 @@ class Scheduler:
         self.failure, began = None, time.perf_counter()
         logits = self.runner.step([(part.sequence, part.span) for part in parts])
         return parts, logits, time.perf_counter() - began + 1e-6
+
+    def _past_images(
+        self, running: list[tuple[Request, Sequence]], encode: Callable[[list[tuple[Request, Chunk]]], None]
+    ) -> list[tuple[Request, Sequence]]:
+        """Those that can compute. The rest have reached an image's tile, and one tile gets a piece of its encoding."""
+        waiting, began = {}, time.perf_counter()
+        for request, sequence in sorted(running, key=lambda pair: pair[1].pending):
+            for chunk in request.chunks:
+                if chunk.start <= sequence.computed < chunk.stop and not chunk.inputs:
+                    waiting[request], request.computed = chunk, sequence.computed
+        if waiting:
+            encode(list(waiting.items()))
+        for request in waiting:
+            request.prompt_seconds += time.perf_counter() - began
+        return [pair for pair in running if pair[0] not in waiting]
 
     def _plan(self, running: list[tuple[Request, Sequence]], share: int) -> list[_Part]:
         """Share out a step's tokens: first to answers under way, then up to `share` to the shortest prompts."""

@@ -111,10 +111,13 @@ class SlotPool:
             request.prompt_logprobs.clear()  # it may be starting again
         # Where two prompts part, a third is likely to.
         sequence.mark(fork if fork >= sequence.computed + _WORTH_SHARING else sequence.computed)
+        past_images = max([sequence.computed, *(chunk.stop for chunk in prompt.chunks)])
+        if prompt.chunks:
+            sequence.mark(past_images)
         if self._disk:
             self._disk.follow(sequence)
             if request.question_tokens:
-                sequence.mark(max(sequence.computed, sequence.last_message - request.question_tokens - _JOINT))
+                sequence.mark(max(past_images, sequence.last_message - request.question_tokens - _JOINT))
         self.sequences = [other for other in self.sequences if other not in continued + evicted] + [sequence]
         request.cached_tokens = min(sequence.computed, request.prompt_tokens - 1)
         return sequence

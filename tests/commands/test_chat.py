@@ -77,7 +77,7 @@ def test_system_shows_the_models_own_message_until_another_is_set(chat, capsys):
         ("/load absent", "absent: No such file"),
         ("/read .", "error: .: "),
         ("/read -", "./-: No such file"),
-        ("/read llama-F32.gguf", "not UTF-8 text"),
+        ("/read llama-F32.gguf", "is a GGUF model"),
         ("/save llama-F32.gguf", "not a saved conversation"),
         ("/set temp", "/set temp 0.2"),
         ("/set temp 0,2", "a number from 0 to 1000"),

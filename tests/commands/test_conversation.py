@@ -45,13 +45,13 @@ def test_another_programs_messages_load_whole_but_are_not_replaced(path):
     ("data", "cause"),
     [
         (VERSION_1[:100].encode(), "line 2 is not valid JSON"),
-        (VERSION_1.replace(": 1,", ": 2,").encode(), "version 2.*upgrade"),
+        (VERSION_1.replace(": 1,", ": 3,").encode(), "version 3.*upgrade"),
         (VERSION_1.encode("utf-16"), "not UTF-8"),
         (b"my notes", "line 1 is not valid JSON"),
         (b"[" * 100_000, "nested too deeply"),
         (b'{"name": "package"}', 'no list of "messages"'),
         (b'[{"role": "user", "content": "a"}, {"role": ["user"]}]', 'message 2 .* "role"'),
-        (b'[{"role": "user", "content": [{"type": "image_url"}]}]', 'message 1 .* "content"'),
+        (b'[{"role": "user", "content": [{"type": "input_audio"}]}]', 'message 1 .* "content"'),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -123,7 +123,7 @@ def test_two_terminals_on_one_conversation_lose_nothing(one_off, takes_back):
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [("{", "not valid JSON"), ('{"format": "minillm-conversation", "version": 2}', "upgrade")]
+    ("text", "cause"), [("{", "not valid JSON"), ('{"format": "minillm-conversation", "version": 3}', "upgrade")]
 )
 def test_an_unreadable_conversation_is_named_and_left_alone(run, listed, model, text, cause):
     run(model, "one")

@@ -128,7 +128,7 @@ def test_base64_is_taken_in_each_form_and_nothing_is_opened(tmp_path):
     picture = Picture(data := saved(IMAGE), "it")
     forms = [base64.encodebytes(data).decode(), base64.urlsafe_b64encode(data).decode().rstrip("="), picture.data_url()]
     assert forms[2].startswith("data:image/png;base64,iVBOR")
-    assert all(Picture.from_base64(text, "other") == picture for text in forms)
+    assert all(Picture.from_base64(text, "other").key == picture.key for text in forms)
     (path := tmp_path / "cat.png").write_bytes(data)
     for address in (str(path), path.as_uri(), "http://localhost/cat"):
         with pytest.raises(InputError, match="is a URL or a path"):

@@ -1,0 +1,123 @@
+"""Images and PDFs at the command line, and in the conversations that it saves."""
+
+import gzip
+import json
+from pathlib import Path
+
+import pytest
+
+import minillm
+from minillm.commands.chat import Chat
+from minillm.commands.conversation import Conversation, Setup, read
+from minillm.commands.conversation_store import stored_paths
+from minillm.images.messages import pictures_of
+from minillm.runtime.settings import Settings
+from tests.commands.test_prompts import piped
+from tests.images.samples import DRAWING, lines, noise, pdf, saved
+from tests.images.seeing import about, record_tiles, seeing_model
+from tests.models import tiny_model
+from tests.talk import runtime_of
+from tests.test_prompt_cache import prompts  # noqa: F401
+
+CAT, DOG = saved(noise(seed=1)), saved(noise(seed=2), "JPEG")
+FLAGS = "--backend", "cpu", "-t", 1, "-n", 6, "--temp", 0
+FENCE = "```"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return seeing_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def blind(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("blind"))
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    contents = {"cat.png": CAT, "dog": DOG, "a.txt": b"one", "scan.pdf": pdf(DRAWING), "blank.pdf": pdf("")}
+    contents |= {"text.pdf": pdf(lines("One"), "", lines("Three")), "mixed.pdf": pdf(lines("One"), DRAWING)}
+    for name, data in (contents | {"a.gz": gzip.compress(b"a"), "cut.png": CAT[:-40]}).items():
+        Path(name).write_bytes(data)
+
+
+@pytest.fixture
+def expected(model):
+    """The answer in Python."""
+    with minillm.load(model, backend="cpu", threads=1) as loaded:
+        yield lambda messages: loaded.chat(messages, temperature=0, max_tokens=6).message()
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("cat.png dog", "<image><image>Why?"),
+        ("a.txt cat.png", f"a.txt:\n{FENCE}\none\n{FENCE}<image>Why?"),
+        ("text.pdf", f"text.pdf, page 1:\n{FENCE}\nOne\n{FENCE}\n\ntext.pdf, page 3:\n{FENCE}\nThree\n{FENCE}\n\nWhy?"),
+        ("mixed.pdf", f"mixed.pdf, page 1:\n{FENCE}\nOne\n{FENCE}\n\nmixed.pdf, page 2:\n<image>Why?"),
+        ("scan.pdf", "<image>Why?"),
+    ],
+)
+def test_files_go_in_order_before_the_question(command, model, names, message):
+    files = [part for name in names.split() for part in ("-f", name)]
+    assert f"user\n{message}<|im_end|>" in command("run", model, *files, "Why?", "--print-prompt", *FLAGS).out
+
+
+def test_an_image_or_a_pdf_may_be_piped(command, model, expected):
+    with piped(CAT):
+        assert command("run", model, "what is it", *FLAGS).out.strip() == expected(about(CAT))["content"].strip()
+    with piped(pdf(lines("One"))):
+        assert f"Page 1:\n{FENCE}\nOne\n" in command("run", model, "--print-prompt", *FLAGS).out
+
+
+@pytest.mark.parametrize(
+    ("sees", "arguments", "message"),
+    [
+        (False, "-f cat.png", "cat.png needs a model that sees images, and llama-F32.gguf has no projector"),
+        (False, "-f mixed.pdf", "page 2 of mixed.pdf has no text, and so needs a model that sees images"),
+        (True, "-f a.gz", "a.gz is a file in GZ format; give UTF-8 text, a PDF or an image"),
+        (True, "-f blank.pdf", "blank.pdf is empty"),
+        (True, "-f cut.png", "cut.png is a damaged image"),
+        (True, "-f cat.png --raw", "cat.png needs a chat template"),
+        (True, "-f scan.pdf -c 8", "scan.pdf does not fit in a context of 8 tokens"),
+    ],
+)
+def test_refusals_name_the_file(command, model, blind, sees, arguments, message):
+    assert message in command("run", model if sees else blind, *arguments.split(), "Why?", *FLAGS, status=1).err
+
+
+def test_a_conversation_keeps_its_images_and_its_projector(command, model, expected, monkeypatch):
+    Path("model.gguf").write_bytes(model.read_bytes())
+    Path("eyes").write_bytes(model.with_name(f"mmproj-{model.name}").read_bytes())
+    follow_up = [*about(CAT, DOG), expected(about(CAT, DOG)), {"role": "user", "content": "and why"}]
+    answer = expected(follow_up)["content"]
+    command("run", "model.gguf", "--mmproj", "eyes", "-f", "cat.png", "-f", "dog", "what is it", *FLAGS)
+    Path("cat.png").unlink()
+    tiles = record_tiles(monkeypatch)
+    assert command("run", "--continue", "and why", *FLAGS).out.strip() == answer.strip() and not tiles
+    [path] = stored_paths()
+    stored = json.loads(path.read_bytes())
+    assert stored["version"] == 2 and stored["messages"][0]["content"][1]["image_url"]["url"][:16] == "data:image/jpeg;"
+    monkeypatch.setattr("minillm.commands.conversation._LONGEST", 100)
+    assert [picture.data for picture in pictures_of(read(path)[0].turns[0]["content"])] == [CAT, DOG]
+    assert "[image] [image] what is it" in command("conversations").out
+
+
+def test_read_save_and_load(model, blind, expected, capsys):
+    def talk(path, *lines):
+        with minillm.load(path, backend="cpu", threads=1) as loaded:
+            settings = Settings(max_tokens=6, temperature=0)
+            chat = Chat(runtime_of(loaded), Setup("tiny"), Conversation(), None, settings, None, quiet=True)
+            for line in lines:
+                chat.handle(line)
+        return chat.conversation.turns, capsys.readouterr().err
+
+    turns, _ = talk(model, "/read cat.png", "/read dog", "/undo", "what is it", "/save kept.json")
+    assert turns[1] == expected(about(CAT)) and talk(model, "/load kept.json", "/retry")[0][1] == turns[1]
+    turns, notes = talk(blind, "/read cat.png", "hi", "/save plain.json")
+    assert "cat.png needs a model" in notes and turns[0]["content"] == "hi"
+    assert json.loads(Path("plain.json").read_bytes())["version"] == 1
+    Path("other.json").write_text(json.dumps(about("cat.png")))
+    assert "image 1 of message 1 of other.json is a URL or a path" in talk(model, "/load other.json")[1]
