@@ -72,10 +72,13 @@ TINY = {
     "lfm2": (4, {"attention.head_count_kv": [0, 2, 0, 0], "shortconv.l_cache": 3}, []),
 }
 EXPERTS = experts(6, 2, 96)
+PLANAR = {"rope.dimension_sections": [6, 5, 5, 0], "n_deepstack_layers": 1}
 EXPERT_BIASES = [f"ffn_{name}.bias" for name in ("gate_inp", "gate_exps", "up_exps", "down_exps")]
 TINY |= {
     "granitemoe": (2, TINY["granite"][1] | {"expert_count": 6, "expert_used_count": 3}, []),
     "qwen3moe": (2, TINY["qwen3"][1] | EXPERTS, []),
+    "qwen3vl": (2, TINY["qwen3"][1] | PLANAR, []),
+    "qwen3vlmoe": (2, TINY["qwen3"][1] | PLANAR | EXPERTS, []),
     "qwen35moe": (4, TINY["qwen35"][1] | EXPERTS | {"expert_shared_feed_forward_length": 160}, []),
     "lfm2moe": (4, TINY["lfm2"][1] | EXPERTS | {"leading_dense_block_count": 1, "expert_gating_func": 2}, []),
     "gpt-oss": (

@@ -65,6 +65,7 @@ MISTRAL3 |= rope("yarn", beta_fast=32.0, beta_slow=1.0, mscale=1.0, mscale_all_d
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 NARROW_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 GPT_OSS = EXPERTS | {"head_dim": 32, "sliding_window": 8} | rope("yarn", truncate=False)
+QWEN3VL = {"head_dim": 32, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5]}}
 MODELS = {
     "llama": ("Llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0) | {"attention_bias": True}),
     "llama-mixtral": ("Mixtral", EXPERTS),
@@ -96,6 +97,8 @@ MODELS = {
     "lfm2moe": ("Lfm2Moe", NARROW_EXPERTS | {"layer_types": 2 * ["conv", "full_attention"], "num_dense_layers": 1}),
     "gpt-oss": ("GptOss", GPT_OSS),
     "gpt-oss-mxfp4": ("GptOss", GPT_OSS | rope("yarn") | {"sliding_window": 6}),  # with 8, a router ties
+    "qwen3vl": ("Qwen3VLText", QWEN3VL),
+    "qwen3vlmoe": ("Qwen3VLMoeText", QWEN3VL | NARROW_EXPERTS | {"moe_intermediate_size": 96}),
     "gemma3-vision": ("Gemma3Text", GEMMA3 | {"final_logit_softcapping": None}),
     "gemma4-vision": ("Gemma4Text", GEMMA4_LARGE),
     "qwen35moe-vision": ("Qwen3_5MoeText", QWEN35 | NARROW_EXPERTS | {"shared_expert_intermediate_size": 96}),
@@ -109,7 +112,8 @@ ENCODERS = {
 }
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
 VISION |= {"depth": 1, "num_heads": 1, "out_hidden_size": 64, "image_size": 32, "patch_size": 4}
-WRAPPERS = {"gemma3": "Gemma3", "gemma4": "Gemma4", "qwen35moe": "Qwen3_5Moe", "mistral3": "Mistral3"}
+WRAPPERS = {"gemma3-vision": "Gemma3", "gemma4-vision": "Gemma4", "qwen35moe-vision": "Qwen3_5Moe"}
+WRAPPERS |= {"mistral3-vision": "Mistral3", "qwen3vl": "Qwen3VL", "qwen3vlmoe": "Qwen3VLMoe"}
 # Published checkpoints, many older than version 5 of transformers, state these otherwise. None removes a setting.
 AS_PUBLISHED = {
     **{name: {"layer_types": 4 * ["attention"]} for name in ("granite-4", "granitemoe-4")},
@@ -133,21 +137,24 @@ def shapes_in(path):
 
 
 def model_class(name):
-    return transformers.AutoModelForImageTextToText if name.endswith("-vision") else transformers.AutoModelForCausalLM
+    return transformers.AutoModelForImageTextToText if name in WRAPPERS else transformers.AutoModelForCausalLM
 
 
 def saved_layout(name, folder):
     """The config and tensor shapes that transformers saves."""
     kind, settings = MODELS[name]
     config = getattr(transformers, f"{kind}Config")(**SHARED | settings)
-    if name.endswith("-vision"):
-        wrapper = getattr(transformers, f"{WRAPPERS[name.removesuffix('-vision')]}Config")
-        config = wrapper(text_config=config.to_dict(), vision_config=dict(VISION))
+    if name in WRAPPERS:
+        wrapper = getattr(transformers, f"{WRAPPERS[name]}Config")
+        deepstack = {"deepstack_visual_indexes": [0]} if name.startswith("qwen3vl") else {}
+        config = wrapper(text_config=config.to_dict(), vision_config=VISION | deepstack)
     model_class(name).from_config(config).save_pretrained(folder)
     stated, shapes = json.loads((folder / "config.json").read_text()), shapes_in(folder / "model.safetensors")
     text = stated.get("text_config", stated)
     for key, value in AS_PUBLISHED.get(name, {}).items():
         text.pop(key, None) if value is None else text.update({key: value})
+    if name == "qwen3vlmoe":  # its experts are published transposed
+        shapes |= {key: [shape[0], *shape[:0:-1]] for key, shape in shapes.items() if ".experts." in key}
     if name.endswith("-mxfp4"):
         stated["quantization_config"] = {"quant_method": "mxfp4", "dequantize": True}
         for tensor in [tensor for tensor in shapes if tensor.endswith("_proj")]:

@@ -73,7 +73,12 @@ CASES = {
     "gemma4": gemma4(GEMMA4_SMALL, use_clipped_linears=True),
     "gemma4-large": gemma4(GEMMA4_LARGE | {"use_bidirectional_attention": "vision"}, standardize=True),
     "lfm2": (
-        *("lfm2", "Lfm2Vl", MODELS["lfm2"][1], SIGLIP | {"num_patches": 25, "vision_use_head": False}),
+        *(
+            "lfm2",
+            "Lfm2Vl",
+            MODELS["lfm2"][1],
+            SIGLIP | {"num_hidden_layers": 3, "num_patches": 25, "vision_use_head": False},
+        ),
         *({"projector_hidden_size": 96}, COLOURS | LFM2),
     ),
 }
@@ -96,7 +101,8 @@ def processor_of(record):
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.add_special_tokens([*(token["content"] for token in plain["added_tokens"]), *MARKERS[kind]])
     named = dict(zip(("image_token", "boi_token", "eoi_token"), MARKERS[kind], strict=False))
-    tokenizer = tf.PreTrainedTokenizerFast(tokenizer_object=backend, extra_special_tokens=named)
+    named |= dict.fromkeys(("audio_token", "boa_token", "eoa_token"), "<s>")  # Gemma 4's processor requires them
+    tokenizer = tf.PreTrainedTokenizerFast(tokenizer_object=backend, extra_special_tokens=named, pad_token="<s>")
     match kind:
         case "idefics3":
             return tf.Idefics3Processor(tf.Idefics3ImageProcessorPil(**settings), tokenizer, image_seq_len=4)
@@ -117,7 +123,8 @@ def by_llama_cpp(folder, record):
     # The published SigLIP towers have one more level than transformers now saves.
     tensors = load_file(path := folder / "model.safetensors")
     renamed = {
-        re.sub(r"tower\.(?=embeddings|encoder|post)", "tower.vision_model.", name): tensors[name] for name in tensors
+        re.sub(r"tower\.(?=embeddings|encoder|post|head)", "tower.vision_model.", name): tensors[name]
+        for name in tensors
     }
     save_file(tensors if record["type"] == "gemma4v" else renamed, path)
     converter = get_model_class(config["architectures"][0], mmproj=True)
