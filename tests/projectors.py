@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
@@ -56,8 +57,8 @@ def write_projector(path, kind, decoder_width=64, type_name="F32", *, deepstack=
     keys |= {"image_mean": np.array([0.4, 0.5, 0.6]), "image_std": np.array([0.5, 0.3, 0.4]), **_KEYS[kind]}
     metadata = {"general.architecture": "clip", "clip.projector_type": kind}
     metadata |= {f"clip.vision.{key}": value for key, value in keys.items()}
-    text = spec_of(model_metadata("llama", 512, dimensions(1, decoder_width, 1, 1, 1, 1)))
-    decoder = type(text)(**vars(text) | {"architecture": TYPES[kind].decoders[0], "deepstack": deepstack})
+    text = spec_of(model_metadata("llama", 512, dimensions(1, 2, 1, 1, 1, 1)))
+    decoder = replace(text, architecture=TYPES[kind].decoders[0], width=decoder_width, deepstack=deepstack)
     stated = {f"v.deepstack.{layer}.fc1.weight": () for layer in range(deepstack)}
     TYPES[kind](VisionKeys(Metadata(metadata), stated), outlines := Outlines(_Optional()), decoder)
     tensors = {name: (shape, _weights(name, shape, type_name, seed)) for name, shape in outlines.shapes.items()}

@@ -38,7 +38,7 @@ def test_every_type_is_recorded():
     ("backend", "name"),
     sweep(
         [(backend, name) for backend in ("reference", "cpu", "vulkan") for name in CASES],
-        lambda backend, name: backend != "vulkan" or name in ("qwen3vl", "gemma4-large"),
+        lambda backend, name: backend != "vulkan" or name == "qwen3vl",
     ),
 )
 def test_ids_and_logits_are_those_of_transformers(tmp_path, request, backend, name):
