@@ -51,13 +51,17 @@ def llama_cpp_python(path: Path, threads: int, test: Test, flash_attention: bool
                 raise RuntimeError("llama_decode failed")
 
     def run(count: int = test.tokens) -> float:
-        if not llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(llama.ctx), 0, test.n_depth, -1):
-            raise RuntimeError("llama.cpp cannot rewind this model; use a depth of 0")
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(llama.ctx), True)
+        if test.n_depth and not llama_cpp.llama_state_seq_set_data(llama.ctx, saved, len(saved), 0):
+            raise RuntimeError("llama.cpp could not restore its state")
         start = time.perf_counter()
         decode(test.n_depth, test.n_depth + count, test.n_prompt or 1)
         return count / (time.perf_counter() - start)
 
     decode(0, test.n_depth, size)
+    # A recurrent model cannot be cut back, so each run starts from a copy of the state, as in llama-bench.
+    saved = (ctypes.c_uint8 * llama_cpp.llama_state_seq_get_size(llama.ctx, 0))()
+    llama_cpp.llama_state_seq_get_data(llama.ctx, saved, len(saved), 0)
     run(min(8, test.tokens))
     return run
 
