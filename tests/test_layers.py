@@ -44,7 +44,7 @@ LAYERS = {
     ],
     "server": [
         "fields",
-        "errors bodies footprint offers recent",
+        "errors bodies content footprint offers recent",
         "service guards",
         "catalogue protocol batch_identity",
         "scores truncation",

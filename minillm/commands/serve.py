@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _KEY_VARIABLE = "MINILLM_API_KEY"
 _MODELS_HELP = "The models to serve. Default: all that are downloaded."
 _PROMPTS_HELP = "Keep long prompts on disk, apart for each API key, so that a restart need not compute them again."
+_BODY_HELP = "The largest request, in bytes. Default: 32 MiB, of which 2 MiB may be other than images."
 _MEMORY_HELP = "GiB for models and their sequences; the least recently used make room. Default: 80% of what is free."
 
 
@@ -41,7 +42,7 @@ def serve(
     alias: Annotated[str | None, typer.Option(help="The model's name in responses. Default: the file's.")] = None,
     parallel: Annotated[int, typer.Option("-np", "--parallel", min=1, help="Answers that share each step.")] = 4,
     max_queue: Annotated[int, typer.Option(min=0, help="Requests that may wait; more get status 429.")] = 64,
-    max_body: Annotated[int, typer.Option(min=1, help="The largest request, in bytes.")] = 2 * 2**20,
+    max_body: Annotated[int | None, typer.Option(min=1, help=_BODY_HELP)] = None,
     max_memory: Annotated[float | None, typer.Option(min=0, help=_MEMORY_HELP)] = None,
     prompt_cache: Annotated[bool, typer.Option("--prompt-cache", help=_PROMPTS_HELP)] = False,
     template_file: shared.TemplateFile = None,
@@ -102,12 +103,14 @@ def serve(
     def measure(path: Path) -> Footprint:
         gguf, modelfile = read_model(path)
         length = modelfile.context if given.context is None else context_of(path)
-        return footprint(ModelFile(gguf, length, given.chat_template, given.cache_type), given, parallel, speculate)
+        file = ModelFile(gguf, length, given.chat_template, given.cache_type)
+        return footprint(file, given, parallel, speculate, catalogue.projector(path))
 
     with _listen(host, port) as listener:  # before a download or a load, which may be long
         memory = 0.8 * memory_room() if max_memory is None else max_memory * 2**30
         paths = dict(zip(names, map(resolve, sources), strict=True))
-        with closing(Catalogue(paths, load, measure, memory)) as catalogue:
+        mmproj = Path(given.mmproj).expanduser() if given.mmproj else None
+        with closing(Catalogue(paths, load, measure, memory, mmproj)) as catalogue:
             if len(names) == 1:
                 catalogue.release(only := catalogue.acquire(names[0]))
                 if thinking is not None:

@@ -26,7 +26,7 @@ from minillm.runtime.prompt import Chunk
 from minillm.runtime.request import Request
 from minillm.runtime.sequence import Runner
 
-_KEPT_BYTES = 128 << 20  # of encoded tiles, for a picture that comes again after other text
+KEPT_BYTES = 128 << 20  # of encoded tiles, for a picture that comes again after other text
 Inputs = dict[str, NDArray[Any]]
 _Key = tuple[int | None, str | bytes | int]  # owners share no tiles, as they share no prefixes
 
@@ -117,7 +117,7 @@ class Vision:
             if key in self._kept:
                 self._kept[key] = self._kept.pop(key)
                 chunk.inputs.update(self._kept[key])  # type: ignore[attr-defined]
-        while sum(rows.nbytes for inputs in self._kept.values() for rows in inputs.values()) > _KEPT_BYTES:
+        while sum(rows.nbytes for inputs in self._kept.values() for rows in inputs.values()) > KEPT_BYTES:
             del self._kept[next(iter(self._kept))]
 
     def _start(self, rows: Any) -> Generator[float, None, Inputs]:

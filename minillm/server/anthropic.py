@@ -4,11 +4,12 @@ import json
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from minillm.errors import ContextError, InputError
 from minillm.runtime.chat import Turn
-from minillm.server.bodies import MAX_TOOLS, Body, Format, Function, Message, Sampling, Text, past_call
+from minillm.server.bodies import MAX_TOOLS, Body, Format, Function, Message, Sampling, past_call
+from minillm.server.content import Content, Text, read_content
 from minillm.server.errors import ApiError
 from minillm.server.fields import Hosted, Part
 from minillm.server.protocol import Answer, Block, Blocks, Json, Protocol, Ready, Route, new_id
@@ -32,6 +33,16 @@ class TextBlock(Part):
     text: str
 
 
+class ImageBlock(Part):
+    type: Literal["image"]
+    source: dict[str, Any]
+
+    @model_validator(mode="after")
+    def _check(self) -> "ImageBlock":
+        read_content([self.model_dump()])
+        return self
+
+
 class ThinkingBlock(Part):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
@@ -49,18 +60,23 @@ class ResultBlock(Part):
 
     type: Literal["tool_result"]
     tool_use_id: str = ""
-    content: Text = ""
+    content: Content = ""
     is_error: bool = False
 
     def for_template(self) -> Json:
         """Templates have no other place to say that a tool failed."""
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": "Error: " * self.is_error + self.content}
+        content = self.content
+        if self.is_error:
+            content = (
+                f"Error: {content}" if isinstance(content, str) else [{"type": "text", "text": "Error: "}, *content]
+            )
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
 
 
 class BlockMessage(Message):
     role: Literal["user", "assistant", "system"]
     content: Annotated[
-        list[Annotated[TextBlock | ThinkingBlock | CallBlock | ResultBlock, Field(discriminator="type")]],
+        list[Annotated[TextBlock | ImageBlock | ThinkingBlock | CallBlock | ResultBlock, Field(discriminator="type")]],
         BeforeValidator(lambda text: [{"type": "text", "text": text}] * bool(text) if isinstance(text, str) else text),
     ]
 
@@ -73,7 +89,7 @@ class BlockMessage(Message):
             raise InputError("only the assistant's messages can have tool_use blocks")
         own = {
             "role": self.role,
-            "content": "\n".join(block.text for block in blocks if block.type == "text"),
+            "content": read_content([block.model_dump() for block in blocks if block.type in ("text", "image")]),
             "reasoning_content": "\n".join(block.thinking for block in blocks if block.type == "thinking") or None,
             "tool_calls": calls or None,
         }

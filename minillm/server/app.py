@@ -147,15 +147,13 @@ class App:
             self._catalogue.release(loaded, body.idle_seconds())
 
     async def _read(self, call: Call) -> bytearray:
-        limit, data = self._policy.max_body, bytearray()
-        if int(call.headers.get("content-length", 0)) <= limit:
-            async for chunk in call.stream():
-                data += chunk
-                if len(data) > limit:
-                    break
-            else:
-                return data
-        raise ApiError(413, f"the request body is over the limit of {limit} bytes (--max-body)")
+        self._policy.check_size(int(call.headers.get("content-length", 0)))
+        data = bytearray()
+        async for chunk in call.stream():
+            data += chunk
+            self._policy.check_size(len(data))
+        self._policy.check_size(len(data), data)
+        return data
 
     async def _progress(self, answer: Answer, scheduler: Scheduler, receive: Receive) -> AsyncGenerator[bool, None]:
         """Run the answer. Yields True when there is news, and False after a long wait. A disconnect cancels it."""

@@ -116,17 +116,6 @@ class Format(Part):
         return {"type": "object"} if schema is None and self.type == "json_object" else schema
 
 
-def join_parts(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
-            kind = part.get("type") if isinstance(part, dict) else part
-            raise ValueError(f'only text content is supported, and this part ({kind!r:.60}) has no "text"')
-    return "\n".join(part["text"] for part in content)
-
-
-Text = Annotated[str, BeforeValidator(join_parts)]
 ToolName = Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
 
 
@@ -142,6 +131,8 @@ class Message(Part):
     def _check(cls, data: Any) -> Any:
         if isinstance(data, dict) and isinstance(data.get("role"), str):
             data = data | {"role": data["role"].lower()}
+        if isinstance(data, dict) and data.get("images") and "images" in cls.model_fields:
+            data = {"content": ""} | {key: value for key, value in data.items() if value is not None}
         # Only the user's must have content, since Ollama's client leaves out any that is empty.
         if isinstance(data, dict) and data.get("role") == "user" and data.get("content") in (None, []):
             raise ValueError('the message is the user\'s, but has no "content"')

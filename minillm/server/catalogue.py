@@ -12,6 +12,7 @@ from minillm.arch import read_spec
 from minillm.errors import ModelError
 from minillm.files.gguf import GgufFile
 from minillm.hub import library
+from minillm.hub.projectors import find_projector
 from minillm.runtime.model_file import Purpose
 from minillm.server.errors import ApiError
 from minillm.server.footprint import Footprint
@@ -42,10 +43,12 @@ class Catalogue:
         load: Callable[[str, Path], Service],
         measure: Callable[[Path], Footprint],
         memory: float,
+        mmproj: Path | None = None,
     ) -> None:
         """With none `given`, it offers what is downloaded. `measure` gives the bytes of `memory` that one takes."""
         self._given = [Offer(name, path.absolute, path) for name, path in given.items()]
         self._load, self._measure, self._memory = load, measure, memory
+        self._mmproj = mmproj
         self._loaded: dict[str, Loaded] = {}  # least recently used first
         self._changed, self._loading = threading.Condition(), threading.Lock()
         self._making_room = False  # a load waits for room, so no model takes new work
@@ -55,6 +58,9 @@ class Catalogue:
 
     def loaded(self) -> list[Loaded]:
         return list(self._loaded.values())
+
+    def projector(self, model: Path) -> Path | None:
+        return self._mmproj or find_projector(model)
 
     def find(self, name: str, purpose: Purpose | None = None, strictly: bool = False) -> Offer:
         """By its name, or a unique part of it. A name is only ever compared, and never opened.

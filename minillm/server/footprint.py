@@ -2,9 +2,11 @@
 
 from copy import copy
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from minillm.backends.cpu.engine import guess_bytes
+from minillm.hub.library import total_size
 from minillm.program import Program
 from minillm.quant.packed import packed_type
 from minillm.runtime.model_file import ModelFile
@@ -23,7 +25,9 @@ class Footprint(NamedTuple):
     generating: int
 
 
-def footprint(file: ModelFile, options: LoadOptions, parallel: int, speculates: bool) -> Footprint:
+def footprint(
+    file: ModelFile, options: LoadOptions, parallel: int, speculates: bool, projector: Path | None = None
+) -> Footprint:
     """With `parallel` sequences that each fill the context, and have all their snapshots."""
     if file.problems:
         raise file.problems[0]
@@ -35,6 +39,10 @@ def footprint(file: ModelFile, options: LoadOptions, parallel: int, speculates: 
         decoder = copy(file)
         decoder.program = file.build(replace(file.spec, pooling=None))
     generating = parallel * _sequence_bytes(decoder) + _speculation_bytes(decoder, options, parallel, speculates)
+    if projector:  # its weights pack to about the file's size
+        from minillm.runtime.vision import KEPT_BYTES
+
+        generating += total_size([projector]) + KEPT_BYTES
     if file.spec.pooling:
         return Footprint(parts["total"], parts["total"] + generating)
     return Footprint(*[parts["weights"] + generating] * 2)

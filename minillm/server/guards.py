@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import ipaddress
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +11,9 @@ from functools import cache
 from urllib.parse import urlsplit
 
 from minillm.server.errors import ApiError
+
+_MOST_BODY, _MOST_TEXT = 32 << 20, 2 << 20  # bytes. Text is far slower to read than an image's base64.
+_BASE64 = re.compile(rb'[",][\w+/=\\-]{1024,}')
 
 
 @dataclass(frozen=True)
@@ -19,7 +23,14 @@ class Policy:
     hosts: Sequence[str]  # names that the Host header may have, beside addresses and localhost; or * for any
     parallel: int
     max_queue: int  # requests that may wait, beyond those that run
-    max_body: int  # bytes
+    max_body: int | None  # bytes. By default, images have more room than text.
+
+    def check_size(self, size: int, body: bytes | bytearray = b"") -> None:
+        """Before a body has all come, by its size so far; and then by what it holds."""
+        if size > (limit := self.max_body or _MOST_BODY):
+            raise ApiError(413, f"the request body is over the limit of {limit} bytes (--max-body)")
+        if not self.max_body and len(body) > _MOST_TEXT and len(_BASE64.sub(b"", body)) > _MOST_TEXT:
+            raise ApiError(413, f"the request's text is over the limit of {_MOST_TEXT} bytes (--max-body)")
 
     def guard(self, headers: Mapping[str, str], needs_key: bool) -> int | None:
         """The owner that the caller's key stands for, if it needs one."""

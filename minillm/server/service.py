@@ -7,9 +7,12 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from minillm.errors import BackendError, InputError
+from minillm.images.messages import read_images
+from minillm.images.picture import Picture
 from minillm.quant.weights import Floats
 from minillm.runtime.chat import Turn, prepare_chat
 from minillm.runtime.model_file import Purpose
+from minillm.runtime.prompt import Chunk
 from minillm.runtime.request import Request
 from minillm.runtime.runtime import Runtime
 from minillm.runtime.settings import Settings
@@ -71,9 +74,11 @@ class Service:
         given = {name: value for name, value in options.items() if value is not None}
         return self.runtime.defaults.updated({**self.defaults, **given})
 
-    def complete(self, prompt: list[int], settings: Settings, count: int = 1) -> list[Request]:
+    def complete(
+        self, prompt: list[int], settings: Settings, count: int = 1, chunks: tuple[Chunk, ...] = ()
+    ) -> list[Request]:
         seeds = [-1 if settings.seed == -1 else settings.seed % 2**64 + index for index in range(count)]
-        return [self.runtime.request(list(prompt), replace(settings, seed=seed)) for seed in seeds]
+        return [self.runtime.request(list(prompt), replace(settings, seed=seed), chunks) for seed in seeds]
 
     def infill(self, prefix: str, suffix: str, middle: str = "", snippets: Snippets = ()) -> list[int]:
         runtime = self.runtime
@@ -104,7 +109,7 @@ class Service:
                 raise InputError(f"chat_template_kwargs.{name[:80]}: the chat template does not use it; leave it out")
         return prepare_chat(
             self.runtime,
-            _without_billing(messages),
+            read_images(_without_billing(messages), Picture.from_base64),
             self.settings(options),
             tools=[function.for_template() for function in functions] or None,
             choice=(choice or ToolChoice())._replace(strict=[each.name for each in functions if each.strict]),
@@ -114,7 +119,8 @@ class Service:
         )
 
     def readers(self, turn: Turn, count: int = 1) -> list[Reader]:
-        return [Reader(request, turn.reply()) for request in self.complete(turn.prompt, turn.settings, count)]
+        requests = self.complete(turn.prompt, turn.settings, count, turn.chunks)
+        return [Reader(request, turn.reply()) for request in requests]
 
     def embed(self, texts: Any, truncate: bool, dimensions: int | None) -> Pooled:
         """`texts` may also be one text, or one list of ids."""

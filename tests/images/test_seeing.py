@@ -95,7 +95,7 @@ def test_the_same_bits_in_a_batch_on_more_threads_and_with_a_draft(tmp_path, arc
     conversations = [about(CAT), about(DOG, CAT), user("hello"), about(CAT, question="and now"), about(DOG)]
     expected = [alone(path, messages) for messages in conversations]
     monkeypatch.setattr("minillm.runtime.encoder.PIECE_SECONDS", 0)
-    monkeypatch.setattr("minillm.runtime.vision._KEPT_BYTES", 0)
+    monkeypatch.setattr("minillm.runtime.vision.KEPT_BYTES", 0)
     with load(path, threads=2, draft=path) as model:
         assert [*map(bits, model.chat_batch(conversations, **GREEDY))] == expected
 

@@ -13,6 +13,7 @@ from tests.server.serving import CHAT, serving
 from tests.talk import LETTERS, user
 
 RELEASED = json.loads((Path(__file__).parent / "fixtures" / "surface.json").read_text(encoding="utf-8"))
+CHANGED = {"minillm serve --max-body = 2097152"}  # each has its step in the changelog
 OPTIONS = {
     "max_tokens": 6,
     "stop": ["0"],
@@ -31,7 +32,7 @@ OPTIONS = {
 
 @pytest.mark.parametrize("part", PARTS)
 def test_nothing_released_is_gone_or_changed(tmp_path, part):
-    assert set(RELEASED[part]) - set(PARTS[part](tmp_path)) == set()
+    assert set(RELEASED[part]) - set(PARTS[part](tmp_path)) <= CHANGED
 
 
 def test_a_program_that_uses_every_name(tmp_path):

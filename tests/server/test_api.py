@@ -195,7 +195,7 @@ def test_reasoning_comes_apart_from_content(server):
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user"}]}, "has no .content"),
         ({"messages": [{"role": "wizard", "content": "hi"}]}, "messages.0.role"),
-        ({"messages": user([{"type": "image_url", "image_url": {"url": "data:,"}}])}, "only text.*image_url"),
+        ({"messages": user([{"type": "image_url", "image_url": {"url": "data:,"}}])}, "image 1 of message 1 is a URL"),
         ({"messages": user("1" * 100_000)}, "100019 tokens.* 100000"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": "hot"}, "temperature"),

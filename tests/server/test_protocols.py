@@ -130,7 +130,7 @@ def test_anthropic_with_thinking_and_a_round_of_tools(claude):
     jsonschema.validate(forced.input, PERSON)
     thinking = {"thinking": {"type": "enabled", "budget_tokens": 1024}, "max_tokens": 3, "extra_body": SEEDED}
     assert [block.type for block in claude.messages.create(**ask | thinking).content] == ["thinking"]
-    with pytest.raises(anthropic.BadRequestError, match="'image'") as refusal:
+    with pytest.raises(anthropic.BadRequestError, match="an image needs its bytes") as refusal:
         claude.messages.create(**ask | {"messages": user([{"type": "image", "source": {}}])})
     assert refusal.value.body["error"]["type"] == "invalid_request_error"
 
@@ -151,7 +151,7 @@ def test_ollama_with_thinking_a_format_and_a_round_of_tools(llama, path):
     shown = llama.show("any")
     assert shown.capabilities == ["completion", "insert", "tools", "thinking"] and shown.details.family == "llama"
     for refused in ({"images": [b"x"]}, {"options": {"mirostat": 2}}, {"keep_alive": "soon"}):
-        with pytest.raises(ollama.ResponseError, match=r"images|mirostat|keep_alive"):
+        with pytest.raises(ollama.ResponseError, match=r"image 1|mirostat|keep_alive"):
             llama.generate("any", "hi", **refused)
 
 

@@ -118,19 +118,20 @@ def chat(service: Service, body: ChatBody) -> Answer:
 
 
 def generate(service: Service, body: GenerateBody) -> Answer:
-    if not (body.prompt or body.suffix):
+    if not (body.prompt or body.suffix or body.images):
         return _only_loaded(service, body, _as_text(_NOTHING))
     runtime, is_raw = service.runtime, body.raw or bool(body.suffix)
     if body.context and is_raw:
         raise InputError("context: it cannot be used with raw or with a suffix; leave it out")
-    messages = [*read_context(runtime.tokenizer, body.context, body.system), {"role": "user", "content": body.prompt}]
+    question = {"role": "user", "content": body.prompt, "images": body.images or None}
+    messages = [*read_context(runtime.tokenizer, body.context, body.system), question]
     if not is_raw and runtime.chat_template is not None:
         turn, messages, cut = _fit(service, body, messages)
         return LinesWithContext(service, body, service.readers(turn)[0], messages, cut)
-    if body.system:
+    if body.system or body.images:
         raise InputError(
-            "system: it needs the chat template, which is not used with raw, with a suffix, or by a model that has "
-            "none; leave it out"
+            f"{'system' if body.system else 'images'}: it needs the chat template, which is not used with raw, "
+            "with a suffix, or by a model that has none; leave it out"
         )
     text = "".join(message["content"] for message in messages)
     prompt = service.infill(text, body.suffix) if body.suffix else runtime.encode(text)

@@ -25,15 +25,6 @@ def _seconds(duration: Any) -> Any:
     return -total if duration.startswith("-") else total
 
 
-def _no_images(images: Any) -> Any:
-    if images:
-        raise ValueError("only text is supported, and not images")
-    return None
-
-
-NoImages = Annotated[None, BeforeValidator(_no_images)]
-
-
 class Kept(Body):
     keep_alive: Annotated[float | None, BeforeValidator(_seconds)] = None
     sampling: Sampling = Field(Sampling.model_construct(), alias="options")
@@ -80,19 +71,20 @@ class PastCall(Part):
 
 
 class ChatMessage(Message):
-    TEXT = ("content", "tool_calls", "thinking")
+    TEXT = ("content", "tool_calls", "thinking", "images")
 
     role: Literal["system", "user", "assistant", "tool"]
     content: str = ""
     thinking: Reasoning = None
-    images: NoImages = None
+    images: list[str] = Field([])
     tool_calls: list[PastCall] = Field([])
     tool_name: str | None = None
     tool_call_id: str | None = None
 
     def for_template(self) -> Json:
         calls = [past_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
-        fields = {"name": self.tool_name, "tool_call_id": self.tool_call_id, "tool_calls": calls or None}
+        fields: Json = {"name": self.tool_name, "tool_call_id": self.tool_call_id, "tool_calls": calls or None}
+        fields["images"] = self.images or None
         return {"role": self.role, "content": self.content, "reasoning_content": self.thinking or None} | fields
 
 
@@ -108,14 +100,14 @@ class ChatBody(Generating):
 
 
 class GenerateBody(Generating):
-    TEXT = ("prompt", "suffix")
+    TEXT = ("prompt", "suffix", "images")
 
     prompt: str = ""
     suffix: str = ""
     system: str = ""
     raw: bool = False
     context: list[int] = Field([])
-    images: NoImages = None
+    images: list[str] = Field([])
 
 
 class EmbedBody(Kept):

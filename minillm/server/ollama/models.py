@@ -93,6 +93,11 @@ def show(catalogue: Catalogue, body: NameBody) -> Answer:
     can["thinking"] = bool(reasoning_style(template).opening)
     with suppress(ValueError):
         can["insert"] = bool(infill_prompt(file.tokenizer, gguf.metadata, "", ""))
+    if projector := catalogue.projector(path):
+        from minillm.arch.vision import read_projector
+
+        with suppress(ModelError, OSError):
+            can["vision"] = bool(read_projector(read_gguf(projector), file.spec))
     plain = ((key, value) for key, value in gguf.metadata.items() if isinstance(value, str | int | float))
     facts = {key: value for key, value in plain if "chat_template" not in key and value == value}
     return Ready(

@@ -14,10 +14,10 @@ from minillm.server.bodies import (
     Message,
     Reasoning,
     Sampling,
-    Text,
     past_call,
     without_lone_surrogates,
 )
+from minillm.server.content import Content
 from minillm.server.fields import Part
 from minillm.text.chat.tools import ToolChoice
 
@@ -54,7 +54,7 @@ class ChatMessage(Message):
     TEXT = ("content", "tool_calls", "reasoning_content")
 
     role: Role
-    content: Text | None = None
+    content: Content | None = None
     name: str | None = None
     reasoning_content: Reasoning = None
     tool_calls: list[PastCall] = Field([])

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter
 
-from minillm.server.bodies import Body, Format, Message, Sampling, Text, past_call
+from minillm.server.bodies import Body, Format, Message, Sampling, past_call
+from minillm.server.content import Content, Text
 from minillm.server.errors import ApiError
 from minillm.server.fields import Part
 from minillm.server.openai.bodies import Arguments, Effort, Role
@@ -26,7 +27,7 @@ class MessageItem(Message):
 
     type: Literal["message"]
     role: Role
-    content: Text = ""
+    content: Content = ""
 
 
 class ReasoningItem(Part):
@@ -54,7 +55,7 @@ class ResultItem(Part):
 
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str = ""
-    output: Text = ""
+    output: Content = ""
 
 
 class Reference(Part):
