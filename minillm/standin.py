@@ -54,6 +54,26 @@ def delta_net(key_heads: int, value_heads: int, size: int, turned: int) -> dict[
     }
 
 
+def mamba(heads: int, head_size: int, groups: int, state_size: int = 128) -> dict[str, Any]:
+    return {
+        "ssm.conv_kernel": 4,
+        "ssm.state_size": state_size,
+        "ssm.group_count": groups,
+        "ssm.time_step_rank": heads,
+        "ssm.inner_size": heads * head_size,
+    }
+
+
+def nemotron(pattern: str, hidden: int, kv_heads: int) -> dict[str, Any]:
+    """Its layers: M for Mamba, * for attention, and - or E for a feed-forward network."""
+    return {
+        "block_count": len(pattern),
+        "feed_forward_length": [hidden * (symbol in "-E") for symbol in pattern],
+        "attention.head_count_kv": [kv_heads * (symbol == "*") for symbol in pattern],
+        "attention.layer_norm_epsilon": 1e-5,
+    }
+
+
 class Standin(NamedTuple):
     architecture: str
     vocabulary: int
@@ -66,6 +86,17 @@ _QWEN3 = dimensions(28, 1024, 3072, 16, 8, 40960) | head_size(128) | _WIDE_ROPE
 _GEMMA3 = dimensions(26, 1152, 6912, 4, 1, 32768) | head_size(256) | _WIDE_ROPE | {"attention.sliding_window": 512}
 _QWEN35 = dimensions(24, 1024, 3584, 8, 2, 262144) | head_size(256) | _WIDE_ROPE | delta_net(16, 16, 128, turned=64)
 _QWEN3_MOE = dimensions(48, 2048, 6144, 32, 4, 40960) | head_size(128) | _WIDE_ROPE | experts(128, 8, 768)
+_QWEN3_NEXT = dimensions(48, 2048, 5120, 16, 2, 262144) | head_size(256) | _WIDE_ROPE | experts(512, 10, 512)
+_QWEN3_NEXT |= delta_net(16, 32, 128, turned=64) | {"expert_shared_feed_forward_length": 512}
+del _QWEN3_NEXT["rope.dimension_sections"]
+_GRANITE_H = dimensions(32, 768, 2048, 12, 4, 32768) | mamba(48, 32, groups=1) | {"rope.scaling.finetuned": False}
+_GRANITE_H["attention.head_count_kv"] = [4 * (layer in (10, 13, 17, 27)) for layer in range(32)]
+_GRANITE_H |= {"embedding_scale": 12.0, "residual_scale": 0.246, "attention.scale": 1 / 64, "logit_scale": 3.0}
+_NEMOTRON = dimensions(42, 3136, 12544, 40, 8, 262144) | head_size(128) | mamba(96, 80, groups=8)
+_NEMOTRON |= nemotron("M-M-M-MM-M-M*-M-M*-M-M-M*-M-M-MM*-MMM-M-M-", 12544, 8)
+_NEMOTRON_MOE = dimensions(52, 2688, 1856, 32, 2, 262144) | head_size(128) | mamba(64, 64, groups=8)
+_NEMOTRON_MOE |= nemotron(5 * "MEMEM*E" + "MEMEMEM*EMEMEMEME", 1856, 2) | experts(128, 6, 1856)
+_NEMOTRON_MOE |= {"expert_shared_feed_forward_length": 3712, "expert_weights_norm": True, "expert_weights_scale": 2.5}
 STANDINS = {
     "tinyllama": Standin("llama", 32000, True, dimensions(22, 2048, 5632, 32, 4, 2048)),
     "llama-7b": Standin("llama", 32000, True, dimensions(32, 4096, 14336, 32, 8, 32768) | _WIDE_ROPE),
@@ -74,6 +105,14 @@ STANDINS = {
     "qwen3.5-0.8b": Standin("qwen35", 248320, False, _QWEN35),
     "qwen3-30b-a3b": Standin("qwen3moe", 151936, True, _QWEN3_MOE),
     "qwen3-30b-a3b-quarter": Standin("qwen3moe", 151936, True, _QWEN3_MOE | {"block_count": 12}),
+    "qwen3-next-80b-a3b": Standin("qwen3next", 151936, True, _QWEN3_NEXT),
+    "qwen3-next-80b-a3b-twelfth": Standin("qwen3next", 151936, True, _QWEN3_NEXT | {"block_count": 4}),
+    "granite-4.0-h-350m": Standin("granitehybrid", 100352, False, _GRANITE_H),
+    "nemotron-3-nano-4b": Standin("nemotron_h", 131072, True, _NEMOTRON),
+    "nemotron-3-nano-30b-a3b": Standin("nemotron_h_moe", 131072, True, _NEMOTRON_MOE),
+    "nemotron-3-nano-30b-a3b-seventh": Standin(
+        "nemotron_h_moe", 131072, True, _NEMOTRON_MOE | nemotron("MEMEM*E", 1856, 2)
+    ),
 }
 _CHATML = (
     "{% for message in messages %}{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
@@ -116,7 +155,7 @@ def model_metadata(architecture: str, vocabulary: int, keys: Mapping[str, Any]) 
     runs = ("".join(run) for length in count() for run in product("▁" + letters, *[letters] * length))
     return {
         "general.architecture": architecture,
-        **{f"{architecture}.{key}": value for key, value in keys.items()},
+        **{f"{architecture}.{key}": np.array(value) if type(value) is list else value for key, value in keys.items()},
         "tokenizer.ggml.model": "llama",
         "tokenizer.ggml.tokens": fixed + list(islice(runs, vocabulary - len(fixed))),
         "tokenizer.ggml.scores": -np.arange(vocabulary, dtype=np.float32),
@@ -130,7 +169,7 @@ def model_metadata(architecture: str, vocabulary: int, keys: Mapping[str, Any]) 
 
 
 def _random(name: str, type_name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Weights:
-    if len(shape) > 1:
+    if len(shape) > 1 and not name.endswith(("ssm_a", "ssm_d", "_norm.weight")):
         return random_weights(type_name, math.prod(shape[1:]), shape[0], rng)
-    gains = rng.uniform(0.5, 1.5, shape)
+    gains = rng.uniform(0.5, 1.5, shape[::-1])
     return Weights.from_floats(-0.1 * gains if name.endswith("ssm_a") else gains)  # a decay rate must be negative

@@ -12,7 +12,7 @@ from minillm.files.writer import write_gguf
 from minillm.quant.random import random_weights
 from minillm.quant.types import TYPES
 from minillm.quant.weights import Weights
-from minillm.standin import delta_net, dimensions, experts, head_size, model_metadata
+from minillm.standin import delta_net, dimensions, experts, head_size, mamba, model_metadata, nemotron
 
 WINDOW = {"attention.sliding_window": 8}
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 64}
@@ -86,6 +86,25 @@ TINY |= {
         head_size(32) | WINDOW | YARN | EXPERTS,
         ["output.weight", "attn_output.bias", *QKV_BIASES, *EXPERT_BIASES],
     ),
+}
+TINY |= {
+    "granitehybrid": (
+        3,
+        mamba(4, 32, 1, 16)
+        | {"embedding_scale": 2.0, "residual_scale": 0.6, "attention.scale": 0.4, "logit_scale": 4.0}
+        | {"attention.head_count_kv": [0, 2, 0], "rope.scaling.finetuned": False},
+        [],
+    ),
+    "nemotron_h": (5, mamba(6, 16, 3, 24) | nemotron("M-*M-", 128, 2), ["output.weight"]),
+    "nemotron_h_moe": (
+        4,
+        mamba(4, 32, 2, 16)
+        | nemotron("ME*E", 96, 2)
+        | EXPERTS
+        | {"expert_shared_feed_forward_length": 160, "expert_weights_norm": True, "expert_weights_scale": 2.5},
+        ["output.weight"],
+    ),
+    "qwen3next": (4, TINY["qwen35moe"][1] | {"rope.dimension_sections": None}, []),
 }
 
 _BERT = {"attention.layer_norm_epsilon": 1e-12, "attention.causal": False, "attention.head_count_kv": 4}
@@ -177,10 +196,10 @@ def _floats(architecture, name, uniform):
         return 16 * uniform - 8
     if name.endswith("bias"):
         return 2 * uniform - 1
-    if uniform.ndim > 1 or name.endswith("inp_shexp.weight"):
-        return (uniform - 0.5) * np.sqrt(12 / uniform.shape[-1])
     if name.endswith("ssm_a"):
         return -0.02 - 0.5 * uniform
+    if (uniform.ndim > 1 and not name.endswith("ssm_norm.weight")) or name.endswith("inp_shexp.weight"):
+        return (uniform - 0.5) * np.sqrt(12 / uniform.shape[-1])
     if name.startswith("rope_"):
         return 1 + 4 * uniform
     if architecture == "gemma4" and name.endswith("attn_q_norm.weight"):  # its scores have no scale of their own

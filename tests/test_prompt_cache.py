@@ -63,10 +63,11 @@ def reused(path, prompt, fields=(), **options):
 
 
 @pytest.mark.parametrize(
-    ("family", "cache_type"), [("llama", "f16"), ("gemma4", "q8_0"), ("qwen35", "f16"), ("lfm2", "f16")]
+    ("family", "cache_type"),
+    [("llama", "f16"), ("gemma4", "q8_0"), ("qwen35", "f16"), ("lfm2", "f16"), ("nemotron_h", "f16")],
 )
 def test_a_conversation_and_a_second_question_resume_with_the_same_bits(path_of, family, cache_type):
-    path, recurrent = path_of(family), family in ("qwen35", "lfm2")
+    path, recurrent = path_of(family), family in ("qwen35", "lfm2", "nemotron_h")
     first = ask(path, DOCUMENT + OTHER[:40], {"question_tokens": 40}, cache_type=cache_type)
     going_on = DOCUMENT + OTHER[:40] + first.tokens + OTHER[:20]
     assert reused(path, going_on, cache_type=cache_type) == (839 if recurrent else 843)

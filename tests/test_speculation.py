@@ -51,7 +51,7 @@ def twin(folder, *arguments, **keys):
     return tiny_model(folder, *arguments, **keys)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen35", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen35", "lfm2", "nemotron_h"])
 def test_lookup(tmp_path, eager, family):
     with minillm.load(tiny_model(tmp_path, family), backend="cpu") as model:
         requests = [both_ways(model, logit_bias=FEW, **each) for each in SETTINGS]
@@ -142,7 +142,7 @@ def test_a_head_that_does_not_fit_is_passed_over_unless_it_is_named(tmp_path, ea
         assert both_ways(model, max_tokens=5).guessed
 
 
-@pytest.mark.parametrize("family", ["qwen35", "lfm2"])
+@pytest.mark.parametrize("family", ["qwen35", "lfm2", "granitehybrid"])
 def test_recurrent_layers_compute_nothing_again_after_a_wrong_guess(tmp_path, eager, monkeypatch, family):
     options = {"max_tokens": 80, "seed": 5, "logit_bias": FEW, "logprobs": 0}
     monkeypatch.setattr("minillm.backends.cpu.state.CpuState.restore", None)

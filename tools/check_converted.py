@@ -66,6 +66,15 @@ EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 NARROW_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 GPT_OSS = EXPERTS | {"head_dim": 32, "sliding_window": 8} | rope("yarn", truncate=False)
 QWEN3VL = {"head_dim": 32, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5]}}
+MAMBA = GRANITE4 | {
+    "layer_types": ["mamba", "attention", "mamba", "mamba"],
+    "mamba_d_state": 16,
+    "mamba_chunk_size": 16,
+}
+MAMBA |= {"position_embedding_type": "nope"}
+NEMOTRON = {"head_dim": 32, "mamba_num_heads": 8, "mamba_head_dim": 24, "n_groups": 2, "ssm_state_size": 16}
+NEMOTRON_MOE = NEMOTRON | {"hybrid_override_pattern": "ME*E", "n_routed_experts": 4, "routed_scaling_factor": 2.5}
+NEMOTRON_MOE |= {"moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 96}
 MODELS = {
     "llama": ("Llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0) | {"attention_bias": True}),
     "llama-mixtral": ("Mixtral", EXPERTS),
@@ -90,6 +99,15 @@ MODELS = {
     ),
     "granitemoe": ("GraniteMoe", GRANITE | EXPERTS),
     "granitemoe-4": ("GraniteMoeHybrid", GRANITE4 | EXPERTS),
+    "granitehybrid": (
+        "GraniteMoeHybrid",
+        MAMBA | {"num_local_experts": 0, "num_experts_per_tok": 0, "intermediate_size": 96},
+    ),
+    "granitehybrid-experts": ("GraniteMoeHybrid", MAMBA | EXPERTS),
+    "nemotron_h": ("NemotronH", NEMOTRON | {"hybrid_override_pattern": "M*M-"}),
+    "nemotron_h_moe": ("NemotronH", NEMOTRON_MOE),
+    "nemotron_h_moe-latent": ("NemotronH", NEMOTRON_MOE | {"moe_latent_size": 32}),
+    "qwen3next": ("Qwen3Next", QWEN35 | NARROW_EXPERTS | {"shared_expert_intermediate_size": 96}),
     "gpt2": ("GPT2", {"n_ctx": CONTEXT, "num_key_value_heads": 4}),
     "smollm3": ("SmolLM3", {}),
     "mistral3": ("Ministral3", MISTRAL3),
@@ -117,6 +135,9 @@ WRAPPERS |= {"mistral3-vision": "Mistral3", "qwen3vl": "Qwen3VL", "qwen3vlmoe": 
 # Published checkpoints, many older than version 5 of transformers, state these otherwise. None removes a setting.
 AS_PUBLISHED = {
     **{name: {"layer_types": 4 * ["attention"]} for name in ("granite-4", "granitemoe-4")},
+    **{name: {"layer_types": MAMBA["layer_types"]} for name in ("granitehybrid", "granitehybrid-experts")},
+    "nemotron_h": dict.fromkeys(("layers_block_type", "num_experts_per_tok", "n_routed_experts"))
+    | {"hybrid_override_pattern": "M*M-", "num_hidden_layers": 4},
     "gemma3-vision": dict.fromkeys(("rope_parameters", "layer_types", "_sliding_window_pattern"))
     | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
     "gemma4-vision": {"per_layer_config": None, "global_head_dim": 64, "num_global_key_value_heads": 1},
@@ -128,6 +149,9 @@ ADAPTERS = {
     "qwen3": LINEAR | {"modules_to_save": ["lm_head"]},  # which is tied to the embedding
     "gemma3": LINEAR | {"modules_to_save": ["embed_tokens", "input_layernorm"]},
     **dict.fromkeys(("qwen35", "phi3", "granite-4", "lfm2", "gemma3-vision"), LINEAR),
+    "granitehybrid": LINEAR | {"target_modules": ["in_proj", "q_proj", "input_linear", "output_linear"]},
+    "nemotron_h": LINEAR | {"target_modules": ["in_proj", "q_proj", "up_proj"]},
+    "qwen3next": LINEAR | {"target_modules": ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj"]},
 }
 
 
@@ -174,7 +198,10 @@ def by_llama_cpp(folder, class_name):
     converter = get_model_class(class_name)
     getattr(converter, "Ministral3Model", converter).set_vocab = lambda self: None
     converter.no_mtp = True
-    converter(folder, gguf.LlamaFileType.ALL_F32, folder / "theirs.gguf").write()
+    # Read through transformers, a dense Nemotron's config gains experts, and the converter believes in them.
+    stated = json.loads((folder / "config.json").read_text())
+    own_config = {"hparams": stated} if "hybrid_override_pattern" in stated else {}
+    converter(folder, gguf.LlamaFileType.ALL_F32, folder / "theirs.gguf", **own_config).write()
     return folder / "theirs.gguf"
 
 

@@ -80,6 +80,10 @@ CASES = {architecture: {} for architecture in TINY} | {
         "optional": [*TINY["gemma4"][2], "ffn_gate_up_exps.weight", "ffn_down_exps.scale"],
         **EXPERTS,
     },
+    "granitehybrid-experts": {"expert_count": 6, "expert_used_count": 3, "expert_shared_feed_forward_length": 96},
+    "granitehybrid-bamba": {"rope.scaling.finetuned": True, "rope.dimension_count": 8, "logit_scale": None},
+    "nemotron_h_moe-latent": {"moe_latent_size": 32, "expert_weights_norm": False},
+    "qwen3next-stacked": {"optional": ["ssm_in.weight", "ffn_gate_up_exps.weight"]},
     "lfm2-window": {"attention.head_count_kv": [0, 2, 0, 2], **WINDOW},
 }
 

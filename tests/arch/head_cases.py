@@ -23,6 +23,7 @@ HEAD_CASES = {
     "qwen35-sibling": (True, []),
     "qwen35-own-tables": (False, [NORM, "nextn.embed_tokens.weight", "nextn.shared_head_head.weight"]),
     "qwen35moe": (False, [NORM]),
+    "qwen3next": (False, [NORM]),
     "gemma4": (True, ["rope_freqs.weight", "layer_output_scale.weight"]),
 }
 

@@ -21,7 +21,16 @@ RECORDED_CASES += ["llama-mixtral", "qwen35moe-stacked", "gpt-oss", "gemma4-expe
 def projections(model):
     """The shape of each matrix that multiplies, or stack of them."""
     shapes = {name: tensor.shape for name, tensor in read_gguf(model).tensors.items() if len(tensor.shape) > 1}
-    others = (EMBEDDING, "position_embd.weight", "bias", "conv1d.weight", "conv.weight")
+    others = (
+        EMBEDDING,
+        "position_embd.weight",
+        "bias",
+        "conv1d.weight",
+        "conv.weight",
+        "ssm_a",
+        "ssm_d",
+        "norm.weight",
+    )
     return {name: shape for name, shape in shapes.items() if not name.endswith(others)}
 
 

@@ -49,6 +49,9 @@ def test_logits_match_llama_cpp(tmp_path, request, backend, name):
         ("qwen35", "rope.dimension_count", 32),
         ("gemma4", "rope.freq_base", 1e3),
         ("lfm2-window", "attention.sliding_window", 7),
+        ("granitehybrid", "rope.scaling.finetuned", True),
+        ("nemotron_h_moe", "expert_weights_scale", 1.0),
+        ("nemotron_h_moe", "expert_weights_norm", False),
     ],
 )
 def test_the_recorded_sample_notices_one_wrong_setting(tmp_path, name, key, wrong):

@@ -93,7 +93,7 @@ def test_experts_convert_the_same_apart_or_stacked(tmp_path):
     assert (tmp_path / "stacked.gguf").read_bytes() == apart.read_bytes()
 
 
-@pytest.mark.parametrize("name", ["qwen35", "qwen35moe"])
+@pytest.mark.parametrize("name", ["qwen35", "qwen35moe", "qwen3next"])
 def test_a_prediction_head_is_kept_and_changes_no_other_tensor(tmp_path, name):
     plain = read_gguf(converted(tmp_path, name, "Q4_K_M"))
     add_prediction_head(tmp_path / name)
@@ -120,8 +120,12 @@ def test_threads_and_passes_change_no_byte(tmp_path, monkeypatch):
         ("llama", {"model_type": "mamba"}, "is a 'mamba' model, which minillm cannot run; it runs bert, gemma2, "),
         ("mistral3-vision", {"model_type": "mistral4"}, "is a 'mistral4' model"),
         ("qwen3", {"architectures": ["Qwen3ForSequenceClassification"]}, "is a Qwen3ForSequenceClassification"),
-        ("granite-4", {"layer_types": ["attention", "mamba"] * 2}, "has 'mamba' as layer 1"),
-        ("granitemoe-4", {"layer_types": ["linear_attention"] * 4}, "has 'linear_attention' as layer 0"),
+        ("granite", {"layer_types": ["attention", "mamba"] * 2}, "has 'mamba' as layer 1"),
+        ("granitehybrid", {"mamba_n_groups": 2}, "sets mamba_n_groups to 2"),
+        ("granitehybrid", {"time_step_limit": [0.0, 0.1]}, "sets time_step_limit"),
+        ("nemotron_h", {"hybrid_override_pattern": "ME*-"}, "layer of kind '-'"),
+        ("nemotron_h", {"mlp_hidden_act": "gelu"}, "sets mlp_hidden_act to 'gelu'"),
+        ("nemotron_h", {"n_groups": 3}, "8 heads in 3 groups"),
         ("granitemoe", {"num_experts_per_tok": 5}, "expert_used_count is 5"),
         ("gemma2", {"layer_types": ["full_attention"] * 4}, "has 'full_attention' as layer 0"),
         ("gemma3", {"query_pre_attn_scalar": 20}, "sets query_pre_attn_scalar to 20"),
@@ -142,7 +146,9 @@ def test_what_would_not_run_is_refused_from_its_config(name, changes, message):
     assert "download" not in str(raised.value)
 
 
-@pytest.mark.parametrize("name", ["gemma4-experts", "qwen35moe-vision", "lfm2", "phi3", "gpt-oss-mxfp4"])
+@pytest.mark.parametrize(
+    "name", ["gemma4-experts", "qwen35moe-vision", "lfm2", "phi3", "gpt-oss-mxfp4", "nemotron_h_moe"]
+)
 def test_any_wrong_setting_passes_or_is_refused(name):
     refused, config = 0, deepcopy(CASES[name]["config"])
     settings = config.get("text_config", config)

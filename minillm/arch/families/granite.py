@@ -54,9 +54,16 @@ def _keys(config: Config) -> dict[str, Any]:
     return keys
 
 
+def _has_mamba(config: Config) -> bool:
+    return (
+        config["model_type"] == "granitemoehybrid" and "layer_types" in config and any(config.are("linear_attention"))
+    )
+
+
 RECIPE = Recipe(
     ("granite", "granitemoehybrid"),
     _keys,
+    suits=lambda config: not _has_mamba(config),
     requires={"num_local_experts": 0},
     layer_names={
         "ffn_gate": ["mlp.gate_proj", Source("shared_mlp.input_linear", 0)],

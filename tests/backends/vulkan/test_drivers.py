@@ -112,7 +112,13 @@ def test_cooperative_matrices_are_chosen_by_measurement(package, vulkan, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("shader", "family", "index"), [("delta_net", "qwen35", 2), ("short_conv", "lfm2", 3), ("join_parts", "llama", 3)]
+    ("shader", "family", "index"),
+    [
+        ("delta_net", "qwen35", 2),
+        ("state_space", "granitehybrid", 2),
+        ("short_conv", "lfm2", 3),
+        ("join_parts", "llama", 3),
+    ],
 )
 def test_each_shader_is_checked_before_its_first_use(vulkan, monkeypatch, tmp_path, shader, family, index):
     plant_wrong_number(monkeypatch, tmp_path, shader, index, lambda count: count - 1)
