@@ -20,7 +20,8 @@ from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
 
 MODEL = "granite"
-QUESTION = "What is the temperature in Oslo?"
+CITY = "San Fernando del Valle de Catamarca"  # long enough that no one step can guess the whole call
+QUESTION = f"What is the temperature in {CITY}?"
 GREEDY = {"temperature": 0, "max_tokens": 200}
 asked: list[str] = []
 
@@ -57,7 +58,7 @@ def get_temperature(city: str) -> str:
 
 
 def judge(answer: Weather, pieces: int) -> str:
-    assert (asked, answer) == (["Oslo"], Weather(city="Oslo", degrees=17)), (asked, answer)
+    assert (asked, answer) == ([CITY], Weather(city=CITY, degrees=17)), (asked, answer)
     assert pieces > 1, "the arguments came in one piece"
     return f"{answer!r}, with arguments in {pieces} pieces"
 
