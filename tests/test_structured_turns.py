@@ -7,9 +7,11 @@ import pytest
 
 import minillm
 from minillm.commands import main
+from minillm.runtime.chat import prepare_chat
 from minillm.runtime.request import Request
+from minillm.text.chat.tools import ToolChoice
 from tests.models import tiny_model
-from tests.talk import user
+from tests.talk import runtime_of, user
 
 CHOOSE = Request.choose
 TURNS = "{{ tools | tojson if tools }}{% for m in messages %}{{ m.content }}{% endfor %}"
@@ -156,3 +158,21 @@ def test_run_prints_the_json_alone_and_fails_on_a_miss(path, tmp_path, monkeypat
     assert (status, out) == (0, GOOD + "\n") and THOUGHT in err
     status, _, err = run(REPEATED)
     assert status == 1 and "uniqueItems" in err
+
+
+@pytest.mark.parametrize(("template", "opening"), [("opened", ""), ("unopened", "<think>")])
+def test_beside_a_strict_tool_a_thought_may_name_the_tag_and_the_answer_may_be_prose(
+    models, monkeypatch, template, opening
+):
+    runtime = runtime_of(models[template])
+    turn = prepare_chat(runtime, user("hi"), runtime.defaults, tools=TOOLS, choice=ToolChoice(["tag"]), reasoning=True)
+    for said, content, calls in (("Hello.", "Hello.", []), (call(), "", [("tag", GOOD)])):
+        monkeypatch.setattr(Request, "choose", wanting(f"{opening}{THOUGHT}</think>\n\n{said}"))
+        text = "".join(runtime.stream(runtime.request([*turn.prompt], turn.settings)))
+        assert turn.reply().push(text, final=True) == (THOUGHT, content, calls)
+
+
+@pytest.mark.parametrize("choice", [None, "auto"])
+def test_a_structured_answer_that_resembles_a_call_is_content(ask, choice):
+    schema = {"const": {"name": "tag"} if choice else {"name": "tag", "parameters": {}}}
+    assert ask("llama", "Prose.", tools=TOOLS, tool_choice=choice, json_schema=schema).parsed == schema["const"]

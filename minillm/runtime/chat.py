@@ -97,7 +97,7 @@ def prepare_chat(
         thinking = NO_REASONING
     # Unless it thinks, the text is never reasoning, even where the template insists on opening it.
     structured = settings.json_schema is not None or bool(held and held.required)
-    reply = partial(Reply, toolbox, template.source, prompt_end * thinks, structured)
+    reply = partial(Reply, held if structured else toolbox, template.source, prompt_end * thinks, structured)
     if settings.grammar is None:
         settings = replace(settings, structure=Structure(settings.json_schema, held, reply, thinking, thinks, opened))
     return Turn(prompt, settings, reply, chunks)

@@ -1,6 +1,7 @@
 """Calls as models slip in them, as limits cut them, and as they stream."""
 
 import json
+import random
 import re
 
 import pytest
@@ -179,3 +180,20 @@ def test_only_one_call_streams_where_only_one_is_wanted():
     style = CALL_STYLES["Hermes"]
     pieces = stream(Toolbox(style, FILE_TOOLS, ToolChoice(several=False)), written(style, [CALL, CALL]))
     assert joined(pieces) == [("f", json.dumps(CALL["arguments"]))]
+
+
+@EACH_STYLE
+def test_whatever_the_damage_a_stream_closes_the_calls_of_the_whole_text_or_fails(style):
+    calls = [{"name": "f", "arguments": {"tags": [{"b": "]"}], "text": CODE[:30], "size": 3}}, CALL]
+    toolbox, rng = Toolbox(style, FILE_TOOLS, ToolChoice()), random.Random(0)
+    text = written(style, calls[: 1 + bool(style.separator)])
+    for _ in range(60):
+        at, pieces = rng.randrange(len(text)), []
+        damaged = text[:at] + rng.choice(["", *"\"'{}[](),\\<"]) + text[at + rng.randrange(3) :]
+        whole = [(each["name"], each["arguments"]) for each in read(toolbox, template_with(style), damaged, 1000)[2]]
+        try:
+            stream(toolbox, damaged, 5, pieces=pieces)
+        except AnswerError:
+            assert len(joined(pieces)) > len(whole), damaged
+        closed = [(name, json.loads(each)) for name, each in joined(pieces)[: sum(piece.last for _, piece in pieces)]]
+        assert closed == whole[: len(closed)] and len(joined(pieces)) >= len(whole), damaged
