@@ -4,7 +4,6 @@ import base64
 import json
 import socket
 
-import anthropic
 import ollama
 import pytest
 
@@ -62,8 +61,7 @@ def python(paths):
 @pytest.fixture(scope="module")
 def ask(server):
     """The answer to messages, by the name of a protocol."""
-    connection = anthropic.DefaultHttpxClient(transport=None)  # its own sets keep-alive options that Wine lacks
-    with anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0, http_client=connection) as claude:
+    with server.claude() as claude:
         usual = {"model": "llama", "extra_body": SEEDED | {"max_tokens": 24}}
         yield {
             "chat": lambda said: server.text(messages=said, **usual),

@@ -37,8 +37,7 @@ def server(path):
 
 @pytest.fixture(scope="module")
 def claude(server):
-    connection = anthropic.DefaultHttpxClient(transport=None)  # its own sets keep-alive options that Wine lacks
-    with anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0, http_client=connection) as client:
+    with server.claude() as client:
         yield client
 
 
