@@ -207,7 +207,7 @@ class Model:
             chosen: Any = {"tool_choice": "auto" if number else first_choice or "auto"}
             return self.chat(history, tools=described, **chosen | options)
 
-        return act(history, functions, max_rounds, answer)
+        return act(self._inner, history, functions, max_rounds, answer)
 
     def choose(self, messages: Messages, labels: Iterable[str]) -> dict[str, float]:
         """The probability that each label is the whole answer, given that one of them is. They are in the same order.

@@ -8,12 +8,19 @@ from typing import Any
 from minillm.api.functions import FunctionTool
 from minillm.api.generation import Generation, call_id, in_event_loop
 from minillm.errors import InputError
+from minillm.runtime.runtime import Runtime
+from minillm.text.chat.dialects import call_style
 
 Message = dict[str, Any]
+_UNREADABLE = "Error: that tool call is malformed, or names no tool. The tools are: {}."
 
 
 def act(
-    messages: list[Message], tools: dict[str, FunctionTool], rounds: int, answer: Callable[[int], Generation]
+    runtime: Runtime,
+    messages: list[Message],
+    tools: dict[str, FunctionTool],
+    rounds: int,
+    answer: Callable[[int], Generation],
 ) -> list[Message]:
     """`answer` is given the round's number, and answers `messages` as they then stand."""
     if not (isinstance(rounds, int) and rounds >= 1):
@@ -29,9 +36,18 @@ def act(
             call["id"], name = next(ids), call["function"]["name"]
             result = tools[name].result(call["function"]["arguments"])
             messages.append({"role": "tool", "tool_call_id": call["id"], "name": name, "content": result})
-        if "tool_calls" not in message:
+        if generation.finish_reason == "stop" and _holds_call(runtime, message["content"]):
+            # Some templates refuse a tool's message that follows no call.
+            messages.append({"role": "user", "content": _UNREADABLE.format(", ".join(tools))})
+        elif "tool_calls" not in message:
             if generation.finish_reason == "length":
                 warnings.warn("act's last answer was cut by max_tokens or by the context", stacklevel=3)
             return messages
     warnings.warn(f"act stopped after max_rounds={rounds}, while the model was still calling tools", stacklevel=3)
     return messages
+
+
+def _holds_call(runtime: Runtime, content: str) -> bool:
+    """One that cannot be read stays in the content."""
+    style = call_style(runtime.tool_template.source)
+    return bool(style and (style.trigger in content if style.trigger else content.lstrip().startswith('{"name":')))

@@ -148,6 +148,13 @@ def test_act_returns_every_message_and_tells_the_model_of_each_error(model, says
     assert messages[-1] == {"role": "assistant", "content": "There are 24."} and question == user("How many?")
 
 
+@pytest.mark.parametrize("wrong", [call("inventory", fruit="plum"), "<tool_call>\nstock of plums\n</tool_call>"])
+def test_a_call_that_cannot_be_read_is_not_taken_for_the_answer(model, says, wrong):
+    prompts = says(wrong, call("stock", fruit="plum"), "Twelve.")
+    assert model.act("How many?", [stock])[-1]["content"] == "Twelve."
+    assert "names no tool. The tools are: stock." in prompts[1]
+
+
 def test_act_stops_at_its_bound_and_can_be_carried_on(model, says):
     says(*[call("stock", fruit="plum")] * 3, "Twelve.", "Twelve.")
     with pytest.warns(UserWarning, match="max_rounds=2"):
