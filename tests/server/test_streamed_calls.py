@@ -118,6 +118,18 @@ def test_a_cut_call_never_closes_in_a_stream(server):
     assert (stop.type, stop.index, delta.delta.stop_reason) == ("content_block_stop", 1, "max_tokens")
 
 
+def test_a_cut_call_may_be_sent_back_but_a_malformed_one_may_not(server):
+    def prompt_tokens(arguments):
+        call = {"id": "1", "type": "function", "function": {"name": "write", "arguments": arguments}}
+        past = [*user("hi"), {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "Invalid JSON"}]
+        return server.chat(messages=past, max_tokens=0).usage.prompt_tokens
+
+    assert prompt_tokens('{"text": "a li') == prompt_tokens('{"text": "a li"}') > prompt_tokens("{")
+    for malformed in ('{"text": a', '{"text": "a"} b', "[1"):
+        with pytest.raises(openai.BadRequestError, match="arguments"):
+            prompt_tokens(malformed)
+
+
 def fails_before_the_call_closes(server, cause, options, schema=FILE, forced=False):
     api, ask = chat(server, options, schema, tool_choice="required" if forced else "auto")
     chunks = []

@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, Json
+from pydantic_core import from_json, to_json
 
 from minillm.errors import InputError
 from minillm.server.bodies import (
@@ -28,10 +29,22 @@ Role = Annotated[
     Literal["system", "user", "assistant", "tool"],
     BeforeValidator(lambda role: "system" if role == "developer" else role),
 ]
-Arguments = Annotated[  # templates take an object
-    Json[dict[str, Any]],
-    BeforeValidator(lambda text: without_lone_surrogates(text or "{}") if isinstance(text, str) else text or "{}"),
-]
+
+
+def _past_arguments(text: Any) -> Any:
+    """Clients send back a streamed call that a limit cut, with its arguments unclosed and an error as its result."""
+    if not isinstance(text, str):
+        return text or "{}"
+    data = without_lone_surrogates(text or "{}")
+    try:
+        from_json(data)
+    except ValueError as error:
+        if str(error).startswith("EOF while parsing"):
+            return to_json(from_json(data, allow_partial="trailing-strings"))
+    return data
+
+
+Arguments = Annotated[Json[dict[str, Any]], BeforeValidator(_past_arguments)]  # templates take an object
 
 
 def reasoning_of(effort: Effort) -> dict[str, Any]:
