@@ -30,14 +30,6 @@ class Server:
         self.reader = threading.Thread(target=lambda: setattr(self, "errors", process.stderr.read()))
         self.reader.start()
 
-    def claude(self):
-        import anthropic
-
-        connection = anthropic.DefaultHttpxClient(transport=None)  # its own sets keep-alive options that Wine lacks
-        return anthropic.Anthropic(
-            base_url=self.url, api_key=self.client.api_key, max_retries=0, http_client=connection
-        )
-
     def chat(self, **changes):
         return self.client.chat.completions.create(**SHORT | changes)
 

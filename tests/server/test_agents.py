@@ -48,17 +48,6 @@ def server(path):
         yield server
 
 
-@pytest.fixture(scope="module")
-def claude(server):
-    with server.claude() as client:
-        yield client
-
-
-@pytest.fixture(scope="module")
-def llama(server):
-    return ollama.Client(server.url, headers={"x-api-key": "one"})
-
-
 def say(role, text, **more):
     return {"role": role, "content": text, **more}
 

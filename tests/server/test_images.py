@@ -59,16 +59,15 @@ def python(paths):
 
 
 @pytest.fixture(scope="module")
-def ask(server):
+def ask(server, claude, llama):
     """The answer to messages, by the name of a protocol."""
-    with server.claude() as claude:
-        usual = {"model": "llama", "extra_body": SEEDED | {"max_tokens": 24}}
-        yield {
-            "chat": lambda said: server.text(messages=said, **usual),
-            "responses": lambda said, **more: server.client.responses.create(input=said, **usual, **more).output_text,
-            "anthropic": lambda said: claude.messages.create(messages=said, max_tokens=24, **usual).content[0].text,
-            "ollama": lambda said: ollama.Client(server.url).chat("llama", said, options=OPTIONS).message.content,
-        }
+    usual = {"model": "llama", "extra_body": SEEDED | {"max_tokens": 24}}
+    return {
+        "chat": lambda said: server.text(messages=said, **usual),
+        "responses": lambda said, **more: server.client.responses.create(input=said, **usual, **more).output_text,
+        "anthropic": lambda said: claude.messages.create(messages=said, max_tokens=24, **usual).content[0].text,
+        "ollama": lambda said: llama.chat("llama", said, options=OPTIONS).message.content,
+    }
 
 
 def test_every_protocol_gives_pythons_answer(server, ask, python):

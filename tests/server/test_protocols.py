@@ -35,17 +35,6 @@ def server(path):
         yield server
 
 
-@pytest.fixture(scope="module")
-def claude(server):
-    with server.claude() as client:
-        yield client
-
-
-@pytest.fixture(scope="module")
-def llama(server):
-    return ollama.Client(server.url)
-
-
 def post(server, route, **body):
     response, data = server.ask(body, route)
     assert response.status == 200, data
