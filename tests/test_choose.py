@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import minillm
-from minillm.runtime import choice, scheduler
+from minillm.runtime import choice, prompt_store, scheduler
 from minillm.runtime.chooser import Chooser
 from tests.models import tiny_model
 from tests.talk import record_steps, runtime_of, user
@@ -153,6 +153,18 @@ def test_reasoning_that_the_template_insists_on_is_closed_before_the_label(path)
         steps = record_steps(model)
         chosen(model, [user("Hi")], ["yes"])
         assert model.tokenizer.decode(steps[0][0].tokens).endswith("<think>\n\n</think>\n\nyes")
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen35"])
+def test_a_saved_prompt_gives_the_same_bits(tmp_path, monkeypatch, architecture):
+    monkeypatch.setattr(prompt_store, "folder", lambda: tmp_path / "prompts")
+    monkeypatch.delenv("MINILLM_PROMPTS_GIB", raising=False)
+    path, question = tiny_model(tmp_path, architecture, context=1024), user("q 9 " * 200)
+    found = []
+    for saving in (False, True, True):
+        with minillm.load(path, backend="cpu", threads=1, prompt_cache=saving) as model:
+            found += chosen(model, [question])
+    assert found[0].likelihoods == found[1].likelihoods == found[2].likelihoods and found[2].cached_tokens >= 512
 
 
 @pytest.mark.parametrize(
