@@ -20,7 +20,7 @@ FORMATS = {
     "date": _DATE,
     "time": _TIME,
     "date-time": f"({_DATE})T{_TIME}",
-    "duration": f"P((nY(nM(nD)?)?|nM(nD)?|nD)({_HOURS})?|{_HOURS}|nW)".replace("n", "[0-9]+"),
+    "duration": f"P((nY(nM(nD)?)?|nM(nD)?|nD)({_HOURS})?|{_HOURS}|nW)".replace("n", "[0-9]{1,6}"),
     "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
     "email": rf"[a-zA-Z0-9_%+'-]+(\.[a-zA-Z0-9_%+'-]+)*@{_HOST}",
     "hostname": _HOST,
