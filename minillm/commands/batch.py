@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from minillm.server.service import Service
 
 _EMBEDDED_BYTES = 1 << 24  # in a line, which may hold many texts
+_IMAGE_BYTES = 1 << 25  # in a line, as in a request to the server
 _GREEDY = {"temperature": 0}
 _FILE_HELP = "JSON Lines with a request a line, or with -p a table as CSV, TSV or JSON Lines; - for stdin."
 _CHOICES_HELP = "Answer each row with the likeliest of these labels, and add its probability."
@@ -111,6 +112,7 @@ def _answer_requests(given: Batching, service: "Service", reasoning: str) -> Non
     file, output, parallel, _, system, raw, load = given
     runtime = service.runtime
     longest = runtime.most_characters if runtime.purpose == "generation" else _EMBEDDED_BYTES
+    longest += _IMAGE_BYTES if runtime.projector else 0
 
     def jobs() -> Iterator["Job"]:
         return jobs_of(line for lines, _ in read_lines(file, longest) for line in lines)

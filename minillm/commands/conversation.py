@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from minillm.errors import InputError
-from minillm.images.messages import Reader, pictures_of, texts_of, with_images
+from minillm.images.messages import Reader, as_openai, pictures_of, texts_of, with_images
 from minillm.images.picture import Picture
 from minillm.storage import atomic
 from minillm.text.files import read_text
@@ -101,20 +101,9 @@ def save(conversation: Conversation, path: Path, setup: Setup) -> None:
 def encoded(conversation: Conversation, setup: Setup) -> bytes:
     given = {name: value for name, value in setup._asdict().items() if value or value == 0}
     version = _VERSIONS[any(pictures_of(message.get("content")) for message in conversation.turns)]
-    messages = [*conversation.system, *map(_as_stored, conversation.turns)]
+    messages = [*conversation.system, *map(as_openai, conversation.turns)]
     stored = {"format": _FORMAT, "version": version, **given, "messages": messages}
     return json.dumps(stored, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
-
-
-def _as_stored(message: Message) -> Message:
-    """An image is its file's own bytes, as OpenAI's API takes them."""
-    if not pictures_of(parts := message.get("content", "")):
-        return message
-    stored = (
-        {"type": "image_url", "image_url": {"url": part["image"].data_url()}} if "image" in part else part
-        for part in parts
-    )
-    return message | {"content": list(stored)}
 
 
 def write_private(path: Path, data: bytes) -> None:

@@ -54,6 +54,17 @@ def take_pictures(messages: Any) -> tuple[Any, list[Picture]]:
     return read_images(messages, take), pictures
 
 
+def as_openai(message: dict[str, Any]) -> dict[str, Any]:
+    """Each picture as a `data:` URL of its file's own bytes."""
+    if not pictures_of(parts := message.get("content", "")):
+        return message
+    written = (
+        {"type": "image_url", "image_url": {"url": part["image"].data_url()}} if _is_image(part) else part
+        for part in parts
+    )
+    return message | {"content": list(written)}
+
+
 def texts_of(content: Any) -> list[str]:
     parts = content if isinstance(content, list) else [{"text": content}]
     return [text for part in parts if isinstance(part, Mapping) and isinstance(text := part.get("text"), str)]

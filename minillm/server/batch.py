@@ -12,6 +12,8 @@ from typing import Any
 import xxhash
 
 from minillm.errors import ContextError, InputError
+from minillm.images.messages import as_openai, with_images
+from minillm.images.picture import Picture
 from minillm.runtime.request import Request
 from minillm.server import llama_server, openai
 from minillm.server.batch_output import Output
@@ -63,6 +65,14 @@ def reached_limit(request: Request, context: int) -> str | None:
             f"raise {limit}, and run the batch again"
         )
     return "-c" if is_full else "-n"
+
+
+def _with_files(number: int, message: Any) -> Any:
+    """Outside a request's body, a message's "images" are paths. They go on as a client would send them."""
+    if not (isinstance(message, dict) and "images" in message):
+        return message
+    message = as_openai(with_images(message, f"message {number}", Picture.of))
+    return {key: value for key, value in message.items() if key != "images"}
 
 
 class Batch:
@@ -179,7 +189,11 @@ class Batch:
         elif "messages" in fields or (isinstance(fields.get("prompt"), str) and not self._raw):
             url = "/v1/chat/completions"
             if "messages" not in fields:
-                fields["messages"] = [{"role": "user", "content": fields.pop("prompt")}]
+                fields["messages"] = [
+                    {"role": "user", "content": fields.pop("prompt"), "images": fields.pop("images", None)}
+                ]
+            if isinstance(fields["messages"], list):
+                fields["messages"] = [_with_files(*each) for each in enumerate(fields["messages"], 1)]
             if fields.get("system") is not None and isinstance(fields["messages"], list):
                 fields["messages"].insert(0, {"role": "system", "content": fields.pop("system")})
         elif "prompt" in fields or "input" in fields:

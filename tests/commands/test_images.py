@@ -11,11 +11,13 @@ from minillm.commands.chat import Chat
 from minillm.commands.conversation import Conversation, Setup, read
 from minillm.commands.conversation_store import stored_paths
 from minillm.images.messages import pictures_of
+from minillm.images.picture import Picture
 from minillm.runtime.settings import Settings
 from tests.commands.test_prompts import piped
 from tests.images.samples import DRAWING, lines, noise, pdf, saved
 from tests.images.seeing import about, record_tiles, seeing_model
 from tests.models import tiny_model
+from tests.projectors import write_projector
 from tests.talk import runtime_of
 from tests.test_prompt_cache import prompts  # noqa: F401
 
@@ -121,3 +123,25 @@ def test_read_save_and_load(model, blind, expected, capsys):
     assert json.loads(Path("plain.json").read_bytes())["version"] == 1
     Path("other.json").write_text(json.dumps(about("cat.png")))
     assert "image 1 of message 1 of other.json is a URL or a path" in talk(model, "/load other.json")[1]
+
+
+def test_a_batch_takes_paths_and_a_requests_own_bytes(command, model, expected):
+    large = CAT + bytes(1 << 20)  # longer than any text that fits the context
+    image = {"type": "image_url", "image_url": {"url": Picture(large, "it").data_url()}}
+    body = {"messages": [{"role": "user", "content": [image, {"type": "text", "text": "what is it"}]}]}
+    requests = [{"url": "/v1/chat/completions", "body": body}, {"prompt": "what is it", "images": ["dog"]}]
+    requests += [{"messages": about("cat.png", "dog")}, {"prompt": "a", "images": ["absent.png"]}]
+    Path("in.jsonl").write_text("".join(json.dumps(each) + "\n" for each in requests))
+    output = command("batch", model, "-f", "in.jsonl", *FLAGS, status=1).out
+    *answers, failure = sorted(map(json.loads, output.splitlines()), key=lambda record: record["custom_id"])
+    contents = [record["response"]["body"]["choices"][0]["message"]["content"] for record in answers]
+    assert contents == [expected(about(*images))["content"] for images in ([CAT], [DOG], [CAT, DOG])]
+    assert "absent.png: No such file" in failure["error"]["message"]
+
+
+def test_a_batch_is_not_resumed_with_another_projector(command, model):
+    Path("in.jsonl").write_text(json.dumps({"prompt": "a", "images": ["dog"]}))
+    for seed, status in ((0, 0), (0, 0), (1, 1)):
+        projector = write_projector(Path(f"eyes{status}"), "idefics3", seed=seed)
+        result = command("batch", model, "--mmproj", projector, "-f", "in.jsonl", "-o", "out", *FLAGS, status=status)
+    assert "other flags" in result.err

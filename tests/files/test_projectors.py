@@ -4,11 +4,14 @@ import json
 
 import pytest
 
+from minillm.arch.vision import is_projector
+from minillm.files.gguf import read_gguf
 from minillm.hub.projectors import find_projector
 from minillm.hub.sources import resolve
 from tests.commands.conftest import command  # noqa: F401
 from tests.commands.test_ollama_models import create  # noqa: F401
 from tests.files.test_hub import hub  # noqa: F401
+from tests.files.vision_checkpoints import RECORDED, write_vision_model
 from tests.models import tiny_model
 
 
@@ -56,3 +59,31 @@ def test_ollama_has_it_as_a_layer(create, tmp_path):  # noqa: F811
     create("seeing", model=tiny_model(tmp_path), projector=b"eyes")
     create("blind", model=tiny_model(tmp_path))
     assert find_projector(resolve("seeing")).read_bytes() == b"eyes" and find_projector(resolve("blind")) is None
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    return write_vision_model(tmp_path / "source", json.loads(RECORDED.read_text())["idefics3"])
+
+
+def test_it_is_converted_with_a_model_and_outlives_the_download(hub, command, checkpoint, tmp_path):  # noqa: F811
+    hub.offer_folder(checkpoint)
+    projector = find_projector(model := resolve("user/repo"))
+    written = projector.stat().st_mtime_ns
+    assert is_projector(read_gguf(projector)) and find_projector(resolve("user/repo")).stat().st_mtime_ns == written
+    command("rm", "-y", "--download", "user/repo")
+    [entry] = json.loads(command("list", "-o", "json").out)
+    assert entry["size"] == model.stat().st_size + projector.stat().st_size
+    assert find_projector(resolve("user/repo")) == projector
+    command("rm", "-y", "user/repo")
+    assert not list(model.parent.glob("*-Q8_0.*"))
+
+
+def test_convert_writes_it_too_and_a_tower_that_cannot_run_leaves_the_text(command, checkpoint, tmp_path):  # noqa: F811
+    assert "mmproj-eye.gguf" in command("convert", checkpoint, "-o", model := tmp_path / "eye.gguf").err
+    assert is_projector(read_gguf(find_projector(model)))
+    settings = checkpoint / "preprocessor_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"do_resize": False}))
+    assert "sees no images" in command("convert", checkpoint, "-o", tmp_path / "ear.gguf").err
+    with pytest.warns(UserWarning, match="the model sees no images: .*do_resize"):
+        assert find_projector(resolve(checkpoint)) is None
