@@ -24,9 +24,12 @@ if TYPE_CHECKING:
 MOST_PIXELS = 70_000_000  # a phone's 64 megapixels fit. Decoding takes 4 bytes for each, and turning as much again.
 LONGEST_SIDE = 65_535  # as in JPEG. A resize's tables grow with it, however thin the picture.
 MOST_BYTES = 256 << 20
+_LIMIT = f"an image may have from 1 to {MOST_PIXELS:,}, with at most {LONGEST_SIDE:,} on a side; resize it"
 
 # Pillow's name for each decoder, by extension. Its other decoders never see a user's bytes.
 _DECODERS = {"jpg": "Jpeg", "png": "Png", "apng": "Png", "webp": "WebP", "gif": "Gif", "bmp": "Bmp"}
+# These two decoders make up whatever is missing. Deflate packs 1,032 bytes into one, and JPEG 64 pixels into a bit.
+_MOST_PIXELS_A_BYTE = {"Png": 8 * 1032, "Jpeg": 8 * 64}
 _FORMATS = "JPEG, PNG, WebP, GIF or BMP"
 _ORIENTATION = 0x0112
 # What sets a picture upright, for EXIF's orientations from 2 on.
@@ -114,6 +117,8 @@ class Picture:
         decoder = _decoder(self.data, self.name)
         image = getattr(import_module(f"PIL.{decoder}ImagePlugin"), f"{decoder}ImageFile")(io.BytesIO(self.data))
         _check_size(image, self.name)
+        if image.width * image.height > len(self.data) * _MOST_PIXELS_A_BYTE.get(decoder, MOST_PIXELS):
+            raise ValueError("its header gives it more pixels than the file can hold")
         return image
 
 
@@ -136,16 +141,17 @@ def _decoder(head: bytes, name: str) -> str:
 
 def _check_size(image: "Image", name: str) -> None:
     if not 0 < image.width * image.height <= MOST_PIXELS or max(image.size) > LONGEST_SIDE:
-        raise InputError(
-            f"{name} has {image.width:,} by {image.height:,} pixels, and an image may have from 1 to "
-            f"{MOST_PIXELS:,}, with at most {LONGEST_SIDE:,} on a side; resize it"
-        )
+        raise InputError(f"{name} has {image.width:,} by {image.height:,} pixels, and {_LIMIT}")
 
 
 @contextmanager
 def _explained(name: str) -> Iterator[None]:
+    from PIL.Image import DecompressionBombError
+
     try:
         yield
+    except DecompressionBombError:  # some decoders apply Pillow's own, higher limit before they give the size
+        raise InputError(f"{name} has too many pixels: {_LIMIT}") from None
     except (InputError, MemoryError):
         raise
     except Exception as error:  # each decoder fails in its own ways

@@ -2,6 +2,7 @@
 
 import base64
 import gzip
+import struct
 
 import numpy as np
 import pytest
@@ -101,6 +102,19 @@ def test_a_changed_byte_in_a_png_is_refused():
 def test_too_many_pixels_are_refused_by_the_header(size):
     with pytest.raises(InputError, match=f"it has {size[0]:,} by {size[1]:,} pixels.*70,000,000.*65,535"):
         Picture(png(*size, 8, 2, [b""]), "it")
+
+
+def test_a_header_that_lies_is_refused_before_any_pixel_is_decoded():
+    jpeg, webp = bytearray(saved(IMAGE, "JPEG")), bytearray(saved(IMAGE, "WEBP", lossless=True))
+    struct.pack_into(">HH", jpeg, jpeg.index(b"\xff\xc0") + 5, 8000, 8000)
+    struct.pack_into("<I", webp, 21, 16_382 | 16_382 << 14)
+    for data in (jpeg, png(8000, 8000, 8, 6, [bytes(32_000)])):
+        with pytest.raises(InputError, match="more pixels than the file can hold"):
+            Picture(bytes(data), "it")
+    with pytest.raises(InputError, match=r"pixels.* 70,000,000"):
+        Picture(bytes(webp), "it")
+    for mode, format, options in (("1", "PNG", {}), ("L", "JPEG", {"progressive": True, "quality": 1})):
+        Picture(saved(Image.new(mode, (4000, 4000)), format, optimize=True, **options), "the smallest honest file")
 
 
 @pytest.mark.parametrize(
