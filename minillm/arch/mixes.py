@@ -62,6 +62,8 @@ def _layer_type(quant: str, spec: ModelSpec, name: str, shapes: Shapes) -> str |
         # Layers that have no values, such as convolutions, are not counted.
         values = [other for other in shapes if other.endswith(_VALUES)]
         role, layer, depth = "attn_v", values.index(name), len(values)
+    if role == "ffn_down" and not any(each.experts for each in spec.layers):  # nor, here, are layers that have none
+        layer = sum(f"blk.{earlier}.ffn_down.weight" in shapes for earlier in range(layer))
     kind = _raised_types(quant, spec, layer, depth).get(role.removesuffix("_exps").removesuffix("_shexp"))
     is_70b = spec.architecture in ("llama", "qwen2") and depth == _LAYERS_OF_70B
     return "Q5_K" if is_70b and role == "attn_v" and (kind or quant)[:4] in ("Q3_K", "Q4_K") else kind

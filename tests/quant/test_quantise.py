@@ -8,6 +8,7 @@ from minillm.arch.mixes import mixed_type
 from minillm.backends.cpu.codegen.isa import ISAS, supported
 from minillm.backends.cpu.quantise import quantiser
 from minillm.files.gguf import read_gguf
+from minillm.standin import nemotron
 from tests.models import TINY, tiny_model
 
 WEIGHTS = (0.02 * np.random.default_rng(0).standard_t(6, (64, 1024))).astype(np.float32)
@@ -48,6 +49,7 @@ def test_every_instruction_set_writes_the_same_bytes(type_name):
 MIXED = {name: (name, {}) for name in TINY} | {
     "mixtral": ("llama", {"expert_count": 8, "expert_used_count": 2}),
     "deep": ("llama", {"layers": 80, "width": 256, "hidden": 32}),
+    "sparse-layers": ("nemotron_h", nemotron("M-M-*-M-M*-M-M-M-M-", 256, 2)),
     "short-rows": ("llama", {"layers": 9, "width": 96, "hidden": 80}),
 }
 
