@@ -74,6 +74,13 @@ def nemotron(pattern: str, hidden: int, kv_heads: int) -> dict[str, Any]:
     }
 
 
+def latent(rank: int, query_rank: int, plain: int, turned: int, value: int) -> dict[str, Any]:
+    """Latent attention's keys. A head's key is `plain` columns, and `turned` ones for RoPE."""
+    sizes = {"key_length": rank + turned, "value_length": rank, "key_length_mla": plain + turned}
+    sizes |= {"value_length_mla": value, "kv_lora_rank": rank, "q_lora_rank": query_rank, "head_count_kv": 1}
+    return {f"attention.{name}": size for name, size in sizes.items()} | {"rope.dimension_count": turned}
+
+
 class Standin(NamedTuple):
     architecture: str
     vocabulary: int
@@ -97,6 +104,10 @@ _NEMOTRON |= nemotron("M-M-M-MM-M-M*-M-M*-M-M-M*-M-M-MM*-MMM-M-M-", 12544, 8)
 _NEMOTRON_MOE = dimensions(52, 2688, 1856, 32, 2, 262144) | head_size(128) | mamba(64, 64, groups=8)
 _NEMOTRON_MOE |= nemotron(5 * "MEMEM*E" + "MEMEMEM*EMEMEMEME", 1856, 2) | experts(128, 6, 1856)
 _NEMOTRON_MOE |= {"expert_shared_feed_forward_length": 3712, "expert_weights_norm": True, "expert_weights_scale": 2.5}
+_GLM = dimensions(47, 2048, 10240, 20, 1, 202752) | latent(512, 768, 192, 64, 256) | _WIDE_ROPE | experts(64, 4, 1536)
+_GLM |= {"leading_dense_block_count": 1, "expert_shared_count": 1, "expert_gating_func": 2, "expert_weights_norm": True}
+_MODERN_BERT = dimensions(22, 768, 1152, 12, 12, 8192) | {"attention.sliding_window": 128, "rope.freq_base": 1.6e5}
+_MODERN_BERT |= {"attention.layer_norm_epsilon": 1e-5, "attention.causal": False, "pooling_type": 1}
 STANDINS = {
     "tinyllama": Standin("llama", 32000, True, dimensions(22, 2048, 5632, 32, 4, 2048)),
     "llama-7b": Standin("llama", 32000, True, dimensions(32, 4096, 14336, 32, 8, 32768) | _WIDE_ROPE),
@@ -113,6 +124,9 @@ STANDINS = {
     "nemotron-3-nano-30b-a3b-seventh": Standin(
         "nemotron_h_moe", 131072, True, _NEMOTRON_MOE | nemotron("MEMEM*E", 1856, 2)
     ),
+    "glm-4.7-flash": Standin("deepseek2", 154880, True, _GLM),
+    "glm-4.7-flash-eighth": Standin("deepseek2", 154880 // 8, True, _GLM | {"block_count": 6}),
+    "modernbert-base": Standin("modern-bert", 50368, False, _MODERN_BERT),
 }
 _CHATML = (
     "{% for message in messages %}{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"

@@ -12,7 +12,7 @@ from minillm.files.writer import write_gguf
 from minillm.quant.random import random_weights
 from minillm.quant.types import TYPES
 from minillm.quant.weights import Weights
-from minillm.standin import delta_net, dimensions, experts, head_size, mamba, model_metadata, nemotron
+from minillm.standin import delta_net, dimensions, experts, head_size, latent, mamba, model_metadata, nemotron
 
 WINDOW = {"attention.sliding_window": 8}
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 64}
@@ -107,11 +107,16 @@ TINY |= {
     "qwen3next": (4, TINY["qwen35moe"][1] | {"rope.dimension_sections": None}, []),
 }
 
+LATENT = latent(rank=64, query_rank=32, plain=32, turned=16, value=32) | experts(6, 2, 96)
+LATENT |= {"leading_dense_block_count": 1, "expert_shared_count": 2, "expert_gating_func": 2}
+TINY["deepseek2"] = (3, LATENT | {"expert_weights_norm": True, "expert_weights_scale": 1.8}, ["output.weight"])
+
 _BERT = {"attention.layer_norm_epsilon": 1e-12, "attention.causal": False, "attention.head_count_kv": 4}
 _BERT |= {"pooling_type": 1, "tokenizer.ggml.token_type_count": 2}
 ENCODERS = {
     "bert": (2, _BERT, ["token_types.weight", *QKV_BIASES, "attn_output.bias", "ffn_up.bias", "ffn_down.bias"]),
     "nomic-bert": (2, _BERT | {"rope.freq_base": 1e3}, ["token_types.weight", "attn_qkv.weight"]),
+    "modern-bert": (4, _BERT | WINDOW | {"rope.freq_base": 1e5, "rope.freq_base_swa": 1e2}, []),
     "gemma-embedding": (6, head_size(32) | WINDOW | {"rope.freq_base": 1e6, "pooling_type": 1}, []),
 }
 

@@ -128,7 +128,7 @@ def test_a_damaged_entry_costs_a_recompute_and_is_replaced(path_of, prompts, dam
     assert [path.read_bytes() for path in files] == sound
 
 
-@pytest.mark.parametrize(("family", "cache_type"), [("llama", "f16"), ("gemma4", "q8_0")])
+@pytest.mark.parametrize(("family", "cache_type"), [("llama", "f16"), ("gemma4", "q8_0"), ("deepseek2", "q8_0")])
 def test_an_entry_holds_nothing_of_the_text_that_its_page_had_before(path_of, family, cache_type):
     ask(path_of(family), DOCUMENT[:601], cache_type=cache_type)
     clean = {each.path: each.path.read_bytes() for each in prompt_store.entries() if len(each.keys()) < 8 * PAGE}

@@ -75,6 +75,10 @@ MAMBA |= {"position_embedding_type": "nope"}
 NEMOTRON = {"head_dim": 32, "mamba_num_heads": 8, "mamba_head_dim": 24, "n_groups": 2, "ssm_state_size": 16}
 NEMOTRON_MOE = NEMOTRON | {"hybrid_override_pattern": "ME*E", "n_routed_experts": 4, "routed_scaling_factor": 2.5}
 NEMOTRON_MOE |= {"moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 96}
+LATENT = {"kv_lora_rank": 32, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "v_head_dim": 16, "q_lora_rank": 48}
+LATENT |= {"num_key_value_heads": 4, "n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+LITE = LATENT | {"q_lora_rank": None, "first_k_dense_replace": 1, "n_routed_experts": 6}  # with 8, a router ties
+GROUPS = {"first_k_dense_replace": 1, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
 MODELS = {
     "llama": ("Llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0) | {"attention_bias": True}),
     "llama-mixtral": ("Mixtral", EXPERTS),
@@ -117,6 +121,10 @@ MODELS = {
     "gpt-oss-mxfp4": ("GptOss", GPT_OSS | rope("yarn") | {"sliding_window": 6}),  # with 8, a router ties
     "qwen3vl": ("Qwen3VLText", QWEN3VL),
     "qwen3vlmoe": ("Qwen3VLMoeText", QWEN3VL | NARROW_EXPERTS | {"moe_intermediate_size": 96}),
+    "deepseek2": ("Glm4MoeLite", LATENT),
+    "deepseek2-lite": ("DeepseekV2", LITE | rope("yarn", mscale=0.707, mscale_all_dim=0.707)),
+    "deepseek2-v2": ("DeepseekV2", LATENT | GROUPS | {"topk_method": "group_limited_greedy"}),
+    "deepseek2-v3": ("DeepseekV3", LATENT | GROUPS | rope("yarn", mscale=1.0, mscale_all_dim=1.0)),
     "gemma3-vision": ("Gemma3Text", GEMMA3 | {"final_logit_softcapping": None}),
     "gemma4-vision": ("Gemma4Text", GEMMA4_LARGE),
     "qwen35moe-vision": ("Qwen3_5MoeText", QWEN35 | NARROW_EXPERTS | {"shared_expert_intermediate_size": 96}),
@@ -126,6 +134,7 @@ ENCODERS = {
     "bert": ("Bert", {}),
     "bert-roberta": ("XLMRoberta", {"pad_token_id": 1, "type_vocab_size": 1}),
     "nomic-bert": ("NomicBert", {"num_key_value_heads": 4}),
+    "modern-bert": ("ModernBert", {"local_attention": 8, "cls_token_id": 1, "sep_token_id": 2}),
     "gemma-embedding": ("Gemma3Text", GEMMA3 | {"use_bidirectional_attention": True, "final_logit_softcapping": None}),
 }
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -134,6 +143,7 @@ WRAPPERS = {"gemma3-vision": "Gemma3", "gemma4-vision": "Gemma4", "qwen35moe-vis
 WRAPPERS |= {"mistral3-vision": "Mistral3", "qwen3vl": "Qwen3VL", "qwen3vlmoe": "Qwen3VLMoe"}
 # Published checkpoints, many older than version 5 of transformers, state these otherwise. None removes a setting.
 AS_PUBLISHED = {
+    "deepseek2": {"first_k_dense_replace": 1, "mlp_layer_types": None},
     **{name: {"layer_types": 4 * ["attention"]} for name in ("granite-4", "granitemoe-4")},
     **{name: {"layer_types": MAMBA["layer_types"]} for name in ("granitehybrid", "granitehybrid-experts")},
     "nemotron_h": dict.fromkeys(("layers_block_type", "num_experts_per_tok", "n_routed_experts"))
@@ -145,6 +155,7 @@ AS_PUBLISHED = {
 LINEAR = {"target_modules": "all-linear", "r": 4, "lora_alpha": 6}
 ADAPTERS = {
     "llama": LINEAR | {"use_rslora": True, "rank_pattern": {"k_proj": 2}, "alpha_pattern": {r"layers\.1\..*": 12}},
+    "deepseek2": LINEAR | {"target_modules": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]},
     "qwen2": LINEAR | {"target_modules": ["embed_tokens", "lm_head"], "lora_alpha": 16},
     "qwen3": LINEAR | {"modules_to_save": ["lm_head"]},  # which is tied to the embedding
     "gemma3": LINEAR | {"modules_to_save": ["embed_tokens", "input_layernorm"]},
@@ -230,7 +241,8 @@ def check_adapter(name, model, base, folder):
     expected = expected_logits(peft.PeftModel.from_pretrained(adapted.unload(), write_adapter(folder, record)), record)
     convert_adapter(folder, path := folder / "adapter.gguf", read_gguf(base).metadata, name)
     found = [logits_of(base, path)]
-    if not stated["modules_to_save"]:  # llama.cpp takes no whole tensors
+    # llama.cpp takes no whole tensors, and cannot adapt latent attention's projections.
+    if not (stated["modules_to_save"] or name.startswith("deepseek2")):
         found.append(peer_logits(base, TOKENS, CONTEXT, lora=[(path, 1.0)]))
     return record, " and ".join(f"{worst_error(logits, expected):.2%}" for logits in found)
 

@@ -16,6 +16,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 import minillm
 
 QUERY = "How does a for loop end early?"
+PEER = {"device": "cpu", "model_kwargs": {"dtype": "float32"}}  # and not the checkpoint's own type
 FOREIGN = [
     "Le café était déjà fermé, et Zoë a commandé une crème brûlée à Århus.",
     "Decomposed: cafe\u0301, nai\u0308ve, and the ﬁnal ＦＵＬＬ-width ligature ½.",
@@ -32,7 +33,7 @@ def passages(count: int) -> list[str]:
 
 
 def check_ranking(name: str, sources: list[str], texts: list[str]) -> None:
-    expected = CrossEncoder(name, device="cpu").predict([(QUERY, text) for text in texts], activation_fn=lambda x: x)
+    expected = CrossEncoder(name, **PEER).predict([(QUERY, text) for text in texts], activation_fn=lambda x: x)
     pairs = [(a, b) for a, b in combinations(range(len(texts)), 2) if abs(expected[a] - expected[b]) >= 0.2]
     for source in sources:
         scores = minillm.load(source, backend="cpu").rerank(QUERY, texts, truncate=True)
@@ -41,7 +42,7 @@ def check_ranking(name: str, sources: list[str], texts: list[str]) -> None:
 
 
 def check_vectors(name: str, sources: list[str], texts: list[str]) -> None:
-    peer = SentenceTransformer(name, device="cpu")
+    peer = SentenceTransformer(name, **PEER)
     expected = peer.encode(texts, normalize_embeddings=True).astype(np.float64)
     for source in sources:
         vectors = minillm.load(source, backend="cpu", context=peer.max_seq_length).embed(texts, truncate=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,7 @@ MAX_COUNT = 1 << 24
 MAX_NUMBER = 1e15
 MEAN, RANKING = 1, 4  # as a pooling_type
 TINY = 1e-15  # the least value for a number that must be positive
+T = TypeVar("T")
 
 
 class Keys:
@@ -60,6 +61,11 @@ class Keys:
 
     def flag(self, key: str, default: bool) -> bool:
         return self._metadata.flag(self._full(key), default)
+
+    def choice(self, key: str, options: Mapping[str, T], default: str) -> T:
+        if (name := self._metadata.text(self._full(key), default)) not in options:
+            raise ModelError(f"the model's {self._full(key)} is {name[:40]!r}; minillm runs {', '.join(options)}")
+        return options[name]
 
     def segments(self) -> int:
         return min(max(self._metadata.integer("tokenizer.ggml.token_type_count", 0), 0), MAX_COUNT)
@@ -105,10 +111,10 @@ class Keys:
             raise ModelError("the model's key and value heads differ in size, which minillm cannot run")
         turned = self.count(f"rope.dimension_count{suffix}", size, least=2, most=size)
         scale = self.number("attention.scale", 0.0) or size**-0.5
-        rope, causal = self._rope(turned, neox), self.flag("attention.causal", True)
+        rope, causal = self.rope(turned, neox), self.flag("attention.causal", True)
         return replace(AttentionSpec(heads, kv_heads, size, scale, rope, causal=causal), **changes)
 
-    def _rope(self, size: int, neox: bool) -> RopeSpec:
+    def rope(self, size: int, neox: bool) -> RopeSpec:
         kind = self._metadata.text(self._full("rope.scaling.type"), "linear")
         if kind not in ("none", "linear", "yarn", "longrope"):
             raise ModelError(f"the model uses RoPE scaling {kind[:40]!r}, which minillm cannot run")

@@ -214,7 +214,7 @@ class Parameters:
             return ExpertLinear(apart, terms=terms)
         stack, bias = self.matrix(f"{name}_exps.weight", columns, rows, count), f"{name}_exps.bias"
         return ExpertLinear(
-            tuple(stack.take(slice(i * rows, (i + 1) * rows)) for i in range(count)),
+            stack.stack(count),
             self.optional(f"{name}_exps.scale", count),
             self.matrix(bias, rows, count).to_floats().copy() if bias in self else None,
             terms,

@@ -177,6 +177,6 @@ class Recipe(NamedTuple):
     layer_prefix: str = "model.layers.{}."
     head_prefix: str = "(?!)"  # a pattern, for the tensors of a prediction head that becomes one more block
     wrapper: str = r"language_model\."  # a pattern, which is removed from the checkpoint's names
-    spare: str = "(?!)"  # a pattern for the tensors that may go unused
+    spare: str = "(?!)"  # a pattern for the tensors that may go unused, with {} for the number of layers
     unrounded: tuple[str, ...] = ()  # tensors that stay F16 in every quant
     reranker: Reranker | None = None

@@ -77,7 +77,7 @@ def convert_adapter(folder: Path, output: Path, base: Metadata, name: str) -> No
     with explained(name):
         shapes, whole = _whole_tensors(saved, spec, name)
     tensors: dict[str, Floats] = {}
-    unused = set(factors)
+    unused, needed = set(factors), tensor_shapes(spec, ())
     for module in naming.modules():
         for source in naming.sources(module):
             if source.name not in factors:
@@ -95,6 +95,9 @@ def convert_adapter(folder: Path, output: Path, base: Metadata, name: str) -> No
                     f"and this model's is {wanted}"
                 )
             a, b = a if columns is None else a[:, columns], b if rows is None else b[rows]
+            if source.shared and (heads := needed.get(f"{module}.weight", ())[2:]):  # a matrix for each head
+                a, b = np.tile(a, (*heads, 1, 1)), b.reshape(*heads, -1, len(a))
+                a, b = (b.mT, a.mT) if source.transposed else (a, b)
             tensors[f"{module}.weight.lora_a"] = a.T if module == "token_embd" else a  # a row for each token
             tensors[f"{module}.weight.lora_b"] = b
     if unused:
@@ -106,7 +109,7 @@ def convert_adapter(folder: Path, output: Path, base: Metadata, name: str) -> No
 
     def rows_of(tensor: str) -> Iterator[Weights]:
         if tensor in tensors:
-            yield Weights.from_floats(tensors[tensor])
+            yield Weights.from_floats(tensors[tensor].reshape(-1, shapes[tensor][0]))
         for matrix in whole.get(tensor, ()):
             for first in range(0, matrix.row_count, _ROWS_A_PASS):
                 values = matrix.floats(slice(first, first + _ROWS_A_PASS))

@@ -61,9 +61,9 @@ class Naming:
     def source_rows(self, module: str) -> int | None:
         """How many rows the module's order chooses from, if it has one."""
         (layer, _), sources = _in_layer(module), self.sources(module)
-        shared = any(source.shared for source in sources)
+        shared, names = any(source.shared for source in sources), [source.name for source in sources]
         peers = [f"blk.{layer}.{name}" for name in self._names[True]] if shared else [module]
-        orders = (self.order(peer)[0] for peer in peers if self.sources(peer) == sources)
+        orders = (self.order(peer)[0] for peer in peers if [each.name for each in self.sources(peer)] == names)
         return sum(len(rows) for rows in orders if rows is not None) or None
 
 
@@ -125,6 +125,7 @@ class TensorSources:
             }
         self.taken: set[str] = set()
         self._recipe, self._naming = recipe, Naming(recipe, spec)
+        self._spare = recipe.spare.replace("{}", str(len(spec.layers)))
 
     def __contains__(self, name: object) -> bool:
         return any(source.name.format(0) in self.tensors for source in self._candidates(str(name)))
@@ -146,6 +147,14 @@ class TensorSources:
         apart = "{}" in source.name
         change = next((each for pattern, each in self._recipe.values.items() if re.search(pattern, name)), None)
         order = self._naming.order(module := name.removesuffix(".weight").removesuffix(".bias"))
+        if source.shared and len(shape) == 3:  # a stack, of rows that its order chooses from one matrix
+            whole = self._array(
+                source.name, (self._naming.source_rows(module) or 0, rows if source.transposed else columns)
+            )
+            parts = (
+                whole[each].T if source.transposed else whole[each] for each in np.asarray(order[0]).reshape(count, -1)
+            )
+            return [Matrix(self.tensors[source.name], part, None, (None, None), change) for part in parts]
         rows = (source.shared and self._naming.source_rows(module)) or rows
         order = (None, order[0]) if len(shape) == 1 else order  # a vector has a value for each row of its module
         matrices = []
@@ -158,7 +167,7 @@ class TensorSources:
         return [replace(matrix, elements=matrix.elements[rows]) for matrix in self.take(name, shape)]
 
     def unused(self) -> list[str]:
-        return sorted(name for name in self.tensors.keys() - self.taken if not re.match(self._recipe.spare, name))
+        return sorted(name for name in self.tensors.keys() - self.taken if not re.match(self._spare, name))
 
     def _stack(self, name: str, source: Source, shape: tuple[int, int, int], is_bias: bool) -> Iterator[Any]:
         """Each expert's elements and exponents. `shape` is (experts, rows, columns) of the result."""

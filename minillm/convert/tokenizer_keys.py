@@ -19,6 +19,7 @@ _WORDS = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|"
 _SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+_CASED_LETTERS = "\\s?[A-Za-z\xb5\xc0-\xd6\xd8-\xf6\xf8-\u01ba"  # how DeepSeek's long list of them starts
 # GGUF has only a name for the way text is cut into words. These are the steps in tokenizer.json that each stands for.
 _PRE_TOKENIZERS = {
     ("ByteLevel",): "gpt-2",
@@ -28,6 +29,20 @@ _PRE_TOKENIZERS = {
     (_CASED_WORDS + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES,): "tekken",
     (_CASED_WORDS.replace("|", f"{_CONTRACTION}?|") + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES,): "gpt-4o",
     (rf"{_CONTRACTION}|{_LEAD}" + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*" + _SPACES,): "qwen35",
+    (
+        r"\p{N}{1,3}",
+        "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+        r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|"""
+        r"""[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*""" + _SPACES,
+    ): "deepseek-v3",
+    (
+        r"[\r\n]",
+        _CASED_LETTERS,
+        "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+        r"\s+$",
+        "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+",
+        "Digits",
+    ): "deepseek-llm",
 }
 _SPECIAL_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _NEVER_MERGED = -1e9
@@ -81,7 +96,9 @@ def _base_vocabulary(folder: Path, description: dict[str, Any], scheme: str) -> 
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
     written = [" ".join(pair) for pair in merges]
     if byte_level:
-        keys = {"model": "gpt2", "pre": _pre_tokenizer_name(steps, model), "merges": written}
+        keys: dict[str, Any] = {"model": "gpt2", "pre": _pre_tokenizer_name(steps, model), "merges": written}
+        if {"type": "NFC"} in steps_of(description.get("normalizer"), "normalizers"):
+            keys["normalizer.nfc"] = True
         return {index: Token(text) for text, index in model["vocab"].items()}, keys
     # SentencePiece merges the pair whose result scores highest, so a token's score is minus its first merge's rank.
     scores = {"".join(pair): -float(rank) for rank, pair in reversed(list(enumerate(merges)))}
@@ -106,6 +123,9 @@ def _pre_tokenizer_name(steps: list[dict[str, Any]], model: dict[str, Any]) -> s
         for step in steps
         if step.get("use_regex", True)
     )
+    # Some files hold line ends as they are, and others escape them.
+    cuts = tuple(cut and cut.replace("\r", r"\r").replace("\n", r"\n") for cut in cuts)
+    cuts = tuple(_CASED_LETTERS if cut and cut.startswith(_CASED_LETTERS) else cut for cut in cuts)
     unusual = any(step.get("add_prefix_space") or step.get("individual_digits") is False for step in steps)
     if unusual or cuts not in _PRE_TOKENIZERS:
         raise ModelError("this model's pre-tokenizer is not one that minillm can convert; download a GGUF of the model")

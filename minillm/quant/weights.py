@@ -51,6 +51,11 @@ class Weights:
         """Some of the rows: a view for a slice, a copy for indices."""
         return replace(self, data=self.data[rows], mapping=self.mapping if isinstance(rows, slice) else None)
 
+    def stack(self, count: int) -> tuple["Weights", ...]:
+        """As so many matrices of equal height."""
+        height = self.rows // count
+        return tuple(self.take(slice(first, first + height)) for first in range(0, self.rows, height))
+
     def to_floats(self) -> Floats:
         """The exact values, from the gguf package if it has the type, and by no code that the kernels share."""
         if self.type.name == "F32":

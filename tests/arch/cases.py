@@ -17,6 +17,8 @@ SAMPLE = np.s_[4::5, 3:512:32]  # the positions and the logits that are recorded
 
 LONG_ROPE = {"rope.scaling.type": "longrope", "rope.scaling.original_context_length": 64}
 OTHER_BIASES = ["attn_output.bias", "ffn_gate.bias", "ffn_up.bias", "ffn_down.bias"]
+DEEPSEEK_LITE = YARN | {"rope.scaling.yarn_log_multiplier": 0.0707, "attention.q_lora_rank": 0}
+DEEPSEEK_LITE |= dict.fromkeys(("expert_gating_func", "expert_weights_norm", "expert_weights_scale"))
 
 
 def deep_gemma(layers):
@@ -84,6 +86,17 @@ CASES = {architecture: {} for architecture in TINY} | {
     "granitehybrid-bamba": {"rope.scaling.finetuned": True, "rope.dimension_count": 8, "logit_scale": None},
     "nemotron_h_moe-latent": {"moe_latent_size": 32, "expert_weights_norm": False},
     "qwen3next-stacked": {"optional": ["ssm_in.weight", "ffn_gate_up_exps.weight"]},
+    "deepseek2-groups": {
+        "expert_count": 12,
+        "expert_used_count": 3,
+        "expert_group_count": 4,
+        "expert_group_used_count": 2,
+    },
+    "deepseek2-lite": DEEPSEEK_LITE,
+    "deepseek2-lite-old": DEEPSEEK_LITE
+    | head_size(None, "_mla")
+    | {"attention.key_length": 48, "attention.value_length": 32, "attention.head_count_kv": 4}
+    | {"optional": ["output.weight", "attn_kv_b.weight"]},
     "lfm2-window": {"attention.head_count_kv": [0, 2, 0, 2], **WINDOW},
 }
 
@@ -93,6 +106,10 @@ _HEAD = ["cls.weight", "cls.bias", "cls.output.bias"]
 POOLED = {architecture: {} for architecture in ENCODERS} | {
     "bert-first": {"pooling_type": 2, "tokenizer.ggml.token_type_count": 1},
     "bert-ranking": {"pooling_type": 4, "optional": [*ENCODERS["bert"][2], *_HEAD]},
+    "modern-bert-silu": {"hidden_activation": "silu", "pooling_type": 2, "attention.sliding_window_pattern": 2},
+    # With the usual seed one score is nearly 0, so its relative error says nothing.
+    "modern-bert-ranking": {"seed": 1, "pooling_type": 4, "optional": ["cls.output.bias"]},
+    "modern-bert-ranking-first": {"pooling_type": 4, "classifier.pooling_type": 2, "classifier.activation": "silu"},
     "gemma-embedding-dense": {
         "dense_2_feat_in": 64,
         "dense_2_feat_out": 96,

@@ -14,12 +14,12 @@ from pathlib import Path
 import minillm
 from minillm.backends import open_backend
 from minillm.quant.formats import FAST_TYPES
-from tests.models import TINY, tiny_model
+from tests.models import ENCODERS, TINY, tiny_model
 
 RECORDED = Path(__file__).with_suffix(".json")
 TOKENS = [(1 + 37 * i * i + 11 * i) % 509 for i in range(300)]  # past a page of the cache
 CASES = [f"{family} Q4_0 f16" for family in TINY] + [f"llama {name} f16" for name in FAST_TYPES if name != "Q4_0"]
-CASES += ["llama Q4_0 q8_0", "gemma4 Q4_K q8_0"]
+CASES += ["llama Q4_0 q8_0", "gemma4 Q4_K q8_0", "deepseek2 Q4_0 q8_0", "modern-bert Q4_0 f16"]
 SEEING = {"idefics3": "llama", "qwen3vl_merger": "qwen3vl", "gemma3": "gemma3", "gemma4v": "gemma4", "lfm2": "lfm2"}
 CASES += [f"{kind} Q8_0 pictures" for kind in SEEING]
 
@@ -42,6 +42,8 @@ def digest(folder, case):
     long_rope = {"rope.scaling.original_context_length": 4} if family == "phi3" else {}  # for the short prompt too
     path = tiny_model(folder, family, type_name, vocabulary=1500, **long_rope)
     with minillm.load(path, backend="cpu", threads=2, cache_type=cache_type) as model:
+        if family in ENCODERS:
+            return hashlib.sha256(model.embed([TOKENS, TOKENS[:5]], normalize=False).tobytes()).hexdigest()[:16]
         session = model.session()
         rows = [session.eval(TOKENS[:200]), session.eval(TOKENS[200:297], all_logits=True)]
         rows += [session.eval([token]) for token in TOKENS[297:]]

@@ -160,7 +160,7 @@ def test_the_last_layer_projects_only_the_output_rows(files, architecture):
     # What follows the mixer, the gate of its output where it has one, and the head.
     usual = 3 if "expert_count" in TINY[architecture][1] else 5
     expected = {"gemma4": 7, "gpt2": 4, "qwen35": 6, "qwen35moe": 8, "lfm2": 6, "lfm2moe": 4}
-    expected |= {"granitehybrid": 6, "nemotron_h": 5, "nemotron_h_moe": 5, "qwen3next": 8}
+    expected |= {"granitehybrid": 6, "nemotron_h": 5, "nemotron_h_moe": 5, "qwen3next": 8, "deepseek2": 6}
     assert len(output_only) == expected.get(architecture, usual), output_only
 
 

@@ -40,6 +40,11 @@ def test_rows_match_llama_cpp(tmp_path, request, backend, name):
         ("bert", "pooling_type", 2),
         ("nomic-bert", "rope.freq_base", 1e4),
         ("gemma-embedding", "attention.sliding_window", 10),
+        ("modern-bert", "attention.sliding_window", 10),
+        ("modern-bert", "rope.freq_base_swa", 1e5),
+        ("modern-bert-silu", "attention.sliding_window_pattern", 3),
+        ("modern-bert-ranking", "classifier.pooling_type", 2),
+        ("modern-bert-ranking-first", "classifier.activation", "gelu"),
         ("llama-both-ways", "attention.causal", True),
     ],
 )

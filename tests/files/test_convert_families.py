@@ -16,6 +16,7 @@ from minillm.convert import peft
 from minillm.errors import ModelError
 from minillm.files.gguf import read_gguf
 from minillm.hub.conversions import converted_adapter
+from minillm.text.tokenizer import Tokenizer
 from tests.arch.cases import worst_error
 from tests.arch.head_cases import guessed_logits
 from tests.files.checkpoints import (
@@ -27,6 +28,7 @@ from tests.files.checkpoints import (
     write_adapter,
     write_model,
 )
+from tests.files.samples import byte_level_tokenizer, write_json
 
 CASES = {name: case for name, case in json.loads(RECORDED.read_text()).items() if "logits" in case}
 ENCODERS = {name: case for name, case in json.loads(RECORDED.read_text()).items() if "vector" in case}
@@ -106,6 +108,23 @@ def test_a_prediction_head_is_kept_and_changes_no_other_tensor(tmp_path, name):
     assert np.isfinite(guessed_logits(ReferenceBackend(), whole.path, whole.path)).all()
 
 
+def test_glms_prediction_head_is_left_out(tmp_path):
+    plain, path = converted(tmp_path, "deepseek2"), tmp_path / "deepseek2" / "model.safetensors"
+    save_file(load_file(path) | {"model.layers.4.eh_proj.weight": np.ones((64, 128), np.float16)}, path)
+    conversion.convert(path.parent, tmp_path / "whole.gguf", "F16", "tiny")
+    assert (tmp_path / "whole.gguf").read_bytes() == plain.read_bytes()
+
+
+def test_modern_bert_composes_accents_as_its_tokenizer_does(tmp_path):
+    def ids(**steps):
+        write_json(write_model(tmp_path, ENCODERS["modern-bert"]) / "tokenizer.json", byte_level_tokenizer() | steps)
+        conversion.convert(tmp_path, tmp_path / "m.gguf", "F16", "tiny")
+        return [*map(Tokenizer.from_gguf(tmp_path / "m.gguf").encode, ["caf\xe9", "cafe\u0301"])]
+
+    composed, apart = ids()
+    assert composed != apart and ids(normalizer={"type": "NFC"}) == [composed, composed]
+
+
 def test_threads_and_passes_change_no_byte(tmp_path, monkeypatch):
     whole = converted(tmp_path, "qwen35moe", "Q4_K_M", threads=1)
     monkeypatch.setattr(conversion, "_WEIGHTS_A_PASS", 450)
@@ -117,7 +136,7 @@ def test_threads_and_passes_change_no_byte(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("llama", {"model_type": "mamba"}, "is a 'mamba' model, which minillm cannot run; it runs bert, gemma2, "),
+        ("llama", {"model_type": "mamba"}, "is a 'mamba' model, which minillm cannot run; it runs bert, "),
         ("mistral3-vision", {"model_type": "mistral4"}, "is a 'mistral4' model"),
         ("qwen3", {"architectures": ["Qwen3ForSequenceClassification"]}, "is a Qwen3ForSequenceClassification"),
         ("granite", {"layer_types": ["attention", "mamba"] * 2}, "has 'mamba' as layer 1"),
@@ -147,7 +166,7 @@ def test_what_would_not_run_is_refused_from_its_config(name, changes, message):
 
 
 @pytest.mark.parametrize(
-    "name", ["gemma4-experts", "qwen35moe-vision", "lfm2", "phi3", "gpt-oss-mxfp4", "nemotron_h_moe"]
+    "name", ["gemma4-experts", "qwen35moe-vision", "lfm2", "phi3", "gpt-oss-mxfp4", "nemotron_h_moe", "deepseek2-lite"]
 )
 def test_any_wrong_setting_passes_or_is_refused(name):
     refused, config = 0, deepcopy(CASES[name]["config"])

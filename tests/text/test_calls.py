@@ -64,6 +64,16 @@ def test_a_call_after_a_sentence_needs_no_trigger(style, call, size):
     assert sort(style, f"I will look.\n{call}", size) == ("", "I will look.\n", [CALL])
 
 
+@pytest.mark.parametrize("size", [1, 1000])
+@pytest.mark.parametrize("gap", ["", "\n"])  # GLM-4.7 and GLM-4.6
+def test_glms_calls_name_their_tool_in_bare_text(gap, size):
+    pairs = "".join(
+        f"<arg_key>{key}</arg_key>{gap}<arg_value>{value}</arg_value>{gap}" for key, value in CALL["arguments"].items()
+    )
+    text, tools = f"<tool_call>f{gap}{pairs}</tool_call><tool_call>fg{gap}</tool_call>", [*FILE_TOOLS, tool("fg", {})]
+    assert sort("GLM", text, size, tools) == ("", "", [CALL, {"name": "fg", "arguments": {}}])
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -96,7 +106,8 @@ def test_a_call_that_the_model_thinks_better_of_stays_a_thought(after, content):
 def test_a_call_may_lack_any_one_of_its_last_closers(style):
     text, toolbox = written(style, [CALL]), Toolbox(style, FILE_TOOLS, ToolChoice())
     start = text.rindex("3") + 1 + (style.notation == "json")  # JSON's arguments must close
-    for closer in re.finditer(r"<[^<>]+>|[])}]", text[start:]):
+    stop = text.rindex("<") if style.notation == "glm" else len(text)  # and GLM's have only the last tag to close them
+    for closer in re.finditer(r"<[^<>]+>|[])}]", text[start:stop]):
         slipped = text[: start + closer.start()] + text[start + closer.end() :]
         assert read(toolbox, template_with(style), slipped) == ("", "", [CALL]), slipped
         assert joined(stream(toolbox, slipped)) == [("f", json.dumps(CALL["arguments"]))], slipped

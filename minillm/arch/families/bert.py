@@ -10,7 +10,7 @@ from minillm.arch.parameters import Layer, Parameters
 from minillm.arch.recipe import Config, Recipe, encoder_keys
 from minillm.arch.spec import AttentionSpec, ModelSpec
 from minillm.errors import ModelError
-from minillm.program import Add, Affine, Embed, Op
+from minillm.program import Add, Affine, Embed, Op, Pooling
 
 
 def read(keys: Keys) -> ModelSpec:
@@ -20,11 +20,15 @@ def read(keys: Keys) -> ModelSpec:
 
 def encoder(keys: Keys, mixers: list[AttentionSpec], feed_forward: Layer) -> ModelSpec:
     spec = keys.model(mixers, partial(_forward, segments=keys.segments(), feed_forward=feed_forward), "layer_norm")
+    return with_ranking_head(spec, keys, "first")
+
+
+def with_ranking_head(spec: ModelSpec, keys: Keys, kind: Pooling) -> ModelSpec:
     if spec.pooling and (ranking := keys.tensors.get("cls.output.weight")):
         # llama.cpp's converter marks a BERT that ranks by nothing but its head.
         labels = ("score",) * (*ranking.shape, 1)[1] if ranking.size <= MAX_COUNT else ()
-        return replace(spec, pooling=replace(spec.pooling, kind="first", labels=spec.pooling.labels or labels))
-    return spec
+        spec = replace(spec, pooling=replace(spec.pooling, labels=spec.pooling.labels or labels))
+    return replace(spec, pooling=replace(spec.pooling, kind=kind)) if spec.pooling and spec.pooling.labels else spec
 
 
 def _forward(model: Parameters, segments: int, feed_forward: Layer) -> Op:
@@ -45,11 +49,15 @@ def _keys(config: Config) -> dict[str, Any]:
     keys: dict[str, Any] = encoder_keys(config) | dict.fromkeys(("rope.dimension_count", "rope.freq_base"))
     if config["model_type"] != "bert":  # RoBERTa's positions start after its padding token's id
         keys["context_length"] -= config.integer("pad_token_id", 1) + 1
+    return keys | ranking_keys(config)
+
+
+def ranking_keys(config: Config) -> dict[str, Any]:
     if not any(name.endswith("Classification") for name in config.texts("architectures", [])):
-        return keys
+        return {}
     if (labels := len(config.get("id2label") or ()) or config.integer("num_labels", 2)) != 1:
         raise ModelError(f"the model is a classifier with {labels} labels; minillm runs only heads that rank")
-    return keys | {"pooling_type": RANKING, "classifier.output_labels": ["score"]}
+    return {"pooling_type": RANKING, "classifier.output_labels": ["score"]}
 
 
 RECIPE = Recipe(

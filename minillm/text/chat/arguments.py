@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from minillm.text.chat.dialects import GEMMA_QUOTE, Notation
+from minillm.text.chat.dialects import GEMMA_QUOTE, GLM_MARKS, Notation
 from minillm.text.grammar.schema_options import Schema, SchemaOptions, type_of
 
 Arguments = dict[str, Any]
@@ -27,7 +27,10 @@ class Tags(NamedTuple):
 
 
 _XML_MARKS = ("</parameter>", "<parameter=", "<parameter ", "<function=")
-TAGGED = {"xml": Tags(re.compile(r'\s*<parameter=([^<>"\n]+)>\n?'), "</parameter>", "\n", _XML_MARKS)}
+TAGGED = {
+    "xml": Tags(re.compile(r'\s*<parameter=([^<>"\n]+)>\n?'), "</parameter>", "\n", _XML_MARKS),
+    "glm": Tags(re.compile(r"\s*<arg_key>([^<>\n]+)</arg_key>\s*<arg_value>"), "</arg_value>", "", GLM_MARKS),
+}
 _QUOTE, _STRING = re.escape(GEMMA_QUOTE), r'"(?:[^"\\]|\\.)*"'
 _BRACKETS = r"(?P<opens>[(\[{])|(?P<closes>[)\]}])"
 _GEMMA = re.compile(
@@ -189,7 +192,9 @@ def write_value(notation: Notation, value: Any, own: Callable[[str], str] = str)
         return f"{{{write_arguments(notation, value, own)}}}"
     if notation == "gemma" and isinstance(value, list):
         return f"[{','.join(write_value(notation, item, own) for item in value)}]"
-    if notation in ("xml", "python") and (isinstance(value, bool | None) or (notation, type(value)) == ("xml", str)):
+    if notation in TAGGED and isinstance(value, str):
+        return value
+    if notation in ("xml", "python") and isinstance(value, bool | None):
         return str(value)
     return json.dumps(value, ensure_ascii=False)
 
@@ -197,6 +202,7 @@ def write_value(notation: Notation, value: Any, own: Callable[[str], str] = str)
 # What stands before and after a value, and between arguments.
 MEMBERS = {
     "xml": ("<parameter=KEY>\n", "\n</parameter>\n", ""),
+    "glm": ("<arg_key>KEY</arg_key><arg_value>", "</arg_value>", ""),
     "python": ("KEY=", "", ", "),
     "gemma": ("KEY:", "", ","),
 }

@@ -187,8 +187,10 @@ def _with_a_closer(style: CallStyle, text: str) -> Iterator[str]:
         _CLOSER.findall(("" if is_json else MEMBERS[style.notation][1]) + style.tail + style.closing)
     ):
         ends_value = style.notation in TAGGED and closer == TAGGED[style.notation].closing
-        # JSON's arguments must have closed, since nothing else shows that they are all there.
-        if stem.rstrip().endswith("}") if is_json else not (ends_value and _DOUBTFUL_END.search(stem[-100:])):
+        # JSON's arguments must have closed, since nothing else shows that they are all there. Nor does anything
+        # but its one last tag in GLM's style.
+        doubtful = closer == style.tail + style.closing or (ends_value and _DOUBTFUL_END.search(stem[-100:]))
+        if stem.rstrip().endswith("}") if is_json else not doubtful:
             yield stem + closer + text[len(stem) :]
         if stem.rstrip().endswith(closer):
             stem = stem.rstrip().removesuffix(closer)

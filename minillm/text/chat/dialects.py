@@ -3,8 +3,9 @@
 import re
 from typing import Literal, NamedTuple, TypeVar
 
-Notation = Literal["json", "xml", "python", "gemma"]
+Notation = Literal["json", "xml", "glm", "python", "gemma"]
 GEMMA_QUOTE = '<|"|>'
+GLM_MARKS = ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
 
 
 class CallStyle(NamedTuple):
@@ -48,6 +49,15 @@ _SMOLLM3_LISTING = (  # the one that it was trained with
 CALL_STYLES = {  # the first that fits
     "Qwen's XML": QWEN_XML,
     "Nemotron": _JSON_LIST._replace(marks=("<TOOLCALL>",), trigger="<TOOLCALL>", closing="]</TOOLCALL>"),
+    "GLM": CallStyle(
+        ("<tool_call>", "<arg_key>"),
+        "<tool_call>",
+        "NAME",
+        "</tool_call>",
+        "<tool_call>",
+        "glm",
+        heads=r"NAME(?=\s*<(?:arg_key|/tool_call)>)",
+    ),
     "Hermes": HERMES,
     "SmolLM3": HERMES._replace(marks=("named SmolLM", "Reasoning Mode"), listing=_SMOLLM3_LISTING),
     "Llama 3": CallStyle(("<|start_header_id|>", "tool_calls"), "", '{"name": "NAME", "parameters": ', "}"),
@@ -86,6 +96,7 @@ def tags_in(*texts: object) -> list[str]:
 # Files make some of these control tokens, which have no text, but an answer cannot be understood without them.
 # Harmony's `<|end|>` ends Phi-3's turn, and the vocabulary tells the two apart.
 TAGS = {GEMMA_QUOTE, *(tag for style in (*CALL_STYLES.values(), *REASONING_STYLES) for tag in tags_in(*style))}
+TAGS |= set(GLM_MARKS)
 TAGS -= {"<|end|>"}
 
 _Style = TypeVar("_Style", CallStyle, ReasoningStyle)

@@ -2,6 +2,7 @@
 
 import heapq
 import re
+import unicodedata
 from abc import abstractmethod
 from functools import cached_property
 
@@ -89,11 +90,15 @@ class ByteLevel(RankedMerges):
         from minillm.text.tokenizer.pretokenizers import find_pretokenizer  # Only this kind pays to import `regex`.
 
         super().__init__(vocabulary, metadata)
-        self._pretokenizer = find_pretokenizer(metadata.text("tokenizer.ggml.pre", default=""), self._merges)
+        name = metadata.text("tokenizer.ggml.pre", default="")
+        self._pretokenizer = find_pretokenizer(name, self._merges)
+        # As in transformers, an encoder's letter and accents become one character. llama.cpp ignores the key here.
+        encoder = metadata.text("general.architecture", "").endswith("bert")
+        self._composes = encoder and metadata.flag("tokenizer.ggml.normalizer.nfc", name == "modern-bert")
         self.add_bos = self._pretokenizer.add_bos
 
     def words(self, text: str) -> list[str]:
-        return self._pretokenizer.split(text)
+        return self._pretokenizer.split(unicodedata.normalize("NFC", text) if self._composes else text)
 
     def encode_word(self, word: str) -> list[int]:
         letters = word.encode().decode("latin-1").translate(BYTE_LETTERS)

@@ -70,7 +70,9 @@ _THOUSANDS = r"(?<!\p{N})\p{N}{1,3}(?=(?:\p{N}{3})*+(?!\p{N}))|\p{N}{3}"
 
 # Any vocabulary may be trained for any family, so a way of cutting has all of llama.cpp's names for it.
 _TABLE = {
-    "gpt-2 phi-2 mpt olmo a.x-4.0 exaone4 gigachat granite-docling jais mellum trillion": Pretokenizer((GPT2,)),
+    "gpt-2 phi-2 mpt olmo a.x-4.0 exaone4 gigachat granite-docling jais mellum modern-bert trillion": Pretokenizer(
+        (GPT2,)
+    ),
     "starcoder refact smollm command-r codeshell exaone mellum2 minerva-7b": Pretokenizer((DIGIT, GPT2)),
     "falcon": Pretokenizer((r"[\p{P}$+<=>^~|`]+", GPT2, "[0-9]{3}")),
     "default": Pretokenizer((r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", "[0-9]{3}")),
