@@ -107,7 +107,7 @@ def test_a_call_may_lack_any_one_of_its_last_closers(style):
     text, toolbox = written(style, [CALL]), Toolbox(style, FILE_TOOLS, ToolChoice())
     start = text.rindex("3") + 1 + (style.notation == "json")  # JSON's arguments must close
     stop = text.rindex("<") if style.notation == "glm" else len(text)  # and GLM's have only the last tag to close them
-    for closer in re.finditer(r"<[^<>]+>|[])}]", text[start:stop]):
+    for closer in re.finditer(r"<[^<>]+>\n?|[])}]", text[start:stop]):
         slipped = text[: start + closer.start()] + text[start + closer.end() :]
         assert read(toolbox, template_with(style), slipped) == ("", "", [CALL]), slipped
         assert joined(stream(toolbox, slipped)) == [("f", json.dumps(CALL["arguments"]))], slipped
@@ -121,6 +121,7 @@ def test_a_call_may_lack_any_one_of_its_last_closers(style):
         ("Hermes", '<tool_call>{"name": "f", "arguments": {"text": {"a": 1, "size": 3}}</tool_call>'),
         ("Qwen's XML", "<tool_call><function=f><parameter=path>a</parameter>"),
         ("Qwen's XML", "<tool_call><function=f><parameter=path>a</path></function></tool_call>"),
+        ("Qwen's XML", "<tool_call><function=f><parameter=text>\na\n\n</function></tool_call>"),
         ("Gemma 4", "<|tool_call>call:f{text:{a:1,size:3}<tool_call|>"),
         ("LFM2", "<|tool_call_start|>[f(size=3"),
     ],
