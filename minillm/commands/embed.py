@@ -8,9 +8,10 @@ import typer
 
 from minillm.commands import options as shared
 from minillm.commands.terminal import show
-from minillm.commands.texts import Files, Texts, Truncate
+from minillm.commands.texts import LOADING, Files, Loading, Texts, Truncate
 
 
+@shared.with_groups
 def embed(
     model_name: shared.ModelName,
     texts: Annotated[list[str] | None, typer.Argument(metavar="[TEXT]...", help="The texts.")] = None,
@@ -25,11 +26,7 @@ def embed(
         typer.Option(metavar="NAME", help="Put the model's prompt of this name, such as query, before each text."),
     ] = None,
     truncate: Truncate = False,
-    threads: shared.Threads = None,
-    context: shared.Context = None,
-    backend: shared.BackendName = "auto",
-    device: shared.Device = None,
-    list_devices: shared.ListDevices = False,
+    loading: Loading = LOADING,
 ) -> None:
     """Print a vector for each text, in their order.
 
@@ -39,11 +36,8 @@ def embed(
     minillm embed sentence-transformers/all-MiniLM-L6-v2 "A cat" "A kitten"
     minillm embed sentence-transformers/all-MiniLM-L6-v2 -f sentences.txt > vectors.jsonl
     """
-    from minillm.runtime.options import LoadOptions
-    from minillm.runtime.runtime import Runtime
-
     given = Texts(texts, files, truncate, "embed")
-    embedder = Runtime(model_name, LoadOptions(backend, threads, context, device)).embedder("embedding")
+    embedder = loading.load(model_name).embedder("embedding")
     embedder.embed([], normalize, dimensions)
     frame = partial(embedder.frame, truncate=truncate, framer=embedder.framer.with_prompt(prompt))
     # Nine digits bring a float32 back exactly.

@@ -11,12 +11,13 @@ import typer
 
 from minillm.commands import options as shared
 from minillm.commands.terminal import show
-from minillm.commands.texts import Files, Texts, Truncate
+from minillm.commands.texts import LOADING, Files, Loading, Texts, Truncate
 from minillm.errors import InputError
 
 _OUTPUT_HELP = "A score, a tab and a text a line; a JSON object a line; or one list of those."
 
 
+@shared.with_groups
 def rerank(
     model_name: shared.ModelName,
     query: Annotated[str, typer.Argument(metavar="QUERY", help="What the texts should answer.")],
@@ -25,11 +26,7 @@ def rerank(
     top_n: Annotated[int | None, typer.Option("-n", "--top-n", min=1, help="Print only the best so many.")] = None,
     output: Annotated[Literal["text", "jsonl", "json"], typer.Option("-o", "--output", help=_OUTPUT_HELP)] = "text",
     truncate: Truncate = False,
-    threads: shared.Threads = None,
-    context: shared.Context = None,
-    backend: shared.BackendName = "auto",
-    device: shared.Device = None,
-    list_devices: shared.ListDevices = False,
+    loading: Loading = LOADING,
 ) -> None:
     """Print texts with their scores, the most relevant to a query first.
 
@@ -39,13 +36,10 @@ def rerank(
     minillm rerank cross-encoder/ms-marco-MiniLM-L6-v2 "What do cats eat?" "Cats eat fish." "Paris is large."
     minillm rerank cross-encoder/ms-marco-MiniLM-L6-v2 "What do cats eat?" -f passages.txt -n 3
     """
-    from minillm.runtime.options import LoadOptions
-    from minillm.runtime.runtime import Runtime
-
     if not query.strip():
         raise InputError("the query is empty")
     given = Texts(texts, files, truncate, "rank")
-    with closing(Runtime(model_name, LoadOptions(backend, threads, context, device))) as runtime:
+    with closing(loading.load(model_name)) as runtime:
         ranker = runtime.embedder("reranking")
         batches = given.batches(partial(ranker.frame, truncate=truncate, query=query), ranker.limit, progress=True)
         scored = (

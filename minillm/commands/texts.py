@@ -1,18 +1,20 @@
-"""The texts that `embed` and `rerank` are given, as arguments or a line each of files."""
+"""What `embed` and `rerank` share: their flags, and texts that come as arguments or a line each of files."""
 
 import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
+from minillm.commands import options as shared
 from minillm.errors import ContextError, InputError
 from minillm.progress import meter
 from minillm.text.files import Line, name_of, read_lines
 
 if TYPE_CHECKING:
+    from minillm.runtime.runtime import Runtime
     from minillm.text.framing import Framed
 
 Files = Annotated[
@@ -24,6 +26,23 @@ Frame = Callable[[str, str], "Framed"]  # takes a text, and what an error calls 
 
 _LONGEST_LINE = 2**22  # bytes
 _TEXTS_AT_ONCE = 512  # enough to fill steps, and few enough that results keep coming
+
+
+class Loading(NamedTuple):
+    threads: shared.Threads = None
+    context: shared.Context = None
+    backend: shared.BackendName = "auto"
+    device: shared.Device = None
+    list_devices: shared.ListDevices = False
+
+    def load(self, name: str) -> "Runtime":
+        from minillm.runtime.options import LoadOptions
+        from minillm.runtime.runtime import Runtime
+
+        return Runtime(name, LoadOptions(self.backend, self.threads, self.context, self.device))
+
+
+LOADING = Loading()
 
 
 class Texts:

@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 _USES = {
     "generation": "generating text (minillm run, model.chat)",
     "embedding": "embedding texts (minillm embed, model.embed, /v1/embeddings)",
-    "reranking": "ranking documents by a query (model.rerank, /v1/rerank)",
+    "reranking": "ranking documents by a query (minillm rerank, model.rerank, /v1/rerank)",
 }
 _VERBS = {"generation": "generate text", "embedding": "embed", "reranking": "rerank, having no ranking head"}
 _FEW_CHARACTERS = 2**17  # are tokenized sooner than a TokenFloor is built, and then an error can give their count
