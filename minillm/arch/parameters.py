@@ -73,13 +73,16 @@ class Linear:
     scale: float = 1.0
     bias: Floats | None = None
     terms: tuple[LowRank, ...] = ()  # the adapters'
+    product: type[Matmul] = Matmul
 
     def __call__(self, x: Op) -> Op:
-        return reduce(Add, (term(x) for term in self.terms), scaled(Matmul(x, self.weights), self.scale, self.bias))
+        base = scaled(self.product(x, self.weights), self.scale, self.bias)
+        return reduce(Add, (term(x) for term in self.terms), base)
 
     def take(self, rows: slice | NDArray[np.integer]) -> "Linear":
         bias = None if self.bias is None else self.bias[rows]
-        return Linear(self.weights.take(rows), self.scale, bias, tuple(term.take(rows) for term in self.terms))
+        terms = tuple(term.take(rows) for term in self.terms)
+        return replace(self, weights=self.weights.take(rows), bias=bias, terms=terms)
 
     def of_pair(self, first: Op, second: Op) -> Op:
         """Of two equally wide inputs side by side, each of which meets its own half of the columns."""

@@ -99,6 +99,19 @@ class Matmul(Op):
         self._shape(self.weights.rows, self.x.width == self.weights.columns, repr(self.weights.name))
 
 
+class RoundedMatmul(Matmul):
+    """The same, for many tokens and weights of 16 bits. A backend may round the activations to as many bits."""
+
+    COLUMNS: ClassVar[int] = 16  # rows are a multiple of this
+
+    def __post_init__(self) -> None:
+        self._shape(self.weights.rows, self.x.width == self.weights.columns and self.takes(self.weights))
+
+    @classmethod
+    def takes(cls, weights: Weights) -> bool:
+        return weights.type.name in ("F16", "BF16") and weights.columns % cls.COLUMNS == 0
+
+
 class Route(Op):
     """Chooses `used` experts for each token: their numbers in rising order, and then their shares of the result.
 

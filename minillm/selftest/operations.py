@@ -59,6 +59,8 @@ def _cases(rounding: float) -> dict[str, Callable[[Generator], Case]]:
         add("POOL", _pool, pooling=pooling)
     for pooling in ("mean", "joined"):
         add("MERGE", _merge, pooling=pooling, run=9)
+    for type_name in ("F16", "BF16"):
+        add("ROUNDED_MATMUL", _rounded_matmul, weights=type_name)
     add("OVERLAY", _overlay, width=_WIDTH)
     for size, heads in ((_WIDTH, 1), (4096, 1), (64, 9)):
         add("NORM", _norm, size=size, heads=heads)
@@ -161,6 +163,15 @@ def _merge(rng: Generator, pooling: ops.Pooling, run: int) -> Case:
     """Each step is a picture's patches, with values below 1."""
     output = ops.OutputRows(given(uniform(rng, TOKENS, _WIDTH)), pooling, run)
     return Case(output, run * ULP * (pooling == "mean"), steps=(70 * run, run, 3 * run))
+
+
+def _rounded_matmul(rng: Generator, weights: str, k: int = 560) -> Case:
+    """Rounding either side to 16 bits, as floats or as integers, errs by under 2**-11 of the rows' lengths."""
+    x, w = uniform(rng, TOKENS, k), uniform(rng, 75, k)
+    x[0], x[1, 1:], x[2, 300], x[3], w[0], w[1, 1:], w[2] = 0, 0, 3000, 1, 0, 0, 1  # and sums that are largest
+    lengths = np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(w, axis=1))
+    output = ops.RoundedMatmul(given(x), Weights.from_floats(w, weights))
+    return Case(output, np.tile(2**-10 * lengths, (6, 1)), steps=(5 * TOKENS, *STEPS))
 
 
 def _overlay(rng: Generator, width: int) -> Case:

@@ -21,7 +21,7 @@ TOKENS = [(1 + 37 * i * i + 11 * i) % 509 for i in range(300)]  # past a page of
 CASES = [f"{family} Q4_0 f16" for family in TINY] + [f"llama {name} f16" for name in FAST_TYPES if name != "Q4_0"]
 CASES += ["llama Q4_0 q8_0", "gemma4 Q4_K q8_0", "deepseek2 Q4_0 q8_0", "modern-bert Q4_0 f16"]
 SEEING = {"idefics3": "llama", "qwen3vl_merger": "qwen3vl", "gemma3": "gemma3", "gemma4v": "gemma4", "lfm2": "lfm2"}
-CASES += [f"{kind} Q8_0 pictures" for kind in SEEING]
+CASES += [f"{kind} Q8_0 pictures" for kind in SEEING] + ["idefics3 F16 pictures"]
 
 
 def logits_with_pictures(folder, kind, type_name, threads=2):

@@ -10,8 +10,10 @@ from minillm.arch import read_spec
 from minillm.arch.vision import TYPES, Tile, read_projector
 from minillm.backends import open_backend
 from minillm.backends.placement import Placement
+from minillm.backends.spans import Span
 from minillm.errors import BackendError, ModelError
 from minillm.files.gguf import read_gguf
+from minillm.program import RoundedMatmul
 from minillm.quant.weights import Weights
 from minillm.runtime.prompt import Chunk, positions
 from minillm.runtime.sequence import Sequence
@@ -87,6 +89,26 @@ def test_tiles_are_encoded_in_pieces_and_may_interrupt_each_other(tmp_path, monk
     assert np.array_equal(finished(seeing.encoder.encode(second))["image"], expected[1])
     assert np.array_equal(finished(work)["image"], expected[0])
     assert not np.array_equal(*expected)
+
+
+@pytest.mark.parametrize("type_name", ["Q8_0", "F16"])
+def test_a_large_tile_goes_through_each_stage_in_parts_with_the_same_bits(tmp_path, type_name):
+    paths = files(tmp_path, "qwen3vl_merger", type_name, after={"image_max_pixels": 600 * 64})
+    projector, backend = projector_of(*paths), open_backend("cpu", threads=2)
+    inputs, engine = (
+        projector.encoder_inputs(projector.lay_out(picture(232, 152))[1]),
+        backend.bind(projector.program, 2400),
+    )
+    spans = [Span(engine.new_state(), 0, [0] * 2204, 2204, inputs)]
+    in_parts, whole = finished(engine.run_gradually(spans)), engine.run(spans)
+    assert all(np.array_equal(in_parts[name], whole[name]) for name in ("image", "deepstack 0"))
+
+
+def test_rounding_the_products_of_16_bit_weights_costs_little(tmp_path):
+    paths = files(tmp_path, "gemma4v", "F16")
+    assert any(isinstance(op, RoundedMatmul) for op in projector_of(*paths).program.ops)
+    found, exact = (Seeing(open_backend(name, threads=1), *paths).prompt(*CONTENT) for name in ("cpu", "reference"))
+    assert worst_error(found.chunks[0].inputs["image"], exact.chunks[0].inputs["image"]) < 0.003
 
 
 def test_a_model_that_is_split_sees_as_a_whole_one_does(tmp_path, vulkan):

@@ -86,6 +86,10 @@ FAULTS = {
     "SHORT_CONV": first_input(ops.ShortConv, halves),
     "DELTA_NET": first_input(ops.DeltaNet, without_last_column),
     "STATE_SPACE": first_input(ops.StateSpace, without_last_column),
+    "MERGE pooling=mean": first_input(ops.OutputRows, halves),
+    "MERGE pooling=joined": first_input(ops.OutputRows, lambda x: x[::-1]),
+    "OVERLAY": setting(ops.Overlay, by=lambda _: "position"),
+    "ROUNDED_MATMUL": first_input(ops.RoundedMatmul, without_last_column),
     "MODEL f16": setting(ops.Attention, scale=lambda scale: scale * 1.02),
 }
 

@@ -7,7 +7,7 @@ from minillm.arch.blocks import qkv
 from minillm.arch.parameters import Linear, Parameters
 from minillm.arch.rope import planar_rotation
 from minillm.errors import ModelError
-from minillm.program import Activate, Add, Attention, KVCache, Op, Rope
+from minillm.program import Activate, Add, Attention, KVCache, Op, Rope, RoundedMatmul
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,10 @@ class Tower(Parameters):
     @property
     def blocks(self) -> list["Tower"]:
         return [replace(self, index=index) for index in range(len(self.spec.layers))]
+
+    def adapted(self, name: str, linear: Linear) -> Linear:
+        """An encoder takes no adapters. It is always given many patches, for which a faster product pays."""
+        return replace(linear, product=RoundedMatmul) if RoundedMatmul.takes(linear.weights) else linear
 
     def convolution(self, name: str, patch: int) -> Linear:
         """One whose stride is its size, which is a projection of each patch."""

@@ -3,6 +3,7 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Generator, Sequence
+from itertools import product
 
 import numpy as np
 
@@ -16,10 +17,11 @@ from minillm.backends.cpu.ops import OPERATIONS
 from minillm.backends.cpu.plan import Plan
 from minillm.backends.cpu.schedule import Schedule
 from minillm.backends.cpu.state import CpuState, StateLayout
-from minillm.backends.cpu.step import Step
+from minillm.backends.cpu.step import PART_TOKENS, Step
 from minillm.backends.spans import Span
 from minillm.program import ExpertMatmul, Op, Program
 from minillm.quant.weights import Floats
+from minillm.rounding import ceil_div
 
 # Ctrl-C and a server's other answers wait for the step, so it is kept to about a second of a thread's work.
 _MULTIPLY_ADDS_A_THREAD = 8e10
@@ -69,8 +71,12 @@ class CpuEngine(Engine):
     def run_gradually(self, spans: Sequence[Span]) -> Generator[float, None, Outputs]:
         self._check(spans)
         count, stages = self._fill(spans), len(self._schedule.labels)
-        for index in range(stages):
-            yield index / stages
+        # One stage of a large picture takes a second, but within a stage its patches are independent.
+        parts = ceil_div(len(spans[0].tokens), PART_TOKENS) if self.program.run and len(spans) == 1 else 1
+        for done, (index, part) in enumerate(product(range(stages), range(parts))):
+            yield done / (stages * parts)
+            if parts > 1:
+                self.plan.step.narrow(part, len(spans[0].tokens), count)
             self._team.run(self._schedule.stages + index * Stage.dtype().itemsize, 1)
         return {name: rows[:count].copy() for name, rows in self._outputs.items()}
 

@@ -18,6 +18,7 @@ from minillm.program import Rotation
 from minillm.rounding import ceil_div, round_up
 
 RUN_TOKENS = 20  # tokens whose queries share one pass over the cache
+PART_TOKENS = 52 * RUN_TOKENS  # of a picture, that go through a stage between two pauses
 TILE_SCRATCH_BYTES = 96 << 10  # a thread's
 
 
@@ -126,6 +127,12 @@ class Step:
         if page_count > self._page_room:
             self._grow_working_memory(2 * page_count)
         return len(outputs)
+
+    def narrow(self, part: int, tokens: int, outputs: int) -> None:
+        """Leave the kernels only one part of a step that is one pooled span. The output rows go with the first."""
+        first, stop = part * PART_TOKENS, min((part + 1) * PART_TOKENS, tokens)
+        self.all_rows[0], self.all_runs[0] = (first, stop), (first // RUN_TOKENS, ceil_div(stop, RUN_TOKENS))
+        self.output_rows[0] = 0, 0 if part else outputs
 
     def _keep(self, state: CpuState, position: int) -> int:
         """The address of a recurrent memory that will stand at this position, until the next step."""

@@ -23,6 +23,7 @@ _MODULES: dict[str, list[type[ops.Op]]] = {
     "overlay": [ops.Overlay],
     "pointwise": [ops.Affine, ops.Add, ops.Gate, ops.Clamp, ops.Softcap, ops.Slice, ops.Activate, ops.Input],
     "rope": [ops.Rope],
+    "rounded_matmul": [ops.RoundedMatmul],
     "route": [ops.Route, ops.Combine],
     "short_conv": [ops.ShortConv],
     "state_space": [ops.StateSpace],
