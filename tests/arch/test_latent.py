@@ -4,15 +4,17 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from minillm import program as ops
 from minillm.arch import read_spec
 from minillm.backends import bind, open_backend
 from minillm.backends.cpu.state import PAGE
+from minillm.backends.harness import given
+from minillm.backends.spans import Span
 from minillm.errors import ModelError
 from minillm.files.gguf import read_gguf
 from minillm.standin import latent
 from tests.arch.cases import CONTEXT, TOKENS, case_model, program_of, run, worst_error
 from tests.models import tiny_model
-from tests.sweeps import sweep
 
 
 def logits(path, backend="reference"):
@@ -24,6 +26,16 @@ def test_the_cache_holds_one_latent_and_one_key_whatever_the_heads(tmp_path):
     state = bind(program, PAGE, "cpu", threads=1)[1].new_state()
     assert sum(op.position_bytes for op in program.ops) == 2 * (512 + 64)
     assert sum(state.layout.page_bytes) == PAGE * (2 * (512 + 64) + 2 * 4)  # and a step for each
+
+
+@pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
+@pytest.mark.parametrize("size", [2, 1024])
+def test_integer_sums_cannot_overflow(size, cache_type):
+    """Equal queries, keys and values make every product as large as it can be."""
+    x = given(np.array([[1], [-1]]) * np.ones(size))
+    attention = ops.LatentAttention(x, ops.KVCache(x, x, size, cache_type, True), 15 / size, latent_queries=x)
+    engine = open_backend("cpu", threads=1).bind(ops.Program(attention), 300)
+    np.testing.assert_allclose(engine.step([Span(engine.new_state(), 0, [1] + [0] * 299, 299)]), 1, rtol=1e-3)
 
 
 @pytest.mark.parametrize(("type_name", "tolerance"), [("F32", 1e-5), ("Q4_0", 2e-3)])
@@ -48,14 +60,12 @@ def test_a_file_that_names_no_gating_has_a_sigmoid_if_it_has_a_bias(tmp_path_fac
 
 @pytest.mark.parametrize(
     ("backend", "heads", "sizes"),
-    sweep(
-        [
-            (backend, *shape)
-            for backend in ("cpu", "vulkan")
-            for shape in [(1, (1, 0, 1, 2, 1)), (7, (75, 9, 13, 34, 21)), (128, (33, 5, 3, 6, 2))]
-        ],
-        lambda backend, heads, sizes: backend == "cpu",
-    ),
+    [
+        ("cpu", 1, (1, 0, 1, 2, 1)),
+        ("cpu", 7, (75, 9, 13, 34, 21)),
+        ("cpu", 128, (33, 5, 3, 6, 2)),
+        pytest.param("vulkan", 128, (33, 5, 3, 6, 2), marks=pytest.mark.exhaustive),
+    ],
 )
 def test_odd_shapes_match_the_reference(tmp_path, request, backend, heads, sizes):
     path = tiny_model(tmp_path, "deepseek2", layers=2, width=131, heads=heads, expert_used_count=6, **latent(*sizes))

@@ -29,7 +29,9 @@ def story(engine):
     yield engine.step([Span(b, 12, [4], 1)])
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma4", "qwen35moe", "lfm2"])
+@pytest.mark.parametrize(
+    "family", ["llama", "gemma4", "qwen35moe", "lfm2", pytest.param("deepseek2", marks=pytest.mark.exhaustive)]
+)
 def test_every_split_agrees_with_the_reference(vulkan, tmp_path, family):
     program = tiny_program(tmp_path, family)
     expected, total = np.concatenate([*story(ReferenceBackend().bind(program, 32))]), len(program.layers)
