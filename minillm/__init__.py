@@ -24,7 +24,10 @@ else:
         """Imports on first use, so that `minillm --help` does not wait for NumPy."""
         if name not in __all__:
             raise AttributeError(f"module 'minillm' has no attribute {name!r}")
-        return getattr(import_module("minillm.model"), name)
+        from minillm.startup import rare_collections
+
+        with rare_collections():
+            return getattr(import_module("minillm.model"), name)
 
     def __dir__() -> list[str]:
         return __all__

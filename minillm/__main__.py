@@ -4,13 +4,15 @@ import gc
 import sys
 import threading
 
+from minillm.startup import OBJECTS_A_COLLECTION
+
 
 def main() -> None:
-    # A start makes many objects and little garbage. A server or a chat must then collect as usual.
+    # After its start, a server or a chat must collect garbage as usual.
     started = threading.Timer(1, gc.set_threshold, gc.get_threshold())
     started.daemon = True
     started.start()
-    gc.set_threshold(100_000)
+    gc.set_threshold(OBJECTS_A_COLLECTION)
     try:
         from minillm import commands  # here, so that Ctrl-C during the import prints no traceback
 

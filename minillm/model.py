@@ -20,6 +20,7 @@ from minillm.runtime.runtime import Runtime
 from minillm.runtime.sampling import Logprob  # noqa: F401  # the package takes its public names from here
 from minillm.runtime.sequence import Sequence
 from minillm.runtime.settings import Options, Settings
+from minillm.startup import rare_collections
 from minillm.text.tokenizer import Tokenizer, require_unicode
 
 if TYPE_CHECKING:
@@ -142,7 +143,8 @@ class Model:
 
     def __init__(self, source: Source, *fields: Any) -> None:
         """`fields` are those of LoadOptions, as a pickle holds them."""
-        self._inner = Runtime(source, options := LoadOptions(*fields))
+        with rare_collections():
+            self._inner = Runtime(source, options := LoadOptions(*fields))
         lora = [(full_name(name), scale) for name, scale in options.lora]
         draft, mmproj = options.draft and full_name(options.draft), options.mmproj and self._inner.projector
         self._arguments = full_name(source), *options._replace(lora=lora, draft=draft, mmproj=mmproj and str(mmproj))

@@ -15,7 +15,7 @@ PACKAGE = Path(minillm.__file__).parent
 # In each folder, a part may import only from earlier lines, and so never from a part beside it.
 LAYERS = {
     "": [
-        "errors progress rounding",
+        "errors progress rounding startup",
         "storage",
         "quant",
         "program picker files",

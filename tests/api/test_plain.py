@@ -1,5 +1,6 @@
 """Strings as questions, OpenAI's forms of tool_choice, and batches."""
 
+import gc
 import subprocess
 import sys
 
@@ -85,3 +86,11 @@ def test_plain_use_imports_nothing_that_only_types_functions_or_tasks_need(path)
     assert "jinja2" in modules.split() and not {"pydantic", "docstring_parser", "minillm.api.tasks"} & {
         *modules.split()
     }
+
+
+def test_loading_leaves_the_garbage_collector_as_it_was(path):
+    before = gc.get_threshold()
+    minillm.load(path, backend="cpu", threads=1).close()
+    with pytest.raises(minillm.ModelError):
+        minillm.load(path.with_name("absent.gguf"))
+    assert gc.get_threshold() == before
