@@ -17,5 +17,8 @@ def rare_collections() -> Iterator[None]:
     try:
         gc.set_threshold(OBJECTS_A_COLLECTION)
         yield
+        if not gc.get_freeze_count():  # what the program has frozen must stay so
+            gc.freeze()
+            gc.unfreeze()  # all is now in the oldest generation, and no young collection walks it
     finally:
         gc.set_threshold(*usual)

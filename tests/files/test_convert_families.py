@@ -66,7 +66,8 @@ def test_logits_are_those_of_transformers(tmp_path, name):
     ("name", "lost"), [("granite", "orders"), ("qwen35", "orders"), ("qwen35", "values"), ("gemma2", "values")]
 )
 def test_a_wrong_recipe_would_show(tmp_path, monkeypatch, name, lost):
-    monkeypatch.setitem(RECIPES, name, RECIPES[name]._replace(**{lost: {}}))
+    module = f"minillm.arch.families.{name.replace('-', '_')}"
+    monkeypatch.setattr(f"{module}.RECIPE", RECIPES[name]._replace(**{lost: {}}))
     assert not error_against(CASES[name], logits_of(converted(tmp_path, name))) < 0.05
 
 
