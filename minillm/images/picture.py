@@ -1,7 +1,6 @@
 """An image file's bytes, and the upright RGB picture on white that they show."""
 
 import base64
-import hashlib
 import io
 import os
 import re
@@ -103,6 +102,8 @@ class Picture:
     @cached_property
     def key(self) -> bytes:
         """No two files have the same, even if someone makes them to."""
+        import hashlib  # slow to import, and `minillm --help` needs none
+
         return hashlib.sha256(self.data).digest()
 
     def data_url(self) -> str:

@@ -168,24 +168,25 @@ class Runtime:
             from minillm.runtime.vision import Vision
 
             with self.runner.lock:
-                if self._vision is None:
+                if self._vision is None and self.runner.engine:  # which refuses a closed model
                     vision = Vision(path, self.file, self.runner, self.backend)
                     self.scheduler.encode, self._vision = vision.encode, vision
+        assert self._vision
         return self._vision
 
     def close(self) -> None:
-        if self._vision:
-            self._vision.close()
         if self._scheduler:
             self._scheduler.slots.close()
             self._scheduler.runner.close()
+        if self._vision:
+            self._vision.close()
+            self._vision = self.scheduler.encode = None
         if isinstance(self._drafter, PredictionHead):
             self._drafter.close()
         elif self._drafter:
             self._drafter.runner.close()
         self.own_runner.close()
         self.backend.close()
-        self._vision = None
         vars(self).pop("_guide", None)  # and so its process
         vars(self).pop("file", None)  # Windows cannot delete or replace a file that is mapped
 

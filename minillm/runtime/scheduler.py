@@ -99,14 +99,15 @@ class Scheduler:
     def _past_images(
         self, running: list[tuple[Request, Sequence]], encode: Callable[[list[tuple[Request, Chunk]]], None]
     ) -> list[tuple[Request, Sequence]]:
-        """Those that can compute. The rest have reached an image's tile, and one tile gets a piece of its encoding."""
-        waiting, began = {}, time.perf_counter()
+        """Those that can compute. The rest wait at an image's tile, and one tile gets a piece of its encoding."""
+        reached, began = [], time.perf_counter()
         for request, sequence in sorted(running, key=lambda pair: pair[1].pending):
             for chunk in request.chunks:
-                if chunk.start <= sequence.computed < chunk.stop and not chunk.inputs:
-                    waiting[request], request.computed = chunk, sequence.computed
-        if waiting:
-            encode(list(waiting.items()))
+                if chunk.start <= sequence.computed < chunk.stop:
+                    reached.append((request, chunk))
+                    request.computed = sequence.computed
+        waiting = {request for request, chunk in reached if not chunk.inputs}
+        encode(reached)
         for request in waiting:
             request.prompt_seconds += time.perf_counter() - began
         return [pair for pair in running if pair[0] not in waiting]

@@ -8,7 +8,7 @@ import hashlib
 import threading
 from collections.abc import Generator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 import PIL
@@ -50,7 +50,7 @@ class Layout(NamedTuple):
 
 
 class Rows(Inputs):
-    """A chunk's inputs, which are empty until its tile is encoded."""
+    """A chunk's inputs, which are empty except while its tokens are computed."""
 
     def __init__(self, picture: Picture, tile: int) -> None:
         self.picture, self.tile = picture, tile
@@ -67,6 +67,7 @@ class Vision:
         self._layouts: WeakKeyDictionary[Picture, Layout] = WeakKeyDictionary()
         self._decoding = threading.Lock()  # one picture at a time, however many callers there are
         self._kept: dict[_Key, Inputs] = {}  # the least recently used first
+        self._lent: dict[int, Rows] = {}  # by their ids
         self._open: tuple[bytes, list[Any]] | None = None  # the key and the tiles of the picture being encoded
         self._work: tuple[_Key, Generator[float, None, Inputs]] | None = None
 
@@ -94,14 +95,25 @@ class Vision:
                 ids += [self._token] * run.tokens + texts[len(chunks)]
         return ids, tuple(chunks)
 
-    def encode(self, waiting: list[tuple[Request, Chunk]]) -> None:
+    def encode(self, reached: list[tuple[Request, Chunk]]) -> None:
+        """Before each step, with the tiles that its requests stand at.
+
+        The others give their rows back, since a finished answer may be kept for long.
+        """
+        lent, self._lent = self._lent, {id(chunk.inputs): cast(Rows, chunk.inputs) for _, chunk in reached}
+        for identity in lent.keys() - self._lent.keys():
+            lent[identity].clear()
+        if waiting := [(request, chunk) for request, chunk in reached if not chunk.inputs]:
+            self._advance(waiting)
+
+    def _advance(self, waiting: list[tuple[Request, Chunk]]) -> None:
         """One piece of the work that these requests wait for: of the tile that is under way, or else of the first."""
         keys = [(request.owner, chunk.key) for request, chunk in waiting]
         if missing := [key for key in keys if key not in self._kept]:
             # An interrupt ends a generator, so it is put back only after its piece.
             under_way, self._work = self._work, None
             if not (under_way and under_way[0] in missing):
-                under_way = missing[0], self._start(waiting[keys.index(missing[0])][1].inputs)
+                under_way = missing[0], self._start(cast(Rows, waiting[keys.index(missing[0])][1].inputs))
             key, pieces = under_way
             waiters = [each for each, wanted in zip(waiting, keys, strict=True) if wanted == key]
             try:
@@ -116,11 +128,11 @@ class Vision:
         for key, (_, chunk) in zip(keys, waiting, strict=True):
             if key in self._kept:
                 self._kept[key] = self._kept.pop(key)
-                chunk.inputs.update(self._kept[key])  # type: ignore[attr-defined]
+                self._lent[id(chunk.inputs)].update(self._kept[key])
         while sum(rows.nbytes for inputs in self._kept.values() for rows in inputs.values()) > KEPT_BYTES:
             del self._kept[next(iter(self._kept))]
 
-    def _start(self, rows: Any) -> Generator[float, None, Inputs]:
+    def _start(self, rows: Rows) -> Generator[float, None, Inputs]:
         if not (self._open and self._open[0] == rows.picture.key):
             parts = self._projector.lay_out(rows.picture.pixels())
             self._open = rows.picture.key, [part for part in parts if not isinstance(part, str)]
@@ -130,6 +142,4 @@ class Vision:
         return self._encoder.encode(tiles[rows.tile])
 
     def close(self) -> None:
-        self._work = self._open = None
-        self._kept.clear()
         self._encoder.close()

@@ -79,6 +79,14 @@ def test_an_image_is_encoded_once(path, monkeypatch):
         assert len(tiles) == len(runtime_of(first).chunks) > 1
 
 
+def test_finished_answers_hold_no_rows_and_a_closed_model_says_so(path):
+    with load(path) as model:
+        answers = model.chat_batch([about(CAT), about(DOG)], **GREEDY)
+        assert not any(chunk.inputs for each in answers for chunk in runtime_of(each).chunks)
+    with pytest.raises(InputError, match="the model is closed"):
+        model.chat(about(CAT))
+
+
 def test_owners_share_no_encoding(path, monkeypatch):
     tiles = record_tiles(monkeypatch)
     with load(path) as model:
