@@ -67,7 +67,9 @@ def spans(engine: Engine, steps: Sequence[int], start: int = 0) -> Iterator[Span
     For a program that pools, each step is a pair of texts instead, whose first fifth is not pooled;
     or if it pools runs, a whole number of those.
     """
-    state, program, rng = engine.new_state(), engine.program, np.random.default_rng(0)
+    state, program = engine.new_state(), engine.program
+    # A stream for each input, so that a token's rows do not depend on the steps.
+    rngs = {name: np.random.default_rng(seed) for seed, name in enumerate(program.rows)}
     for first, stop in pairwise(accumulate(steps, initial=0)):
         for at in range(first, stop, engine.batch):
             tokens = [index % program.vocabulary for index in range(at, min(at + engine.batch, stop))]
@@ -76,7 +78,7 @@ def spans(engine: Engine, steps: Sequence[int], start: int = 0) -> Iterator[Span
                 segments = (np.arange(count) >= count // 3) % program.indices.get("segment", 1)
                 yield Span(state, 0, tokens, count if program.run else count - count // 5, {"segment": segments})
             else:
-                rows = {name: uniform(rng, count, width) for name, width in program.rows.items()}
+                rows = {name: uniform(rngs[name], count, width) for name, width in program.rows.items()}
                 yield Span(state, start + at, tokens, count, rows, length=start + sum(steps))
 
 

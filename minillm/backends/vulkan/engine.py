@@ -45,10 +45,11 @@ class VulkanEngine(Engine):
         tasks = [task for level in levels for task in level]
         widest = max(sum(op.width for op in (t.matmuls if isinstance(t, Product) else t.outputs)) for t in tasks)
         super().__init__(program, context, batch=max(1, min(BATCH, device.info.buffer_bytes // (4 * padded(widest)))))
-        # The host writes these, and a step begins by copying them to the device.
-        self._tokens = Buffer(device, self.capacity * (TOKEN_BYTES + 8 * len(plan)), host=True).whole()
         words: dict[str | Rotation, int] = {name: padded(width) for name, width in program.rows.items()}
         words |= {each: 2 * len(each.frequencies) for each in program.rotations} | dict.fromkeys(program.indices, 1)
+        self.capacity = max(self.batch, min(self.capacity, device.info.buffer_bytes // (4 * max(words.values()))))
+        # The host writes these, and a step begins by copying them to the device.
+        self._tokens = Buffer(device, self.capacity * (TOKEN_BYTES + 8 * len(plan)), host=True).whole()
         self._inputs = {
             key: Buffer(device, 4 * self.capacity * count, host=True).whole() for key, count in words.items()
         }

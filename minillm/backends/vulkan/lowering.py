@@ -263,9 +263,10 @@ class Lowering:
         shape, size = self._shape, op.cache.value_size
         heads, past = op.heads, min(op.window or shape.depth, shape.depth)
         cut = self._setup.attention or attention_shape(self._info, op, shape.tokens, shape.spans, past)
-        parts = cut.parts
+        part_bytes = 4 * shape.tokens * heads * (size + 2)
+        cut = cut._replace(parts=(parts := max(1, min(cut.parts, self._info.buffer_bytes // part_bytes))))
         x, y = self.results[op.queries], self._allocate(op)
-        partials = self._scratch(4 * shape.tokens * heads * parts * (size + 2)) if parts > 1 else None
+        partials = self._scratch(parts * part_bytes) if parts > 1 else None
         caches = self._addresses(op.cache), self._addresses(op.cache, 1)
         latent, latent_stride = self.results[op.latent_queries] if isinstance(op, ops.LatentAttention) else (None, 0)
         regions = (x.region, self._constants.vector(op.sinks), latent, self._tokens, *caches, partials, y.region)

@@ -181,7 +181,7 @@ def test_every_shader_passes_through_spirv_cross_to_metal(package, vulkan, tmp_p
     kernels += [Kernel("embed", (128, *package.layout.layout_of("Q4_K").constants))]
     # MoltenVK offers no cooperative matrices.
     shaders = {name.removesuffix(".spv") for name in targets(SHADERS) if "coopmat" not in name}
-    kernels += [Kernel(name, (64, 32, 2, 1, 1, 0)) for name in shaders - {kernel.shader for kernel in kernels}]
+    kernels += [Kernel(name, (64, 32, 2, 1, 1, 0, 32, 1)) for name in shaders - {kernel.shader for kernel in kernels}]
     for kernel in kernels:
         (tmp_path / "kernel.spv").write_bytes(kernel.code())
         metal = subprocess.check_output(
