@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ class Variant(Candidate):
     panels: int = 1
     task_rows: int = 1
 
-    @property
+    @cached_property  # since a schedule looks each object up once
     def kernel(self) -> Kernel:
         function = blocking.staged if "staged" in self.traits else blocking.direct
         return Kernel(function, (self.type, self.panels, self.nr), direct=True)

@@ -114,7 +114,7 @@ def lower(plan: Plan, op: ops.Matmul, x: Buffer) -> Buffer:
     slices = {plan.buffer(op): range(*blocks) for blocks in edges}
     for out, blocks in slices.items():
         work = product_work(plan.step, matrix, out, x, blocks, plan.rows(op), choice)
-        plan.work.append(replace(work, prefetch=Kernel(prefetch, direct=True)))
+        plan.work.append(replace(work, prefetch=_PREFETCH))
     return reduce(lambda total, part: plan.by_row(op, add, x=total, y=part, factor=1), slices)
 
 
@@ -129,4 +129,4 @@ def probe_of_type(type_name: str, samples: Samples, rows: int = 150) -> ops.Op:
     return ops.Matmul(samples.exact_inputs(k), random_weights(type_name, rows, k, samples.rng))
 
 
-_TASKS = tasks(count_blocks, multiply)
+_TASKS, _PREFETCH = tasks(count_blocks, multiply), Kernel(prefetch, direct=True)
