@@ -167,7 +167,11 @@ class Model:
     ) -> Generation[Any]: ...
     @overload
     def chat(
-        self, messages: Messages, *, response_format: "type[T] | TypeForm[T]", **options: Unpack[_ChatOptions]
+        self, messages: Messages, *, response_format: type[T], **options: Unpack[_ChatOptions]
+    ) -> Generation[T]: ...
+    @overload
+    def chat(
+        self, messages: Messages, *, response_format: "TypeForm[T]", **options: Unpack[_ChatOptions]
     ) -> Generation[T]: ...
     def chat(
         self,
@@ -246,7 +250,16 @@ class Model:
         conversations: Iterable[Messages],
         *,
         parallel: int = 8,
-        response_format: "type[T] | TypeForm[T]",
+        response_format: type[T],
+        **options: Unpack[_ChatOptions],
+    ) -> list[Generation[T]]: ...
+    @overload
+    def chat_batch(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        parallel: int = 8,
+        response_format: "TypeForm[T]",
         **options: Unpack[_ChatOptions],
     ) -> list[Generation[T]]: ...
     def chat_batch(

@@ -168,5 +168,5 @@ async def use(model: minillm.Model) -> minillm.Generation:
     assert_type(model.chat_batch(["Hi"], response_format=Order)[0].parsed, Order)
     return model.chat("Hi", tools=[use], tool_choice="auto")
 """)
-    report, _, status = api.run([str(tmp_path / "program.py"), "--follow-imports=silent"])
+    report, _, status = api.run([str(tmp_path / "program.py")])
     assert status == 0, report
