@@ -286,24 +286,28 @@ def check(name, folder):
 
 
 @torch.no_grad()
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="*", default=[*MODELS, *ENCODERS])
+def run_cases(description, cases, check, recorded, heading):
+    """The command line: `check(name, folder)` prints a case's row, and returns what is recorded of it."""
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
+    parser.add_argument("cases", nargs="*", default=list(cases))
     parser.add_argument("--record", action="store_true")
     options = parser.parse_args()
     warnings.filterwarnings("error", ".*unused")
     transformers.logging.disable_progress_bar()
-    records = json.loads(RECORDED.read_text()) if RECORDED.exists() else {}
-    print(
-        "| Case | minillm | llama.cpp on minillm's file | minillm on llama.cpp's file | Tensors that differ |", end=""
-    )
-    print(" llama.cpp runs Q6_K | With an adapter: minillm and llama.cpp |")
+    records = json.loads(recorded.read_text()) if recorded.exists() else {}
+    print(heading)
     for name in options.cases:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             records[name] = check(name, Path(folder))
         if options.record:
             lines = (f'"{case}":{json.dumps(records[case], separators=(",", ":"))}' for case in sorted(records))
-            RECORDED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+            recorded.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def main():
+    heading = "| Case | minillm | llama.cpp on minillm's file | minillm on llama.cpp's file | Tensors that differ |"
+    heading += " llama.cpp runs Q6_K | With an adapter: minillm and llama.cpp |"
+    run_cases(__doc__, [*MODELS, *ENCODERS], check, RECORDED, heading)
 
 
 if __name__ == "__main__":

@@ -8,16 +8,12 @@ Each small random model reads a prompt with two pictures that are not square. A 
 logits at the worst position. `--record` keeps a sample of transformers' logits for the tests.
 """
 
-import argparse
 import json
 import re
-import tempfile
-from pathlib import Path
 
 import gguf
 import numpy as np
 import tokenizers
-import torch
 import transformers as tf
 from conversion import get_model_class
 from safetensors.numpy import load_file, save_file
@@ -36,7 +32,17 @@ from tests.files.vision_checkpoints import (
     write_vision_model,
 )
 from tests.projectors import MARKERS, Seeing
-from tools.check_converted import GEMMA3, GEMMA4_LARGE, GEMMA4_SMALL, MODELS, NARROW_EXPERTS, QWEN35, SHARED, shapes_in
+from tools.check_converted import (
+    GEMMA3,
+    GEMMA4_LARGE,
+    GEMMA4_SMALL,
+    MODELS,
+    NARROW_EXPERTS,
+    QWEN35,
+    SHARED,
+    run_cases,
+    shapes_in,
+)
 
 SIGLIP = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 4}
 COLOURS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.5, 0.3, 0.4]}
@@ -172,22 +178,6 @@ def check(name, folder):
     return record | {"ids": ids, "logits": [float(f"{value:.5g}") for value in sample(expected).ravel()]}
 
 
-@torch.no_grad()
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="*", default=list(CASES))
-    parser.add_argument("--record", action="store_true")
-    options = parser.parse_args()
-    tf.logging.disable_progress_bar()
-    records = json.loads(RECORDED.read_text()) if RECORDED.exists() else {}
-    print("| Case | Against transformers | Tensors that differ from llama.cpp's | Keys that differ |")
-    for name in options.cases:
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            records[name] = check(name, Path(folder))
-        if options.record:
-            lines = (f'"{case}":{json.dumps(records[case], separators=(",", ":"))}' for case in sorted(records))
-            RECORDED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-
-
 if __name__ == "__main__":
-    main()
+    heading = "| Case | Against transformers | Tensors that differ from llama.cpp's | Keys that differ |"
+    run_cases(__doc__, CASES, check, RECORDED, heading)

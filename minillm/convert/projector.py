@@ -42,9 +42,9 @@ def has_projector(config: Mapping[str, Any]) -> bool:
     return _kind(config) is not None
 
 
-def convert_projector(folder: Path, output: Path, type_name: str, name: str, threads: int | None = None) -> None:
+def convert_projector(folder: Path, output: Path, type_name: str, name: str) -> None:
     """Write it whole or not at all. Beside any quantised model it is Q8_0, since fewer bits spoil an encoder."""
-    type_name = type_name if type_name in FLOAT_TYPES else "Q8_0"
+    type_name = type_name if type_name == "F16" else "Q8_0"
     with explained(str(folder)):
         config = read_json(folder / "config.json")
         if not (kind := _kind(config)):
@@ -52,7 +52,7 @@ def convert_projector(folder: Path, output: Path, type_name: str, name: str, thr
         decoder, settings = describe(config, name, pools=False).spec, _settings(folder, config, kind)
         metadata = _metadata(kind, settings, decoder.width) | {
             "general.name": name,
-            "general.file_type": gguf.LlamaFileType["ALL_F32" if type_name == "F32" else f"MOSTLY_{type_name}"].value,
+            "general.file_type": gguf.LlamaFileType[f"MOSTLY_{type_name}"].value,
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
         }
         stored = _renamed(read_tensors(folder), kind)

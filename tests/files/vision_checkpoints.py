@@ -22,17 +22,21 @@ def sample(logits):
     return logits[np.linspace(0, len(logits) - 1, 13).astype(int)[1:], 3:512:40]
 
 
+def _tamed(name, values, case):
+    """At their seeded sizes, some tensors would magnify f16's rounding a hundred times."""
+    if name.endswith(("_min", "_max")):  # limits that a few values pass
+        return np.asarray(values + 1 if name.endswith("_max") else -1 - values)
+    is_convolution = "patch_embed" in name and values.ndim > 3
+    scales_scores = name.endswith("q_norm.weight") and case["type"] == "gemma4v"
+    adds_to_one = name.endswith("layernorm.weight") and case["config"]["model_type"] == "qwen3_5"
+    leaves_memory = "linear_attn.out_proj" in name
+    return values / 4 if is_convolution or scales_scores or adds_to_one or leaves_memory else values
+
+
 def write_vision_model(folder, case):
     write_model(folder, case)
     tensors = load_file(path := folder / "model.safetensors")
-    for name, values in tensors.items():
-        if name.endswith(("_min", "_max")):  # limits that a few values pass
-            tensors[name] = np.asarray(values + 1 if name.endswith("_max") else -1 - values)
-        elif ("patch_embed" in name and values.ndim > 3) or (
-            name.endswith("q_norm.weight") and case["type"] == "gemma4v"
-        ):
-            tensors[name] = values / 4
-    save_file(tensors, path, {"format": "pt"})
+    save_file({name: _tamed(name, values, case) for name, values in tensors.items()}, path, {"format": "pt"})
     tokenizer = byte_level_tokenizer()
     markers = enumerate(MARKERS[case["type"]], FIRST_MARKER)
     tokenizer["added_tokens"] += [{"id": index, "content": text, "special": True} for index, text in markers]
