@@ -78,8 +78,8 @@ def _read_pdf(path: str, chunks: Iterator[bytes], runtime: "Runtime | None", roo
     with file, closing(read_pages(file, name)) as pages:
         for count, page in enumerate(pages, 1):
             title, room = f"Page {count}" if path == STDIN else f"{path}, page {count}", room - len(page.text)
-            if page.scan:
-                pieces += [f"{title}:\n", picture := page.picture()]
+            if picture := page.scan:
+                pieces += [f"{title}:\n", picture]
                 if runtime:
                     tokens += runtime.vision(f"{picture.name} has no text, and so").layout(picture).tokens
             elif page.text:

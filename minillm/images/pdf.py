@@ -2,6 +2,7 @@
 
 from collections.abc import Generator
 from contextlib import closing
+from math import isfinite
 from typing import BinaryIO, NamedTuple
 
 import pypdfium2 as pdfium
@@ -14,14 +15,8 @@ _PLAIN = str.maketrans("", "", "\r\0\x02\ufffe")  # the last two stand for a hyp
 
 
 class Page(NamedTuple):
-    name: str  # for errors
     text: str
-    scan: "pdfium.PdfPage | None"  # if it shows something, but has no text. It is open until the next page is read.
-
-    def picture(self) -> Picture:
-        assert self.scan
-        image = self.scan.render(_LONGEST_SIDE / max(self.scan.get_size())).to_pil()
-        return Picture.from_image(image, self.name, "PNG")
+    scan: Picture | None  # if it shows something, but has no text
 
 
 def read_pages(file: BinaryIO, name: str) -> Generator[Page, None, None]:
@@ -31,12 +26,21 @@ def read_pages(file: BinaryIO, name: str) -> Generator[Page, None, None]:
             for index in range(len(document)):
                 with closing(_with_fields(document, index)) as page:
                     text = page.get_textpage().get_text_bounded().translate(_PLAIN).strip()
-                    shows = not text and (next(page.get_objects(), None) or pdfium.raw.FPDFPage_GetAnnotCount(page))
-                    yield Page(f"page {index + 1} of {name}", text, page if shows else None)
+                    yield Page(text, None if text else _scan(page, f"page {index + 1} of {name}"))
     except pdfium.PdfiumError as error:
         if error.err_code in (pdfium.raw.FPDF_ERR_PASSWORD, pdfium.raw.FPDF_ERR_SECURITY):
             raise InputError(f"{name} is a PDF that needs a password; save a copy without one") from None
         raise InputError(f"{name} is a damaged PDF: {str(error).rstrip('.')}") from None
+
+
+def _scan(page: pdfium.PdfPage, name: str) -> Picture | None:
+    """None for a blank page. One may still hold a space or a white background, so only its pixels can tell."""
+    if not all(map(isfinite, size := page.get_size())):
+        raise InputError(f"{name} is damaged: its size is not finite")
+    if not (min(size) and (next(page.get_objects(), None) or pdfium.raw.FPDFPage_GetAnnotCount(page))):
+        return None
+    image = page.render(_LONGEST_SIDE / max(size)).to_pil()
+    return None if image.getcolors(1) else Picture.from_image(image, name, "PNG")
 
 
 def _with_fields(document: pdfium.PdfDocument, index: int) -> pdfium.PdfPage:

@@ -35,7 +35,7 @@ def lines(*texts):
     return "BT /F1 12 Tf 14 TL 10 180 Td " + " ".join(f"({text}) Tj T*" for text in texts) + " ET"
 
 
-def pdf(*pages, field=None, trailer=""):
+def pdf(*pages, field=None, trailer="", boxes="/MediaBox [0 0 300 200]"):
     """Pages of 300 by 200 points, from their content streams. `field` is the value of a form's field on the first."""
     font = "/Font << /F1 << /Type /Font /Subtype /Type1 /BaseFont /Helvetica >> >>"
     kids = " ".join(f"{4 + 2 * at} 0 R" for at in range(len(pages)))
@@ -47,7 +47,7 @@ def pdf(*pages, field=None, trailer=""):
     ]
     for at, content in enumerate(pages):
         own = f"/Contents {5 + 2 * at} 0 R" + " /Annots [3 0 R]" * bool(field and not at)
-        objects.append(f"<< /Type /Page /Parent 2 0 R /MediaBox [0 0 300 200] /Resources << {font} >> {own} >>")
+        objects.append(f"<< /Type /Page /Parent 2 0 R {boxes} /Resources << {font} >> {own} >>")
         objects.append(f"<< /Length {len(content)} >>\nstream\n{content}\nendstream")
     text, table = "%PDF-1.4\n", "0000000000 65535 f \n"
     for number, body in enumerate(objects, 1):
