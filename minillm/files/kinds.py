@@ -29,14 +29,15 @@ def binary_kind(data: bytes) -> Kind | None:
         return None
     import filetype
 
-    if found := filetype.guess(head):
+    has_controls = bool(_CONTROLS.search(head))
+    if (has_controls or b"\0" in head) and (found := filetype.guess(head)):  # some signatures are just two letters
         group, name = found.mime.partition("/")[0], found.extension.upper().replace("JPG", "JPEG")
         return Kind(found.extension, f"{_NOUNS.get(group, 'a file')} in {name} format", group == "image")
     if _PDF_HEADER.search(head, 0, _PDF_HEADER_WITHIN):
         return PDF
     if head.startswith(b"GGUF"):
         return Kind("gguf", "a GGUF model")
-    return Kind("", "a binary file") if _CONTROLS.search(head) else None
+    return Kind("", "a binary file") if has_controls else None
 
 
 def _is_utf8(head: bytes) -> bool:

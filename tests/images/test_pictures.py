@@ -9,6 +9,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from minillm import InputError
+from minillm.files.kinds import binary_kind
 from minillm.images.picture import Picture
 from minillm.text.files import read_lines, read_text
 from tests.images.samples import lines, noise, pdf, png, saved
@@ -168,3 +169,8 @@ def test_where_text_is_wanted_another_file_is_refused_as_what_it_is(tmp_path, da
     for read in (read_text, lambda path: list(read_lines(path, 1000))):
         with pytest.raises(InputError, match=f"notes.txt is {what}, not text"):
             read(path)
+
+
+@pytest.mark.parametrize("start", ["BMI", "GIF", "MZ", "ID3"])
+def test_text_in_an_older_encoding_is_not_taken_for_the_format_whose_letters_it_starts_with(start):
+    assert binary_kind(f"{start};Größe\n22;180\n".encode("cp1252")) is None
