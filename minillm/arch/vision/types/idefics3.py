@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _AROUND = "<fake_token_around_image>"
+_MOST_ACROSS = 16  # tiles. Real models have four, and the size of the file does not bound them.
 
 
 def _keys(settings: Settings) -> dict[str, Any]:
@@ -37,7 +38,8 @@ class Idefics3(Projector):
 
     def read(self, keys: VisionKeys) -> None:
         self.side, self.across = keys.count("image_size"), self.square_tokens(keys)
-        self.longest = keys.count("preproc_image_size", min(4 * self.side, MAX_SIDE), most=MAX_SIDE)
+        most = min(_MOST_ACROSS * self.side, MAX_SIDE)
+        self.longest = keys.count("preproc_image_size", min(4 * self.side, most), most=most)
         self.most_tokens = self.across**2
 
     def lay_out(self, image: "Image") -> Layout:
