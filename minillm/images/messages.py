@@ -9,6 +9,7 @@ from minillm.images.picture import Picture
 Reader = Callable[[Any, str], Any]  # takes what a message has for an image, and a name for errors
 _TYPES = ("image", "image_url", "input_image")
 _SOURCES = ("image", "image_url", "url", "path")  # where transformers and OpenAI put it
+_UNSEEN = ("video", "video_url", "audio", "audio_url", "input_audio")
 
 
 def read_images(messages: Any, read: Reader = Picture.of) -> Any:
@@ -25,11 +26,14 @@ def with_images(message: Any, name: str, read: Reader) -> Any:
     images, content = message.get("images"), message.get("content")
     if not isinstance(images, list | tuple | None):
         raise InputError(f'the "images" of {name} must be a list')
-    own = content if isinstance(content, list) else [{"type": "text", "text": content}] * bool(content)
+    own = content if isinstance(content, list | tuple) else [content]
+    own = [{"type": "text", "text": content}] * bool(content) if isinstance(content, str | None) else own
     parts, count = [*({"type": "image", "image": each} for each in images or ()), *own], 0
     for at, part in enumerate(parts):
-        if isinstance(part, Mapping) and part.get("type") in _TYPES:
-            source, count = next((part[key] for key in _SOURCES if key in part), None), count + 1
+        if (kind := _kind(part)) in _UNSEEN:  # a template would write its marker, with nothing behind it
+            raise InputError(f"{name} has a part of the type {kind}, and minillm takes no audio or video")
+        if kind in _TYPES:
+            source, count = next((part[key] for key in _SOURCES if part.get(key) is not None), None), count + 1
             source = source.get("url") if isinstance(source, Mapping) else source
             parts[at] = {"type": "image", "image": read(source, f"image {count} of {name}")}
     if not count:
@@ -40,6 +44,13 @@ def with_images(message: Any, name: str, read: Reader) -> Any:
         raise InputError(f"{name} has a part that is neither text nor an image")
     parts = [part if _is_image(part) else {"type": "text", "text": part["text"]} for part in parts]
     return {key: value for key, value in message.items() if key != "images"} | {"content": parts}
+
+
+def _kind(part: Any) -> Any:
+    """Some templates know a part that has no type by its key."""
+    if not isinstance(part, Mapping):
+        return None
+    return part.get("type") or next((key for key in (*_TYPES, *_UNSEEN) if key in part), None)
 
 
 def take_pictures(messages: Any) -> tuple[Any, list[Picture]]:

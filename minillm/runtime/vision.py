@@ -68,7 +68,7 @@ class Vision:
         self._decoding = threading.Lock()  # one picture at a time, however many callers there are
         self._kept: dict[_Key, Inputs] = {}  # the least recently used first
         self._lent: dict[int, Rows] = {}  # by their ids
-        self._open: tuple[bytes, list[Any]] | None = None  # the key and the tiles of the picture being encoded
+        self._open: tuple[_Key, list[Any]] | None = None  # the key and the tiles of the picture being encoded
         self._work: tuple[_Key, Generator[float, None, Inputs]] | None = None
 
     def layout(self, picture: Picture) -> Layout:
@@ -113,7 +113,8 @@ class Vision:
             # An interrupt ends a generator, so it is put back only after its piece.
             under_way, self._work = self._work, None
             if not (under_way and under_way[0] in missing):
-                under_way = missing[0], self._start(cast(Rows, waiting[keys.index(missing[0])][1].inputs))
+                request, chunk = waiting[keys.index(missing[0])]
+                under_way = missing[0], self._start(request.owner, cast(Rows, chunk.inputs))
             key, pieces = under_way
             waiters = [each for each, wanted in zip(waiting, keys, strict=True) if wanted == key]
             try:
@@ -132,10 +133,11 @@ class Vision:
         while sum(rows.nbytes for inputs in self._kept.values() for rows in inputs.values()) > KEPT_BYTES:
             del self._kept[next(iter(self._kept))]
 
-    def _start(self, rows: Rows) -> Generator[float, None, Inputs]:
-        if not (self._open and self._open[0] == rows.picture.key):
+    def _start(self, owner: int | None, rows: Rows) -> Generator[float, None, Inputs]:
+        key = owner, rows.picture.key
+        if not (self._open and self._open[0] == key):
             parts = self._projector.lay_out(rows.picture.pixels())
-            self._open = rows.picture.key, [part for part in parts if not isinstance(part, str)]
+            self._open = key, [part for part in parts if not isinstance(part, str)]
         tiles = self._open[1]
         if rows.tile == len(tiles) - 1:
             self._open = None

@@ -51,7 +51,7 @@ def test_another_programs_messages_load_whole_but_are_not_replaced(path):
         (b"[" * 100_000, "nested too deeply"),
         (b'{"name": "package"}', 'no list of "messages"'),
         (b'[{"role": "user", "content": "a"}, {"role": ["user"]}]', 'message 2 .* "role"'),
-        (b'[{"role": "user", "content": [{"type": "input_audio"}]}]', 'message 1 .* "content"'),
+        (b'[{"role": "user", "content": [{"type": "input_file"}]}]', 'message 1 .* "content"'),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

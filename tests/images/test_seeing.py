@@ -61,8 +61,11 @@ def test_a_path_bytes_and_a_pillow_image_are_alike_and_another_image_is_not(path
     parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "what is it"}]
     with load(path) as model:
         forms = [about(CAT), about(file), about(str(file)), about(saved(CAT)), [{"role": "user", "content": parts}]]
+        untyped = [{"image": CAT}, {"text": "what is it"}]  # as Qwen's templates take them
+        rows = [{"type": "image", "image": None, "path": file}, {"type": "text", "text": "what is it", "image": None}]
+        forms += [[{"role": "user", "content": content}] for content in (tuple(parts), untyped, rows)]
         first, *others = (bits(model.chat(messages, **GREEDY)) for messages in forms)
-        assert others == [first] * 4
+        assert others == [first] * 7
         dog = model.chat(about(DOG), **GREEDY)
         assert bits(dog) == alone(path, about(DOG)) != first
         assert dog.cached_tokens <= runtime_of(dog).chunks[0].start
@@ -95,6 +98,19 @@ def test_owners_share_no_encoding(path, monkeypatch):
             runtime_of(answer).owner = owner
             answer.message()
         assert len(tiles) == 2 * len(runtime_of(answer).chunks)
+
+
+def test_an_owner_is_not_spared_decoding_a_picture_that_another_abandoned(path, monkeypatch):
+    decoded, pixels, counts = [], Picture.pixels, []
+    monkeypatch.setattr(Picture, "pixels", lambda self: decoded.append(self) or pixels(self))
+    with load(path) as model:
+        for owner in (1, 2):
+            runtime, request = runtime_of(model), runtime_of(model.chat(about(CAT)))
+            request.owner, decoded[:] = owner, []
+            runtime.worker.run(runtime.scheduler, [request], lambda its=request: its.computed >= its.chunks[0].stop)
+            request.cancel()
+            counts.append(len(decoded))
+    assert counts == [1, 1]
 
 
 @pytest.mark.parametrize(("architecture", "kind"), KINDS)
@@ -201,10 +217,13 @@ def test_a_projector_that_gives_nan_fails_only_its_own_answer(tmp_path):
         (about(saved(noise(64, 64), "JPEG")[:-200]), InputError, "image 1 of message 1 is a damaged image"),
         ([{"role": "user", "content": "a", "images": "cat.png"}], InputError, "must be a list"),
         ([{"role": "user", "content": [{"type": "image"}]}], InputError, "must be a path"),
-        ([{"role": "user", "content": [{"type": "audio"}], "images": [CAT]}], InputError, "neither text nor an image"),
+        ([{"role": "user", "content": [{"type": "file"}], "images": [CAT]}], InputError, "neither text nor an image"),
         ([{"role": "system", "content": "a", "images": [CAT]}], InputError, "only the user's"),
+        ([{"role": "user", "content": [{"type": "video", "video": "a.mp4"}]}], InputError, "no audio or video"),
+        ([{"role": "user", "content": [{"audio": "a.wav"}]}], InputError, "no audio or video"),
+        ([{"role": "user", "content": {"type": "image", "image": "absent.png"}}], InputError, "cannot be read"),
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_bad_input_is_refused_before_any_work(path, messages, error, message):
     with load(path) as model, pytest.raises(error, match=message):
