@@ -8,7 +8,7 @@ from typing import Any
 
 from minillm.errors import InputError
 from minillm.tables.cells import copied, inert, text_of
-from minillm.tables.records import Dialect, QuoteError, Record, delimited, objects
+from minillm.tables.records import Dialect, Record, delimited, objects
 from minillm.tables.table import DELIMITERS, Kind, unused_name
 from minillm.text.files import Line
 
@@ -53,19 +53,15 @@ class DelimitedRows(JsonRows):
         return out.getvalue()
 
     def read(self, lines: Iterable[Line], first: Line) -> Iterator[Record]:
-        """A spreadsheet may have saved them with its own delimiter. A last row that a stop cut short is left out."""
+        """A spreadsheet may have saved them with its own delimiter."""
         start = first.text().lstrip('"').removeprefix(self._header[self._names[0]].replace('"', '""')).lstrip('"')[:1]
         rows = delimited(lines, Dialect(start if start in [*DELIMITERS] else self._delimiter))
-        try:
-            if (header := next(rows, None)) and header.cells != [*self._header.values()]:
-                raise InputError(f"its columns are not {self.header().strip()[:200]}")
-            for row in rows:
-                if len(row.cells) != len(self._names):
-                    raise InputError(f"line {row.line} has {len(row.cells)} cells, and the header {len(self._names)}")
-                yield row._replace(cells=dict(zip(self._names, row.cells, strict=True)))
-        except QuoteError as error:
-            if not error.is_at_end:
-                raise
+        if (header := next(rows, None)) and header.cells != [*self._header.values()]:
+            raise InputError(f"its columns are not {self.header().strip()[:200]}")
+        for row in rows:
+            if len(row.cells) != len(self._names):
+                raise InputError(f"line {row.line} has {len(row.cells)} cells, and the header {len(self._names)}")
+            yield row._replace(cells=dict(zip(self._names, row.cells, strict=True)))
 
 
 def rows_of(kind: Kind, columns: list[str], answers: list[str]) -> JsonRows:

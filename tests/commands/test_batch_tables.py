@@ -8,6 +8,7 @@ import shlex
 import subprocess
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -149,9 +150,11 @@ def test_a_row_that_fails_keeps_its_place_and_is_done_once_mended(batch):
 def test_cut_off_anywhere_it_finishes_with_none_lost_or_doubled(batch, suffix):
     batch.out = batch.out.with_suffix(suffix)
     batch(REVIEWS, "--choices", "a,b")
-    whole = batch.out.read_bytes()
+    whole, notes = batch.out.read_bytes(), batch.out.with_name(f".{batch.out.name}.minillm")
+    unfinished = notes.read_bytes().splitlines(keepends=True)[0]
     for cut in (0, 5, whole.index(b"\n") + 1, whole.index(b"one"), whole.index("猫".encode()) + 1, len(whole) - 2):
         batch.out.write_bytes(whole[:cut])
+        notes.write_bytes(unfinished)
         batch(REVIEWS, "--choices", "a,b")
         assert batch.out.read_bytes() == whole
     assert "1 row answered, and 4 kept" in batch.errors
@@ -175,6 +178,39 @@ def test_an_output_that_a_spreadsheet_saved_keeps_its_corrections(batch, says):
     batch.out.write_bytes("\ufeffid;review;answer\r\n1;c;mine, now\r\n1;b;\r\n1;a;ok\r\n;;\r\n".encode())
     assert [row["answer"] for row in batch(["a", "b", "c"])] == ["ok", "ok", "mine, now"]
     assert "1 row answered, and 2 kept" in batch.errors
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl"])
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_a_correction_in_a_last_row_with_no_line_end_stays(batch, says, monkeypatch, suffix, interrupted):
+    says("ok")
+    batch.out = batch.out.with_suffix(suffix)
+    with monkeypatch.context() as patch:
+        if interrupted:
+            patch.setattr("minillm.commands.batch_table._count", Mock(side_effect=KeyboardInterrupt))
+        batch(["a"], status=130 * interrupted)
+    batch.out.write_text(batch.out.read_text().replace("ok", "mine").rstrip())
+    assert [row["answer"] for row in batch(["a", "b"])] == ["mine", "ok"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [("a,ok", 'a,"mine', "line 2 has a cell that opens"), ("0,,", "0,mine,", "lacks, such as that at its line 3")],
+    ids=["open quote", "row with no answer"],
+)
+def test_an_edit_that_cannot_be_kept_is_not_written_over(batch, says, old, new, cause):
+    says("ok")
+    batch(["a", "", "b"])
+    batch.out.write_text(edited := batch.out.read_text().replace(old, new))
+    batch(["a", "", "b"], status=1)
+    assert cause in batch.errors and batch.out.read_text() == edited
+
+
+def test_rows_that_are_alike_keep_their_own_answers(batch, says):
+    says("ok")
+    batch(["a", "a"])
+    batch.out.write_text("id,review,answer\n1,a,\n1,a,mine\n")
+    assert [row["answer"] for row in batch(["a", "a"])] == ["ok", "mine"]
 
 
 def test_more_room_redoes_only_what_the_limit_cut(batch, says):
