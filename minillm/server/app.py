@@ -26,7 +26,7 @@ from minillm.runtime.scheduler import Scheduler
 from minillm.server.bodies import Body
 from minillm.server.catalogue import Catalogue
 from minillm.server.errors import EXPECTED, ApiError, as_api_error
-from minillm.server.guards import Policy
+from minillm.server.guards import MOST_TEXT, Policy
 from minillm.server.log import Entry, Unused
 from minillm.server.metrics import MEDIA_TYPE, Metrics
 from minillm.server.protocol import Answer, Json, Protocol, Route
@@ -116,7 +116,8 @@ class App:
             raise ApiError(429, "the server's queue is full; try again later")
         self._calls += 1
         try:
-            body = route.body.model_validate_json(data)
+            read = partial(self._policy.read, route.body, data)
+            body = read() if len(data) <= MOST_TEXT else await run_in_threadpool(read)
             self._unused.note(body.unused())
             if route.loads:
                 return await self._run(route, body, call, send, entry)
@@ -152,7 +153,6 @@ class App:
         async for chunk in call.stream():
             data += chunk
             self._policy.check_size(len(data))
-        self._policy.check_size(len(data), data)
         return data
 
     async def _progress(self, answer: Answer, scheduler: Scheduler, receive: Receive) -> AsyncGenerator[bool, None]:
@@ -200,7 +200,7 @@ async def _stream(answer: Answer, progress: AsyncGenerator[bool, None], send: Se
     try:
         async for advanced in progress:
             events = answer.news() if advanced else ""
-            if events or clock() - sent > 0.9 * KEEP_ALIVE_SECONDS:  # a tool call too is silent until it is whole
+            if events or clock() - sent > 0.9 * KEEP_ALIVE_SECONDS:  # a possible call is held back in silence
                 body, sent = (events or answer.keep_alive()).encode(), clock()
                 await send({"type": "http.response.body", "body": body, "more_body": True})
     except EXPECTED as error:

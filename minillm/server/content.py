@@ -1,9 +1,12 @@
 """A message's content: text, and images in any protocol's shape. An image stays in base64 until a prompt is made."""
 
+from collections.abc import Iterator
 from itertools import groupby
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, PlainValidator
+
+from minillm.server.fields import Part
 
 Parts = list[dict[str, str]]
 _IMAGE_TYPES = ("image_url", "input_image", "image")  # of OpenAI's chat, Responses and Anthropic
@@ -40,6 +43,19 @@ def _encoded(part: dict[str, Any]) -> str:
     raise ValueError(
         'an image needs its bytes in base64, as a data URL in "image_url" or as the "data" of its "source"'
     )
+
+
+def images_in(body: Part) -> Iterator[str]:
+    """The base64 that a request's route will take for images."""
+    for _, part in body.parts():
+        for field in vars(part).items():
+            match field:
+                case "images", list(images):
+                    yield from images
+                case "content" | "output", list(parts):
+                    yield from (each["image"] for each in parts if isinstance(each, dict) and "image" in each)
+                case "source", dict(source):
+                    yield _encoded({"source": source})
 
 
 def _text_only(content: Any) -> Any:

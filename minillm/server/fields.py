@@ -70,7 +70,7 @@ class Part(BaseModel):
     def unused(self) -> list[str]:
         """The harmless fields that nothing reads, here and within. Any other is refused."""
         unused: dict[str, str | None] = {}  # and what each one means elsewhere
-        for path, part in self._parts(""):
+        for path, part in self.parts():
             if isinstance(part, Hosted):
                 unused[f"tools.{part.type}"] = None
                 continue
@@ -86,7 +86,8 @@ class Part(BaseModel):
                     raise InputError(f"{path}{name[:80]}: {problem}")
         return list(unused)
 
-    def _parts(self, path: str) -> Iterator[tuple[str, "Part | Hosted"]]:
+    def parts(self, path: str = "") -> Iterator[tuple[str, "Part | Hosted"]]:
+        """Itself and every object within it, each with its place in the request."""
         yield path, self
         for name, field in type(self).model_fields.items():
             value, name = getattr(self, name), field.alias or name
@@ -95,7 +96,7 @@ class Part(BaseModel):
                 if isinstance(part, Hosted):
                     yield path, part
                 elif isinstance(part, Part):
-                    yield from part._parts(f"{path}{name}." if index is None else f"{path}{name}.{index}.")  # noqa: SLF001
+                    yield from part.parts(f"{path}{name}." if index is None else f"{path}{name}.{index}.")
 
     def _problem(self, name: str, value: Any, meant: str | None) -> str | None:
         neutral = self.NEUTRAL.get(name, _known(self.OUTERMOST).get(meant or ""))

@@ -10,9 +10,13 @@ from dataclasses import dataclass
 from functools import cache
 from urllib.parse import urlsplit
 
+from pydantic_core import from_json, to_json
+
+from minillm.server.bodies import Body, without_lone_surrogates
+from minillm.server.content import images_in
 from minillm.server.errors import ApiError
 
-_MOST_BODY, _MOST_TEXT = 32 << 20, 2 << 20  # bytes. Text is far slower to read than an image's base64.
+_MOST_BODY, MOST_TEXT = 32 << 20, 2 << 20  # bytes. Text is far slower to read than an image's base64.
 _BASE64 = re.compile(rb'[",][\w+/=\\-]{1024,}')
 
 
@@ -25,12 +29,20 @@ class Policy:
     max_queue: int  # requests that may wait, beyond those that run
     max_body: int | None  # bytes. By default, images have more room than text.
 
-    def check_size(self, size: int, body: bytes | bytearray = b"") -> None:
-        """Before a body has all come, by its size so far; and then by what it holds."""
+    def check_size(self, size: int) -> None:
         if size > (limit := self.max_body or _MOST_BODY):
             raise ApiError(413, f"the request body is over the limit of {limit} bytes (--max-body)")
-        if not self.max_body and len(body) > _MOST_TEXT and len(_BASE64.sub(b"", body)) > _MOST_TEXT:
-            raise ApiError(413, f"the request's text is over the limit of {_MOST_TEXT} bytes (--max-body)")
+
+    def read(self, kind: type[Body], data: bytes) -> Body:
+        """Over `MOST_TEXT` bytes this takes a while, and by default the excess must be images."""
+        if self.max_body or len(data) <= MOST_TEXT:
+            return kind.model_validate_json(data)
+        _check_text(len(_BASE64.sub(b"", data)))  # the least that it can be, before the work of validating it
+        body = kind.model_validate_json(data)
+        # Encoders escape base64 in different ways, so the whole and its images are measured in one spelling.
+        whole = to_json(from_json(without_lone_surrogates(data)))
+        _check_text(len(whole) - sum(len(to_json(image)) for image in images_in(body)))
+        return body
 
     def guard(self, headers: Mapping[str, str], needs_key: bool) -> int | None:
         """The owner that the caller's key stands for, if it needs one."""
@@ -58,6 +70,11 @@ class Policy:
             is_local = name in ("localhost", "host.docker.internal", *self.hosts) or name.endswith(".localhost")
             return is_local or bool(ipaddress.ip_address(name))
         return False
+
+
+def _check_text(size: int) -> None:
+    if size > MOST_TEXT:
+        raise ApiError(413, f"the request's text is over the limit of {MOST_TEXT} bytes (--max-body)")
 
 
 @cache

@@ -162,6 +162,29 @@ def test_by_default_a_phones_photo_fits_and_as_much_text_does_not(server, ask):
     assert response.status == 413 and "--max-body" in json.loads(body)["error"]["message"]
 
 
+def test_only_an_image_has_an_images_room(server):
+    text, photo = "A" * (2 << 20), encoded(OTHER + bytes(3 << 20))
+    url, source = f"data:image/jpeg;base64,{photo}", {"type": "base64", "data": photo}
+    result = {"type": "tool_result", "content": [{"type": "image", "source": source}]}
+    output = {"type": "function_call_output", "output": [{"type": "input_image", "image_url": url}]}
+    for route, fields in (
+        ("/v1/messages", {"messages": user([{"type": "image", "source": source}])}),
+        ("/v1/messages", {"messages": user([result])}),
+        ("/v1/responses", {"input": user(output["output"])}),
+        ("/v1/responses", {"input": [output]}),
+        ("/api/chat", {"messages": [{"role": "user", "images": [photo]}]}),
+        ("/api/generate", {"images": [photo]}),
+    ):
+        assert server.ask(fields | {"model": "llama", "max_tokens": 1}, route)[0].status == 200, route
+    for route, fields in (
+        ("/tokenize", {"content": text}),
+        ("/tokenize", {"content": "猫" * (1 << 20)}),
+        ("/api/generate", {"prompt": text, "images": [photo]}),
+        (CHAT, {"messages": user("hi"), "chat_template_kwargs": {"images": [photo]}}),
+    ):
+        assert "text is over" in refusal(server, route, fields, status=413)
+
+
 def test_a_projector_is_a_capability_and_counts_as_memory(server, paths, tmp_path):
     def sees_and_size(server, name):
         client = ollama.Client(server.url)
