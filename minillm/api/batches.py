@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 from minillm.api.generation import Generation, Prepared
@@ -18,6 +19,8 @@ def finished(
         raise InputError(
             f"give a list of {noun}, not one {'string' if isinstance(items, str) else type(items).__name__}"
         )
+    if not isinstance(parallel, Integral):
+        raise InputError(f"parallel must be a whole number, not {parallel!r:.100}")
     checked: list[Prepared] = []
     for item in items:  # a bad one is refused before any work is done
         try:

@@ -31,6 +31,8 @@ class Chat:
         reasoning: bool | None,
         variables: Mapping[str, Any] | None,
     ) -> None:
+        if not isinstance(variables, Mapping | None):
+            raise InputError(f"chat_template_kwargs must be a dictionary, not {type(variables).__name__}")
         self._runtime, self._settings, self._reasoning, self._variables = runtime, settings, reasoning, variables
         self._tools, self._choice = _chosen([_described(each) for each in listed_tools(tools)], tool_choice)
         self._type = None
@@ -77,8 +79,10 @@ def function_tools(functions: Any) -> "dict[str, FunctionTool]":
 
 
 def _described(tool: Mapping[str, Any] | Callable[..., Any]) -> Any:
-    if not callable(tool):
+    if isinstance(tool, Mapping):
         return tool
+    if not callable(tool):
+        raise InputError(f"a tool must be a function, or a dictionary that describes one, not {tool!r:.100}")
     from minillm.api.functions import FunctionTool
 
     return FunctionTool(tool).tool

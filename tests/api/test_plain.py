@@ -58,6 +58,7 @@ def test_each_form_of_tool_choice_forces_the_call(model, choice):
         ({"tool_choice": SECOND}, "'second', which is not among"),
         ({"tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [SECOND]}}, "'second', which is not among"),
         ({"tools": second}, "must be a list"),
+        ({"tools": ["second"]}, "must be a function, or a dictionary"),
     ],
 )
 def test_bad_tools_are_refused(model, options, message):
@@ -75,6 +76,10 @@ def test_an_error_in_a_batch_names_its_item_before_any_work(model):
         model.generate_batch(["a", []])
     with pytest.raises(minillm.InputError, match="not one string"):
         model.chat_batch("Hi")
+    with pytest.raises(minillm.InputError, match="parallel must be a whole number"):
+        model.chat_batch(["a"], parallel=None)
+    with pytest.raises(minillm.InputError, match="chat_template_kwargs must be a dictionary"):
+        model.chat_batch(["a"], chat_template_kwargs='{"a": 1}')
     assert not steps
     with pytest.raises(minillm.InputError, match=r"^prompts\[0\]: logit_bias forbids"):
         model.generate_batch(["a"], logit_bias=dict.fromkeys(range(512), float("-inf")))
