@@ -12,7 +12,7 @@ from typing import Any
 import xxhash
 
 from minillm.errors import ContextError, InputError
-from minillm.images.messages import as_openai, with_images
+from minillm.images.messages import as_openai, pictures_of, with_images
 from minillm.images.picture import Picture
 from minillm.runtime.request import Request
 from minillm.server import llama_server, openai
@@ -25,6 +25,7 @@ from minillm.text.files import Line
 
 _ROUTES = openai.PROTOCOL.answers | {"/v1/rerank": llama_server.PROTOCOL.answers["/v1/rerank"]}  # type: ignore[operator]
 _EMBEDDED_AT_ONCE = 64  # lines, which share steps as the server's callers do
+IMAGE_BITS = 32  # a key's low bits follow its line's images. The rest still tell the line when an image has changed.
 
 
 @dataclass
@@ -33,6 +34,8 @@ class Job:
     key: int  # the same for the same line in any run, wherever it has moved
     format1_key: int  # differs for a line that repeats an earlier one
     custom_id: Any
+    has_images: bool = False
+    image_error: str = ""
     answer: Answer | None = None
 
 
@@ -50,7 +53,29 @@ def jobs_of(lines: Iterable[Line]) -> Iterator[Job]:
         repeats = (xxhash.xxh3_64_intdigest(f"{key} {mark}".encode()) for mark in (f"x{seen[key]}", position))
         key, format1_key = repeats if seen[key] > 1 else (key, key)
         position += 1
-        yield Job(line, key, format1_key, f"request-{position}")
+        yield _with_image_key(Job(line, key, format1_key, f"request-{position}"), data)
+
+
+def _with_image_key(job: Job, data: bytes) -> Job:
+    """A line names its images' files, and its answer depends on what they hold."""
+    try:
+        fields = json.loads(data)
+    except (ValueError, RecursionError):  # reported when the line is asked
+        return job
+    messages = fields.get("messages", [fields]) if isinstance(fields, dict) else None
+    content = xxhash.xxh3_64()
+    for number, message in enumerate(messages if isinstance(messages, list) else (), 1):
+        if isinstance(message, dict) and "images" in message:
+            try:
+                pictures = pictures_of(with_images(message, f"message {number}", Picture.of).get("content"))
+            except InputError as error:
+                job.has_images, job.image_error = True, str(error)
+                return job
+            job.has_images |= bool(pictures)
+            content.update(b"".join(picture.key for picture in pictures))
+    if job.has_images:
+        job.key = job.format1_key = job.key ^ (content.intdigest() % (1 << IMAGE_BITS))
+    return job
 
 
 def reached_limit(request: Request, context: int) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from minillm.errors import InputError
-from minillm.server.batch import Batch, Job
+from minillm.server.batch import IMAGE_BITS, Batch, Job
 from minillm.server.batch_identity import Run
 from minillm.server.batch_output import Kept, Stored
 from minillm.storage import cache_folder
@@ -52,8 +52,11 @@ def resume(
             raise InputError(f"{path} holds answers from {difference}; {remedy}")
 
     kept, unmatched, lines = dict[int, tuple[int, Any]](), dict(stored), iter(jobs())
+    changed: dict[int, Job] = {}  # lines with images and no answer, by the part of the key that no image changes
     while unmatched and (job := next(lines, None)):
         key = job.key if job.key in unmatched else job.format1_key
+        if job.has_images and key not in unmatched:
+            changed[job.key >> IMAGE_BITS] = job
         if not (answer := unmatched.pop(key, None)) or _has_more_room(answer, runs[answer.run], run):
             continue
         custom_id = json.loads(job.line.text()).get("custom_id", job.custom_id)  # request-N follows its line
@@ -64,6 +67,13 @@ def resume(
         except InputError as error:
             raise InputError(f"line {job.line.number}: {error}; give it one of its own") from None
         kept[key] = job.key, custom_id
+    for key in [*unmatched]:
+        if job := changed.pop(key >> IMAGE_BITS, None):
+            if job.image_error:  # as when run from another folder, which must not cost every answer
+                raise InputError(
+                    f"line {job.line.number}: {job.image_error}; restore the image, or remove its answer from {path}"
+                )
+            del unmatched[key]
     if unmatched:
         raise InputError(
             f"{path} holds answers to lines that this input lacks, such as "

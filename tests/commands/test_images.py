@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
+import xxhash
 
 import minillm
 from minillm.commands.chat import Chat
@@ -137,6 +138,24 @@ def test_a_batch_takes_paths_and_a_requests_own_bytes(command, model, expected):
     contents = [record["response"]["body"]["choices"][0]["message"]["content"] for record in answers]
     assert contents == [expected(about(*images))["content"] for images in ([CAT], [DOG], [CAT, DOG])]
     assert "absent.png: No such file" in failure["error"]["message"]
+
+
+def test_a_resumed_batch_asks_again_about_an_image_that_changed(command, model, expected):
+    requests = [{"prompt": "what is it", "images": ["cat.png"]}, {"messages": about("dog", "cat.png")}]
+    requests += [{"messages": about("dog")}, {"prompt": "an image"}]
+    Path("in.jsonl").write_text("".join(json.dumps(each) + "\n" for each in requests))
+    arguments = "batch", model, "-f", "in.jsonl", "-o", "out", *FLAGS
+    command(*arguments)
+    assert "0 lines answered, and 4 kept" in command(*arguments).err
+    Path("cat.png").write_bytes(DOG)
+    assert "2 lines answered, and 2 kept" in command(*arguments).err
+    written = Path("out").read_text()
+    *answers, text = sorted(map(json.loads, written.splitlines()), key=lambda record: record["custom_id"])
+    contents = [record["response"]["body"]["choices"][0]["message"]["content"] for record in answers]
+    assert contents == [expected(about(*images))["content"] for images in ([DOG], [DOG, DOG], [DOG])]
+    assert text["id"].endswith(xxhash.xxh3_64_hexdigest(json.dumps(requests[-1]).encode()))
+    Path("cat.png").unlink()
+    assert "restore the image" in command(*arguments, status=1).err and Path("out").read_text() == written
 
 
 def test_a_batch_is_not_resumed_with_another_projector(command, model):
