@@ -36,13 +36,18 @@ def convert(
     chosen, projector = converted_type(type_name or quant, name), output.with_name(PROJECTOR_PREFIX + output.name)
     conversion.convert(folder, output, chosen, name)
     _report(output)
-    if has_projector(read_json(folder / "config.json")):
-        try:
+    is_older = projector.is_file()
+    try:
+        if has_projector(read_json(folder / "config.json")):
             _check_output(projector)
             convert_projector(folder, projector, chosen, name)
+            is_older = False
             _report(projector)
-        except MinillmError as error:
-            note(f"warning: the model has no projector, and so sees no images: {error}")
+    except MinillmError as error:
+        note(f"warning: the model has no projector, and so sees no images: {error}")
+    finally:
+        if is_older:  # another model's could fit by its sizes, and give nonsense
+            note(f"renamed the earlier model's projector to {projector.replace(f'{projector}.old')}")
 
 
 def _report(path: Path) -> None:

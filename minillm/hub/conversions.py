@@ -61,6 +61,9 @@ def converted(folder: Path, type_name: str | None, name: str) -> Path:
         from minillm.convert.model import convert
 
         convert(folder, path, type_name, name)
+        older = path.with_name(PROJECTOR_PREFIX + path.name)  # it would stay in use if no new one is made
+        for file in (older, older.with_suffix(".stamp")):
+            file.unlink(missing_ok=True)
 
     path = _cached(folder, name, type_name, write)
     if any((folder / file).exists() for file in PROCESSOR_FILES):

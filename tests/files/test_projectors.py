@@ -1,6 +1,7 @@
 """A model's projector is found, downloaded, listed and removed with it."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 
@@ -86,4 +87,19 @@ def test_convert_writes_it_too_and_a_tower_that_cannot_run_leaves_the_text(comma
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"do_resize": False}))
     assert "sees no images" in command("convert", checkpoint, "-o", tmp_path / "ear.gguf").err
     with pytest.warns(UserWarning, match="the model sees no images: .*do_resize"):
+        assert find_projector(resolve(checkpoint)) is None
+
+
+@pytest.mark.parametrize("has_processor", [True, False])
+def test_an_older_projector_is_not_used_with_a_new_model(command, checkpoint, tmp_path, has_processor):  # noqa: F811
+    command("convert", checkpoint, "-o", model := tmp_path / "eye.gguf")
+    older, settings = find_projector(model).read_bytes(), checkpoint / "preprocessor_config.json"
+    assert find_projector(resolve(checkpoint))
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"do_resize": False}))
+    assert "mmproj-eye.gguf.old" in command("convert", checkpoint, "-o", model).err
+    assert find_projector(model) is None and (tmp_path / "mmproj-eye.gguf.old").read_bytes() == older
+    if not has_processor:
+        for file in checkpoint.glob("*processor_config.json"):
+            file.unlink()
+    with pytest.warns(UserWarning, match="sees no images") if has_processor else nullcontext():
         assert find_projector(resolve(checkpoint)) is None
