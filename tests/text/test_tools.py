@@ -320,3 +320,22 @@ def test_a_call_that_lacks_any_one_mark_is_read_rightly_or_not_at_all(style):
     for mark in re.finditer(r'<[^<>]+>|[][{}()",:=]', text):
         damaged = text[: mark.start()] + text[mark.end() :]
         assert read(toolbox, template_with(style), damaged, 50)[2] in ([], [call]), damaged
+
+
+@pytest.mark.parametrize(
+    ("mark", "between", "call"),
+    [("```json", "\n", "function<｜tool▁sep｜>f\n```json\n{}\n```"), ("", "", "f<｜tool▁sep｜>{}")],
+    ids=["V3", "V3.1"],
+)
+def test_deepseek_is_offered_tools_and_shown_its_calls_though_its_template_does_neither(mark, between, call):
+    source = (
+        "{% for m in messages %}[{{ m.role }}]{% if m.tool_calls %}<｜tool▁calls▁begin｜>" + mark + "{{ '' + "
+        "m.tool_calls[0].function.arguments }}{% else %}{{ m.content }}{% endif %}{% endfor %}"
+    )
+    calls = [{"name": "f", "arguments": {"text": text}} for text in ("```", "b")]
+    each = (f"<｜tool▁call▁begin｜>{call.format(json.dumps(one['arguments']))}<｜tool▁call▁end｜>" for one in calls)
+    written = f"<｜tool▁calls▁begin｜>{between.join(each)}<｜tool▁calls▁end｜>"
+    assert read(Toolbox(call_style(source), FILE_TOOLS, ToolChoice()), source, written) == ("", "", calls)
+    messages = [*user("q"), {"role": "assistant", "tool_calls": [{"function": one} for one in calls]}]
+    offer, _, rest = ChatTemplate(source, TOKENIZER).render(messages, tools=FILE_TOOLS).partition("[user]q")
+    assert json.dumps(FILE_TOOLS[0]) in offer and rest == f"[assistant]{written}"

@@ -35,9 +35,7 @@ class CallReader:
         marks = [*filter(None, [style.trigger]), *self._closing_tags, ";", *",[]" * bool(style.opening)]
         self._between = re.compile(rf"(?:{'|'.join(map(re.escape, marks))}|\s)*")
         self._names = "|".join(map(re.escape, sorted(schemas, key=len, reverse=True))) or "(?!)"
-        self._styles = (
-            (HERMES, QWEN_XML) if style in (HERMES, QWEN_XML) or style.listing else (style,)
-        )  # Qwen knows both
+        self._styles = (HERMES, QWEN_XML) if style.tail in (HERMES.tail, QWEN_XML.tail) else (style,)  # Qwen knows both
 
     def _head_of(self, style: CallStyle) -> str:
         pattern = _OBJECT_HEAD if style.head.lstrip().startswith("{") else style.heads or re.escape(style.head.strip())
@@ -199,7 +197,7 @@ def _with_a_closer(style: CallStyle, text: str) -> Iterator[str]:
 
 
 def _first_mark(tail: str) -> str:
-    return tail[: tail.index(">") + 1] if tail.startswith("<") else tail[:1]
+    return found[0] if (found := re.search(r"<[^<>]+>|```|\S", tail)) else ""
 
 
 def closed(parameters: Schema) -> Schema:

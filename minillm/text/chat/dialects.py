@@ -22,6 +22,7 @@ class CallStyle(NamedTuple):
     before: str = ""
     heads: str = ""  # a pattern, where models vary the head
     listing: str = ""  # the system message that offers TOOLS, for a template that has no place for them
+    as_content: bool = False  # its templates lose past calls or fail on them, so those are written into the content
 
 
 class ReasoningStyle(NamedTuple):
@@ -46,6 +47,21 @@ _SMOLLM3_LISTING = (  # the one that it was trained with
     "For each function call, return a json object with function name and arguments within <tool_call></tool_call> "
     'XML tags:\n<tool_call>\n{"name": <function-name>, "arguments": <args-json-object>}\n</tool_call>'
 )
+
+
+def _deepseek(head: str, tail: str, separator: str, *marks: str) -> CallStyle:
+    trigger, closing = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
+    head, tail = f"<｜tool▁call▁begin｜>{head}", f"{tail}<｜tool▁call▁end｜>"
+    listing = (
+        "## Tools\nYou have access to the following tools:\n\nTOOLS\n\n"
+        "Call them in exactly this format, with a tool's name for NAME and a JSON object for ARGUMENTS:\n"
+        f"{trigger}{head}ARGUMENTS{tail}{closing}"
+    )
+    return CallStyle(
+        (trigger, *marks), trigger, head, tail, separator, closing=closing, listing=listing, as_content=True
+    )
+
+
 CALL_STYLES = {  # the first that fits
     "Qwen's XML": QWEN_XML,
     "Nemotron": _JSON_LIST._replace(marks=("<TOOLCALL>",), trigger="<TOOLCALL>", closing="]</TOOLCALL>"),
@@ -68,6 +84,8 @@ CALL_STYLES = {  # the first that fits
     "LFM2": CallStyle(
         ("List of tools: ",), "<|tool_call_start|>", "NAME(", ")", ", ", "python", "[", "]<|tool_call_end|>"
     ),
+    "DeepSeek V3": _deepseek("function<｜tool▁sep｜>NAME\n```json\n", "\n```", "\n", "```json"),
+    "DeepSeek V3.1": _deepseek("NAME<｜tool▁sep｜>", "", ""),
     "Harmony": CallStyle(
         ("<|channel|>commentary",),
         " to=functions.",

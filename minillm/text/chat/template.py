@@ -171,6 +171,7 @@ class ChatTemplate:
     def _prompt(self, conversation: str, reasoning: bool | None, open_turn: bool, placeholder: str = "") -> str:
         """Where the template has no place for a part of the conversation, that goes where the model will see it."""
         messages, tools, variables = json.loads(conversation)
+        ends_in_calls = bool(messages[-1].get("tool_calls"))
         if placeholder:  # few templates look for an image in a tool's result, and some look for none
             own = ["user"] * (placeholder in self._try([{"type": "image"}]))
             for message in messages:
@@ -182,13 +183,13 @@ class ChatTemplate:
             listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
             listing = {"role": "system", "content": listed.join(map(self._mark, self._calls.listing.split("TOOLS")))}
             messages = _one_system_message([*messages, listing])
-        if self._calls and "tool_calls" not in self.source:
+        if self._calls and (self._calls.as_content or "tool_calls" not in self.source):
             messages = [self._with_calls_as_text(message, self._calls) for message in messages]
         if any(message["role"] == "system" for message in messages) and not self._shows_first_system:
             messages = _without_system_message(messages)
 
         last = messages[-1]
-        goes_on = open_turn and messages[1:] and last["role"] == "assistant" and not last.get("tool_calls")
+        goes_on = open_turn and messages[1:] and last["role"] == "assistant" and not ends_in_calls
         started = messages.pop() if goes_on and isinstance(last["content"], str) else None
         if reasoning is not None:
             variables = {"thinking": reasoning, **variables, "enable_thinking": reasoning}
@@ -209,7 +210,8 @@ class ChatTemplate:
         if not message.get("tool_calls"):
             return message
         try:
-            return message | {"content": message["content"] + write_calls(style, message["tool_calls"], self._mark)}
+            content = message["content"] + write_calls(style, message["tool_calls"], self._mark)
+            return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
         except (ValueError, LookupError, TypeError, AttributeError):
             raise InputError('a past tool call needs a "function" with a "name" and "arguments"') from None
 
