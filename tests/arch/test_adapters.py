@@ -75,7 +75,7 @@ def test_every_projection_acts_as_if_merged(tmp_path, name):
     assert worst_error(adapted, expected) < 0.01
 
 
-@pytest.mark.parametrize("type_name", FAST_TYPES)
+@pytest.mark.parametrize("type_name", sweep(FAST_TYPES, ["F16", "Q4_0", "Q4_K", "Q8_0"]))
 def test_any_quant_takes_an_adapter(tmp_path, type_name):
     model = tiny_model(tmp_path, "llama", type_name, layers=1)
     arrays = factors(projections(model), 16)
