@@ -3,3 +3,4 @@
 from minillm.program.graph import Program as Program
 from minillm.program.graph import output_rows as output_rows
 from minillm.program.operations import *  # noqa: F403
+from minillm.program.rotation import Rotation as Rotation

@@ -6,7 +6,8 @@ from functools import cache, cached_property
 from math import inf
 
 from minillm.program import operations as ops
-from minillm.program.operations import Op, Pooling, Rotation
+from minillm.program.operations import Op, Pooling
+from minillm.program.rotation import Rotation
 from minillm.quant.weights import Weights
 
 

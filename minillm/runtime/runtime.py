@@ -87,7 +87,7 @@ class Runtime:
             replace(self.defaults, stop=modelfile.stop)  # only to check them
         except InputError as error:
             raise ModelError(f"the model's own parameters cannot be used: {error}") from None
-        self._draft = find_head(file) if options.draft is None else read_draft(file, options.draft)
+        self._draft = read_draft(file, options.draft)
         self._draft_is_named = options.draft is not None
         layers = 2**31 if options.gpu_layers == -1 else options.gpu_layers
         name, threads, device = options.backend, options.threads, options.device
@@ -298,8 +298,10 @@ class Runtime:
         return room
 
 
-def read_draft(model: ModelFile, source: Source) -> ModelFile | Program:
-    """A second model, or a prediction head."""
+def read_draft(model: ModelFile, source: Source | None) -> ModelFile | Program | None:
+    """A second model, or a prediction head. With no source, the model's own head if it has one."""
+    if source is None:
+        return find_head(model)
     if is_head(gguf := read_model(resolve(source))[0]):
         try:
             return read_head(model, gguf)

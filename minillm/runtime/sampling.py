@@ -139,7 +139,7 @@ class Sampler:
         weights = few_exps([value - values[0] for value in values])  # the likeliest has weight 1
         mass = list(accumulate(weights))
         floor = max(settings.min_p, weights[bisect_left(mass, settings.top_p * mass[-1])])
-        kept = values[: sum(map(float(floor).__le__, weights))]
+        kept = values[: sum(weight >= floor for weight in weights)]
         return list(accumulate(few_exps([(value - values[0]) / settings.temperature for value in kept])))
 
     def _draw_among_all(self, logits: Floats) -> int:

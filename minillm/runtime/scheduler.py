@@ -116,7 +116,7 @@ class Scheduler:
         """Share out a step's tokens: first to answers under way, then up to `share` to the shortest prompts."""
         pending = [sequence.pending for _, sequence in running]
         room, size = min(self.batch, share + pending.count(1)), sum(pending)  # if the step takes all of them
-        parts, rows, used = [], _MOST_LOGITS // self.runner.vocabulary or 1, 0
+        parts, rows, used = [], max(1, _MOST_LOGITS // self.runner.vocabulary), 0
         most = min(room, size + self.runner.engine.most_guesses)
         for index in sorted(range(len(running)), key=pending.__getitem__):
             request, sequence = running[index]

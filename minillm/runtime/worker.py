@@ -42,8 +42,8 @@ class Worker:
         """Of the jobs that are submitted, only the oldest `parallel` run."""
         self.parallel = parallel
         self._calls: list[Call] = []  # oldest first
-        self._changed = threading.Condition(lock := threading.RLock())
-        self._lock = lock
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._turn: int | None = None  # the thread that is running a step
         self._in_step: list[Call] = []
         self._returning: dict[int, int] = {}  # the id of each job that is likely to be read again at once: its thread

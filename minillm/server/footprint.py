@@ -15,7 +15,6 @@ from minillm.runtime.runtime import read_draft
 from minillm.runtime.sequence import MOST_HIDDEN, MOST_SNAPSHOTS
 from minillm.runtime.speculation.controller import LARGEST_STEP
 from minillm.runtime.speculation.draft_model import DRAFT_CONTEXT
-from minillm.runtime.speculation.prediction_head import find_head
 
 
 class Footprint(NamedTuple):
@@ -55,7 +54,7 @@ def _sequence_bytes(file: ModelFile) -> int:
 
 def _speculation_bytes(file: ModelFile, options: LoadOptions, parallel: int, speculates: bool) -> int:
     """A draft model is loaded with the model. A head is packed, and guesses' states made, only to speculate."""
-    size, draft = 0, find_head(file) if options.draft is None else read_draft(file, options.draft)
+    size, draft = 0, read_draft(file, options.draft)
     if isinstance(draft, ModelFile):
         draft.context = min(draft.context, DRAFT_CONTEXT)
         size += draft.memory()["weights"] + speculates * parallel * _sequence_bytes(draft)

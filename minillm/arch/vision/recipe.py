@@ -21,6 +21,11 @@ def as_convolution(matrix: Floats) -> Floats:
     return matrix.reshape(len(matrix), side, side, 3).transpose(0, 3, 1, 2)
 
 
+def patches_as_convolution(tensors: dict[str, Callable[[], Floats]], settings: Settings) -> None:
+    if matrix := tensors.get("v.patch_embd.weight"):
+        tensors["v.patch_embd.weight"] = lambda: as_convolution(matrix())
+
+
 SIGLIP_NAMES = {
     "embeddings.patch_embedding": "v.patch_embd",
     "embeddings.position_embedding": "v.position_embd",

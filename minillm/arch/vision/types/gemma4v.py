@@ -10,7 +10,7 @@ import numpy as np
 from minillm.arch.vision.keys import VisionKeys
 from minillm.arch.vision.pixels import Layout, Tile, resized, within
 from minillm.arch.vision.projector import POSITIONS, Projector
-from minillm.arch.vision.recipe import Settings, VisionRecipe, as_convolution
+from minillm.arch.vision.recipe import Settings, VisionRecipe, patches_as_convolution
 from minillm.arch.vision.tower import Tower, turned
 from minillm.errors import ModelError
 from minillm.program import Add, Affine, Attention, Clamp, Gate, KVCache, Matmul, Norm, Op, OutputRows
@@ -39,8 +39,7 @@ def _keys(settings: Settings) -> dict[str, Any]:
 
 
 def _change(tensors: dict[str, Callable[[], Floats]], settings: Settings) -> None:
-    if matrix := tensors.get("v.patch_embd.weight"):
-        tensors["v.patch_embd.weight"] = lambda: as_convolution(matrix())
+    patches_as_convolution(tensors, settings)
     for name, limit in tensors.items():
         if name.endswith(("_min", "_max")):  # which may be infinite
             tensors[name] = lambda limit=limit: limit().clip(-_LARGEST, _LARGEST)  # type: ignore[misc]

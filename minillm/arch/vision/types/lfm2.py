@@ -1,6 +1,5 @@
 """LFM2-VL: SigLIP2 on the picture at about its own size; or for a large one, on square tiles and then a thumbnail."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from itertools import product
 from typing import TYPE_CHECKING, Any
@@ -10,7 +9,7 @@ import numpy as np
 from minillm.arch.vision.keys import VisionKeys
 from minillm.arch.vision.pixels import FILTERS, Layout, Tile, blended, nearest_grid, resized, squares
 from minillm.arch.vision.projector import MAX_SIDE, Projector
-from minillm.arch.vision.recipe import SIGLIP_DEFAULTS, SIGLIP_NAMES, Settings, VisionRecipe, as_convolution
+from minillm.arch.vision.recipe import SIGLIP_DEFAULTS, SIGLIP_NAMES, Settings, VisionRecipe, patches_as_convolution
 from minillm.arch.vision.tower import Tower, siglip, two_layers
 from minillm.errors import ModelError
 from minillm.program import Op, OutputRows
@@ -40,11 +39,6 @@ def _keys(settings: Settings) -> dict[str, Any]:
     }
 
 
-def _change(tensors: dict[str, Callable[[], Floats]], settings: Settings) -> None:
-    if matrix := tensors.get("v.patch_embd.weight"):
-        tensors["v.patch_embd.weight"] = lambda: as_convolution(matrix())
-
-
 class Lfm2(Projector):
     type, decoders, usual_merge = "lfm2", ("lfm2", "lfm2moe"), 2
     placeholder = token = "<image>"
@@ -54,7 +48,7 @@ class Lfm2(Projector):
         SIGLIP_NAMES | {"layer_norm": "mm.input_norm", "linear_1": "mm.1", "linear_2": "mm.2"},
         defaults=SIGLIP_DEFAULTS,
         requires={"projector_hidden_act": "gelu", "vision_feature_layer": -1},
-        change=_change,
+        change=patches_as_convolution,
     )
 
     def read(self, keys: VisionKeys) -> None:
