@@ -37,6 +37,28 @@ def test_a_page_with_no_text_is_a_picture():
     assert [image.getpixel(at) for at in ((10, 1300), (10, 10), (2000, 1300))] == [(255, 0, 0), *[(255, 255, 255)] * 2]
 
 
+def photo(width=300):
+    return f"q {width} 0 0 200 0 0 cm BI /W 2 /H 1 /BPC 8 /CS /G /F /AHx ID 20e0> EI Q "
+
+
+@pytest.mark.parametrize(
+    ("pages", "are_scans"),
+    [
+        ([photo() + lines("Scanned by an app")], [True]),
+        (
+            [photo() + lines(f"Scanned, page {n}") for n in range(7, 12)] + [photo() + lines("Fin")],
+            [True] * 5 + [False],
+        ),
+        ([photo() + lines("A slide"), photo() + lines("Another")], [False, False]),
+        ([photo() + lines("A cover"), lines("One")], [False, False]),
+        ([photo() + lines(*["words that OCR found"] * 6)], [False]),
+        ([photo(100) + lines("A caption")], [False]),
+    ],
+)
+def test_a_scanners_stamp_is_not_a_pages_text(pages, are_scans):
+    assert [bool(scan) for scan in scans(pdf(*pages))] == are_scans == [not text for text in texts(pdf(*pages))]
+
+
 def test_a_damaged_or_locked_file_is_refused():
     with pytest.raises(InputError, match=r"a\.pdf is a damaged PDF"):
         texts(pdf(lines("One"))[:60])
