@@ -105,6 +105,8 @@ def _labels(choices: str, options: dict[str, Any], raw: bool, reasoning: str) ->
 
 
 def _answer_requests(given: Batching, service: "Service", reasoning: str) -> None:
+    from minillm.files.gguf import read_gguf
+    from minillm.runtime.identity import content_hash
     from minillm.server.batch import Batch, jobs_of
     from minillm.server.batch_output import open_output
     from minillm.server.batch_resume import Format1, resume
@@ -120,11 +122,12 @@ def _answer_requests(given: Batching, service: "Service", reasoning: str) -> Non
     # Resuming reads ahead, to match lines with their answers. A file is opened again, and a pipe's lines are held.
     (lines,) = tee(jobs(), 1)
     ahead = jobs if str(file) != "-" and file.is_file() else partial(copy, lines)
-    work, run = Batch(service, system, raw), given.identify(service)
+    work, blind = Batch(service, system, raw), given.identify(service)
+    run = given.identify(service, mmproj=content_hash(read_gguf(runtime.projector))) if runtime.projector else blind
     others = system, raw, load.chat_template, reasoning, load.lora
     format1 = Format1(runtime.file.gguf.path, runtime.purpose == "generation", dict(service.defaults), others)
     with (
-        open_output(output, run, partial(resume, work, ahead, output, run, format1)) as records,
+        open_output(output, run, partial(resume, work, ahead, output, run, blind, format1)) as records,
         given.meter(file, "lines") as advance,
     ):
         work.run(lines, parallel, records, advance)

@@ -24,12 +24,8 @@ class Batching(NamedTuple):
     load: "LoadOptions"
 
     def identify(self, service: "Service", **others: Any) -> "Run":
-        from minillm.files.gguf import read_gguf
-        from minillm.runtime.identity import content_hash
         from minillm.server.batch_identity import identify
 
-        if self.load.mmproj and (projector := service.runtime.projector):
-            others["mmproj"] = content_hash(read_gguf(projector))
         scales = [scale for _, scale in self.load.lora]
         return identify(service, scales, system=[self.system], raw=self.raw, cache_type=self.load.cache_type, **others)
 

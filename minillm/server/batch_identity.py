@@ -24,7 +24,7 @@ class Run(NamedTuple):
         if earlier.model != self.model:
             return "another model or other adapters: the files' content or a scale differs"
         if earlier.flags != self.flags:
-            flags = "-p, --choices, sampling, --system, the template, --mmproj, --cache-type"
+            flags = "-p, --choices, sampling, --system, the template, the projector, --cache-type"
             return f"other flags ({flags}, or a -c that changes this model's RoPE)"
         if earlier.most_tokens > self.most_tokens or earlier.context > self.context:
             return f"a run with more room (-n {earlier.max_tokens} -c {earlier.context}); allow at least as much"

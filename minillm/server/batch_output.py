@@ -4,6 +4,7 @@ Each record's id holds the format's version, the run that made it, and a hash of
 """
 
 import json
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -47,7 +48,7 @@ Output = Callable[[int, Any, Json | None, Json | None], None]  # takes a key, a 
 def open_output(path: Path, run: Run, choose: Callable[[dict[int, Stored]], Kept]) -> Iterator[Output]:
     """The answers that `choose` picks stay. The rest, errors and a half-written record go, to be tried again."""
     if str(path) == "-":
-        yield partial(_write, sys.stdout.buffer, run)
+        yield partial(_write, partial(_send, sys.stdout.buffer), run)
         return
     with locked(path):
         if path.is_file():
@@ -57,7 +58,7 @@ def open_output(path: Path, run: Run, choose: Callable[[dict[int, Stored]], Kept
             if not (is_clean and all(same)):
                 _rewrite(path, run, kept)
         with path.open("ab") as stream:
-            yield partial(_write, stream, run)
+            yield partial(_write, partial(append if path.is_file() else _send, stream), run)
 
 
 @contextmanager
@@ -73,11 +74,25 @@ def locked(path: Path) -> Iterator[None]:
         yield
 
 
-def _write(stream: BinaryIO, run: Run, key: int, custom_id: Any, body: Json | None, error: Json | None) -> None:
+def append(stream: BinaryIO, data: bytes) -> None:
+    """A program that saves the file meanwhile replaces it or cuts it back, and answers would be lost unnoticed."""
+    path, own = Path(stream.name), os.fstat(stream.fileno())
+    if not (path.exists() and os.path.samestat(own, path.stat()) and own.st_size == stream.tell()):
+        raise InputError(f"{path} was changed while the batch was writing it; run the batch again to go on")
+    _send(stream, data)
+
+
+def _send(stream: BinaryIO, data: bytes) -> None:
+    stream.write(data)
+    stream.flush()
+
+
+def _write(
+    send: Callable[[bytes], None], run: Run, key: int, custom_id: Any, body: Json | None, error: Json | None
+) -> None:
     identity = _identity(run, key)
     response = body and {"status_code": 200, "request_id": identity, "body": body}
-    stream.write(_line({"id": identity, "custom_id": custom_id, "response": response, "error": error}))
-    stream.flush()
+    send(_line({"id": identity, "custom_id": custom_id, "response": response, "error": error}))
 
 
 def _identity(run: Run, key: int) -> str:

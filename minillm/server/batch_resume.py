@@ -38,16 +38,27 @@ class Format1(NamedTuple):
 
 
 def resume(
-    batch: Batch, jobs: Callable[[], Iterable[Job]], path: Path, run: Run, format1: Format1, stored: dict[int, Stored]
+    batch: Batch,
+    jobs: Callable[[], Iterable[Job]],
+    path: Path,
+    run: Run,
+    blind: Run,
+    format1: Format1,
+    stored: dict[int, Stored],
 ) -> Kept:
-    """Tells `batch` what is done. Nothing is given up unless the whole file belongs to this input and this run."""
+    """Tells `batch` what is done. Nothing is given up unless the whole file belongs to this input and this run.
+
+    `blind` is this run without its projector. Such a run answered no line with an image, so its answers stand.
+    """
     remedy = f"give another -o, or delete {path} to start again"
     old = [each for each in stored.values() if isinstance(each.run, str)]
     likely = {-1, run.max_tokens, *(each.generated_tokens for each in old if each.is_cut)}  # values of its -n
     limits = format1.hashes(likely) if old else {}
     runs: dict[Run | str, Run] = {each: run._replace(max_tokens=limit) for each, limit in limits.items()}
     for each in {answer.run for answer in stored.values()}:
-        earlier = runs.setdefault(each, each) if isinstance(each, Run) else runs.get(each)
+        if isinstance(each, Run):
+            runs[each] = each._replace(flags=run.flags) if each.flags == blind.flags else each
+        earlier = runs.get(each)
         if difference := run.difference(earlier) if earlier else "another model or other flags":
             raise InputError(f"{path} holds answers from {difference}; {remedy}")
 

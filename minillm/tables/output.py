@@ -17,7 +17,7 @@ from typing import Any
 from minillm.errors import InputError
 from minillm.runtime.identity import value_hash
 from minillm.server.batch_identity import Run
-from minillm.server.batch_output import locked
+from minillm.server.batch_output import append, locked
 from minillm.storage import atomic
 from minillm.tables.questions import Outcome
 from minillm.tables.records import QuoteError, Record, lines_of
@@ -87,8 +87,7 @@ class Output:
 
     def _append(self, text: str) -> None:
         self._is_writing = True
-        self._stream.write(text.encode())
-        self._stream.flush()
+        append(self._stream, text.encode())
         self._is_writing = False
 
     def _note(self, key: str, mark: str) -> None:

@@ -3,14 +3,17 @@ import json
 import os
 import subprocess
 import time
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 import minillm
+from minillm.commands.batching import Batching
 from minillm.files.writer import write_gguf
 from minillm.quant.weights import Weights
 from minillm.runtime import identity
+from tests.commands.editors import SAVES
 from tests.models import tiny_model
 from tests.talk import LETTERS, MINILLM, user
 
@@ -301,3 +304,14 @@ def test_a_field_beside_the_body_is_not_dropped(batch):
     line = {"url": "/v1/completions", "body": asking("a"), "row": 7}
     assert batch([line, line | {"max_tokens": 1}], status=1)["request-1"]["response"]
     assert 'line 2: its "max_tokens" has no effect' in batch.errors
+
+
+@pytest.mark.parametrize("save", SAVES)
+def test_an_output_that_is_saved_meanwhile_stops_the_batch(batch, command, path, monkeypatch, save):
+    whole = batch(lines := [*map(asking, "abc")])
+    batch.out.unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr(Batching, "meter", lambda *_: nullcontext(lambda *_: save(batch.out)))
+        stopped = command("batch", path, "-f", batch.out.with_name("in.jsonl"), "-o", batch.out, *FLAGS, status=1)
+    assert "was changed while the batch was writing it" in stopped.err
+    assert {key: said(each) for key, each in batch(lines).items()} == {key: said(each) for key, each in whole.items()}

@@ -16,6 +16,7 @@ import minillm
 from minillm.runtime.chooser import Chooser
 from minillm.runtime.request import Request
 from minillm.runtime.runtime import Runtime
+from tests.commands.editors import SAVES
 from tests.commands.scripted import saying
 from tests.models import tiny_model
 from tests.talk import MINILLM, runtime_of, user
@@ -170,6 +171,16 @@ def test_killed_and_run_again(batch, path, tmp_path):
         process.kill()
     assert 0 < len(rows_in(batch.out)) < 600
     assert [row["review"] for row in batch(reviews, "--choices", "a,b") if row["answer"]] == reviews
+
+
+@pytest.mark.parametrize("save", SAVES)
+def test_an_output_that_is_saved_meanwhile_stops_the_batch(batch, says, monkeypatch, save):
+    says("ok")
+    with monkeypatch.context() as patch:
+        patch.setattr("minillm.commands.batch_table._count", lambda *_: save(batch.out))
+        batch(["a", "b", "c"], status=1)
+    assert "was changed while the batch was writing it" in batch.errors
+    assert [row["answer"] for row in batch(["a", "b", "c"])] == ["ok"] * 3
 
 
 def test_an_output_that_a_spreadsheet_saved_keeps_its_corrections(batch, says):

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -163,4 +164,16 @@ def test_a_batch_is_not_resumed_with_another_projector(command, model):
     for seed, status in ((0, 0), (0, 0), (1, 1)):
         projector = write_projector(Path(f"eyes{status}"), "idefics3", seed=seed)
         result = command("batch", model, "--mmproj", projector, "-f", "in.jsonl", "-o", "out", *FLAGS, status=status)
-    assert "other flags" in result.err
+    assert "the projector" in result.err
+
+
+def test_a_batch_knows_the_projector_beside_its_model_too(command, model):
+    shutil.copy(model, "own.gguf")
+    Path("in.jsonl").write_text(json.dumps({"prompt": "a"}) + "\n" + json.dumps({"prompt": "a", "images": ["dog"]}))
+    arguments = "batch", "own.gguf", "-f", "in.jsonl", "-o", "out", *FLAGS
+    assert "has no projector" in command(*arguments, status=1).err
+    write_projector(Path("mmproj-own.gguf"), "idefics3")
+    assert "1 line answered, and 1 kept" in command(*arguments).err
+    written = Path("out").read_text()
+    write_projector(Path("mmproj-own.gguf"), "idefics3", seed=1)
+    assert "the projector" in command(*arguments, status=1).err and Path("out").read_text() == written
