@@ -160,7 +160,7 @@ def compare_kernels(backend: KernelBackend, program: Program, counts: list[int],
         candidates = [candidate for candidate in backend.candidates(shape.type) if candidate.fits(shape.k)]
         predicted = costs.predict(candidates, shape.m, shape.n, shape.k, backend.workers)
         measured = backend.time_matmul(shape, candidates, rounds)
-        picked = int(predicted.argmin())
+        picked = int(costs.pick(candidates, shape.m, shape.n, shape.k, backend.workers))
         for index, candidate in enumerate(candidates):
             prediction = float(1e6 * predicted[index]) if np.isfinite(predicted[index]) else None
             times = {"predicted_us": prediction, "measured_us": 1e6 * measured[index]}

@@ -41,6 +41,7 @@ class Candidate:
 
 
 TERMS = ("multiply_add", "tile", "call", "cold_byte", "restreamed_byte")
+_TIE = 0.1
 
 
 def terms(candidate: Candidate, m: int, n: ArrayLike, k: int, workers: int) -> NDArray[np.float64]:
@@ -54,6 +55,14 @@ def terms(candidate: Candidate, m: int, n: ArrayLike, k: int, workers: int) -> N
     counts[..., 0], counts[..., 1] = tiles * (candidate.mr * candidate.nr * k / candidate.split_k), tiles
     counts[..., 3], counts[..., 4] = weight_bytes, weight_bytes * (passes - 1)
     return counts
+
+
+def handicaps(candidates: Sequence[Candidate], n: ArrayLike) -> NDArray[np.float64]:
+    """Factors on predicted times that settle near ties against a tile which n tokens do not fill.
+
+    Where memory is the limit its empty places cost nothing, but a profile also serves machines where they do.
+    """
+    return np.array([1 + _TIE * np.maximum(0, 1 - np.divide(n, candidate.nr)) for candidate in candidates])
 
 
 @dataclass(frozen=True)
@@ -91,7 +100,7 @@ class CostModel:
 
     def pick(self, candidates: Sequence[Candidate], m: int, n: ArrayLike, k: int, workers: int) -> NDArray[np.intp]:
         """The index of the cheapest candidate."""
-        return np.argmin(self.predict(candidates, m, n, k, workers), axis=0)
+        return np.argmin(self.predict(candidates, m, n, k, workers) * handicaps(candidates, n), axis=0)
 
 
 def _guessed_costs(candidate: Candidate) -> Sequence[float]:

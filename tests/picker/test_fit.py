@@ -52,6 +52,14 @@ def test_shapes_span_one_token_to_hundreds():
     assert min(counts) == 1 and 400 < max(counts) <= 512
 
 
+def test_a_near_tie_goes_to_the_tile_that_the_tokens_fill():
+    def picked(wide_seconds):
+        model = CostModel({NARROW.key: [0, 0, 1, 0, 0], WIDE.key: [0, 0, wide_seconds, 0, 0]})
+        return model.pick([NARROW, WIDE], 64, [1, 8], 64, 1).tolist()
+
+    assert (picked(0.97), picked(0.8)) == ([0, 1], [1, 1])
+
+
 def test_a_candidate_that_does_not_fit_is_never_picked():
     aligned = Candidate("Q4_0", "aligned", 64, 64, k_multiple=128)
     model = CostModel({aligned.key: [0] * 5})

@@ -26,7 +26,7 @@ def test_each_instruction_set_has_usable_costs(name):
         one, many = model.predict(variants, 2048, [1, 480], 2048, 4).T
         # Where memory is the limit, a tile of two tokens can tie with the mat-vec. For a prompt it is never near.
         assert variants[0].nr == 1 and one[0] < 1.15 * one.min() and many[0] > many.min()
-        narrow, wide = variants[one.argmin()].nr, variants[many.argmin()].nr
+        narrow, wide = (variants[index].nr for index in model.pick(variants, 2048, [1, 480], 2048, 4))
         assert wide >= 2
         if type_name not in FLOAT_TYPES:  # whose one token waits for memory so long that every tile ties
             assert narrow <= 2 and narrow < wide

@@ -19,7 +19,6 @@ from minillm.backends.cpu.step import TILE_SCRATCH_BYTES
 from minillm.backends.cpu.work import Extent, Place
 from minillm.rounding import ceil_div, round_up
 
-_BYTES_IN_FLIGHT = 1792  # a mat-vec's prefetches, over all its panels. With more, they queue and it slows by a tenth.
 _STAGED_BYTES = 20 << 10  # leaves room in a 32 KiB L1 cache for the activations that go past
 _FACTOR_BYTES = 2 << 10  # what `unpack_block` makes of one block of a panel
 
@@ -119,7 +118,7 @@ def direct(
 
 def sums(layout: Layout, job: Product, w: list[Pointer], x: list[Pointer], scratch: Pointer) -> Totals:
     isa, totals = layout.isa, tiles.zeros(layout.isa, len(w), len(x))
-    lookahead, size = _BYTES_IN_FLIGHT * min(len(x), 3) // len(w), layout.panel_block_bytes
+    lookahead, size = isa.bytes_in_flight[min(len(x), 3) - 1] // len(w), layout.panel_block_bytes
     if layout.block_size == 1:
         for strip in strips(job.stop_block - job.first_block, LINE // size):  # a cache line of each panel a turn
             first = job.first_block + strip.start
@@ -174,7 +173,7 @@ def staged(
 ) -> None:
     """A piece of k is unpacked into the L1 cache once, and many tokens run over it.
 
-    Float totals wait in memory, which leaves every register to the integer sums.
+    Float totals wait in memory, unless the integer sums leave registers for them.
     """
     layout, stop_row = layout_of(isa, type_name), minimum(first_row + isa.row_multiple, job.rows)
     most_tokens = task_tokens(tokens, True)
@@ -185,6 +184,7 @@ def staged(
     results = stage + piece * layout.slices * panels * size
     used = panels * (_FACTOR_BYTES + piece * layout.slices * size) + isa.row_multiple * most_tokens * F32.size
     assert used <= TILE_SCRATCH_BYTES
+    in_registers = 2 * panels * tokens + panels + 2 <= isa.registers  # with the sums, codes and activations
 
     def totals_at(row: Int, token: Int, count: int) -> Totals:
         start = results + ((row - first_row) * most_tokens + (token - first) * mr) * F32.size
@@ -209,13 +209,16 @@ def staged(
                     for target, source in zip(staged_at(block * layout.slices + index), slices, strict=True):
                         target.fill(source)
             for token in loop(stop, tokens, first):
-                x = [job.input(token + t) for t in range(tokens)]
+                x, stored = [job.input(token + t) for t in range(tokens)], totals_at(row, token, tokens)
+                held: Totals = {cell: Variable(total.get()) for cell, total in stored.items() if in_registers}
                 for index in loop(count * layout.slices):
                     cursor.set((at := cursor.get()) + advance)
                     for panel in w:
                         (panel + at).prefetch(level=2)
                     inputs = [at + layout.input_at(first_block * layout.slices + index) for at in x]
-                    kind.add_slice(layout, totals_at(row, token, tokens), staged_at(index), inputs)
+                    kind.add_slice(layout, held or stored, staged_at(index), inputs)
+                for cell, total in held.items():
+                    stored[cell].set(total.get())
     for row in loop(stop_row, mr, first_row):
         for token in loop(stop, start=first):
             job.write(layout, token, row, [total.get() for total in totals_at(row, token, 1).values()])

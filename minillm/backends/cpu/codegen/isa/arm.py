@@ -9,6 +9,7 @@ class Neon(Isa):
     triple = "aarch64"
     features = "+neon,+dotprod"
     needs = "dotprod"
+    registers = 32
     register_class = "w"
     native_floats = True
     looks_up_low_nibble = False

@@ -19,12 +19,15 @@ class Isa:
     features = ""
     needs = ""  # features of the CPU that runs it
     lanes = 4
+    registers = 16  # for vectors
     register_class = ""  # for `pin`
     native_floats = ARCHITECTURE == "aarch64"  # has fused multiply-add and f16 conversions
     finish_multiplies = False  # `finish_dot` can multiply at no cost
     moves_signs = False  # `dot` has to move the signs of signed codes to the activations
     multiplies_pairs = False  # `pair_dots` is one instruction
     looks_up_low_nibble = True  # `look_up` ignores bits 4 to 6 of a code
+    # A direct tile's prefetches over all its panels, for one token, two, and more. With more, Zen 3's mat-vec slows.
+    bytes_in_flight = (1792, 3584, 5376)
     # Register tiles, as (panels of `lanes` rows, tokens). Panels are 1, 2 or 4.
     block_tiles: Tiles = ((2, 1), (1, 2), (1, 4))
     staged_tiles: Tiles = ((2, 4),)

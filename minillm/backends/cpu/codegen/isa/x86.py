@@ -65,7 +65,8 @@ class AvxVnni(_X86):
     name = "avxvnni"
     features = "+avxvnni"
     needs = f"{_X86.needs} avxvnni"
-    block_tiles: Tiles = ((4, 1), (2, 2), (2, 4))
+    bytes_in_flight = (8192, 8192, 8192)  # the best on Zen 5, with either width of vector
+    block_tiles: Tiles = ((4, 1), (2, 2), (2, 3), (2, 4))
     staged_tiles: Tiles = ((2, 6),)
 
     def prefers_unsigned(self, bounded_pairs: bool) -> bool:
@@ -87,9 +88,10 @@ class Avx512(AvxVnni):
     features = ""
     needs = f"{_X86.needs} avx512f avx512bw avx512cd avx512dq avx512vl avx512vnni"
     lanes = 16
+    registers = 32
     register_class = "v"
-    block_tiles: Tiles = ((4, 1), (2, 1), (4, 2), (2, 4), (2, 6))
-    staged_tiles: Tiles = ((4, 4), (4, 6))
+    block_tiles: Tiles = ((4, 1), (4, 2), (4, 3), (2, 4), (2, 6))
+    staged_tiles: Tiles = ((4, 3), (4, 6))
     float_tiles: Tiles = ((4, 1), (4, 2), (4, 3), (4, 4), (4, 6))
     _multiply_halves = "llvm.x86.avx512.pmaddw.d.512"
     _shuffle_bytes = "llvm.x86.avx512.pshuf.b.512"
