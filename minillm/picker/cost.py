@@ -57,14 +57,6 @@ def terms(candidate: Candidate, m: int, n: ArrayLike, k: int, workers: int) -> N
     return counts
 
 
-def handicaps(candidates: Sequence[Candidate], n: ArrayLike) -> NDArray[np.float64]:
-    """Factors on predicted times that settle near ties against a tile which n tokens do not fill.
-
-    Where memory is the limit its empty places cost nothing, but a profile also serves machines where they do.
-    """
-    return np.array([1 + _TIE * np.maximum(0, 1 - np.divide(n, candidate.nr)) for candidate in candidates])
-
-
 @dataclass(frozen=True)
 class CostModel:
     costs: Mapping[str, Sequence[float]]  # by candidate key: seconds for one of each of TERMS
@@ -98,9 +90,19 @@ class CostModel:
                 seconds[index] = terms(candidate, m, n, k, workers) @ np.array(costs)
         return seconds
 
+    def handicapped(
+        self, candidates: Sequence[Candidate], m: int, n: ArrayLike, k: int, workers: int
+    ) -> NDArray[np.float64]:
+        """The predictions, raised a little for a tile that n tokens do not fill, so that it loses near ties.
+
+        Where memory is the limit its empty places cost nothing, but a profile also serves machines where they do.
+        """
+        empty = np.array([np.maximum(0, 1 - np.divide(n, candidate.nr)) for candidate in candidates])
+        return self.predict(candidates, m, n, k, workers) * (1 + _TIE * empty)
+
     def pick(self, candidates: Sequence[Candidate], m: int, n: ArrayLike, k: int, workers: int) -> NDArray[np.intp]:
         """The index of the cheapest candidate."""
-        return np.argmin(self.predict(candidates, m, n, k, workers) * handicaps(candidates, n), axis=0)
+        return np.argmin(self.handicapped(candidates, m, n, k, workers), axis=0)
 
 
 def _guessed_costs(candidate: Candidate) -> Sequence[float]:

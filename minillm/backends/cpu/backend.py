@@ -24,7 +24,7 @@ from minillm.backends.cpu.state import PAGE
 from minillm.backends.cpu.timing import MatmulTimer, Roofline
 from minillm.backends.harness import Samples, beside_reference
 from minillm.errors import BackendError, InputError
-from minillm.picker.cost import Candidate, Shape, handicaps
+from minillm.picker.cost import Candidate, Shape
 from minillm.picker.profile import load_cost_model
 from minillm.program import Op, Program
 from minillm.progress import track
@@ -88,8 +88,7 @@ class CpuBackend(KernelBackend):
         def choose(type_name: str, m: int, k: int, batch: int) -> Choice:
             variants = [self._own(force)] if force and force.type == type_name else variants_of(self.isa, type_name)
             while variants:  # only the tiles that are picked are compiled
-                n = np.arange(batch + 1)
-                seconds = costs.predict(variants, m, n, k, self.threads) * handicaps(variants, n)
+                seconds = costs.handicapped(variants, m, np.arange(batch + 1), k, self.threads)
                 choice = Choice.cheapest(variants, seconds, m, k)
                 if force or len(self._proven(choice.variants)) == len(choice.variants):
                     return choice
