@@ -20,7 +20,7 @@ from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
 
 MODEL = "granite"
-CITY = "San Fernando del Valle de Catamarca"  # long enough that no one step can guess the whole call
+CITY = "San Fernando del Valle de Catamarca"  # several tokens, so that its call streams in pieces
 QUESTION = f"What is the temperature in {CITY}?"
 GREEDY = {"temperature": 0, "max_tokens": 200}
 asked: list[str] = []

@@ -50,7 +50,8 @@ def main() -> int:
     parser.add_argument("--venv", type=Path, help="keep the frameworks here, and not in a temporary folder")
     parser.add_argument("--threads")
     options = parser.parse_args()
-    serve = [sys.executable, "-m", "minillm", "serve", options.model, "--port", "0", "-c", "4096"]
+    # The jobs repeat one call, which lookup could guess whole in one step, and so send in one piece.
+    serve = [sys.executable, "-m", "minillm", "serve", options.model, "--port", "0", "-c", "4096", "--no-speculate"]
     serve += ["--threads", options.threads] if options.threads else []
     with tempfile.TemporaryDirectory() as temporary:
         python = installed(options.venv or Path(temporary))
