@@ -36,11 +36,22 @@ class Candidate:
     def key(self) -> str:
         return f"{self.type}/{self.name}"
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether it reads while it computes, however many tokens there are. Its tiles narrow to fit them."""
+        return "chunked" in self.traits
+
+    def trial_steps(self, tokens: int) -> list[int]:
+        """Steps of so many tokens in all, which run every width of tile that it has."""
+        widths = range(1, self.nr + 1) if self.overlaps and tokens > self.nr**2 else ()
+        return [*widths, tokens - sum(widths)]
+
     def fits(self, k: int) -> bool:
         return k % self.k_multiple == 0
 
 
 TERMS = ("multiply_add", "tile", "call", "cold_byte", "restreamed_byte")
+ARITHMETIC, READING = [0, 1], [3]  # of TERMS. Where they overlap, only the larger counts.
 _TIE = 0.1
 
 
@@ -48,7 +59,8 @@ def terms(candidate: Candidate, m: int, n: ArrayLike, k: int, workers: int) -> N
     """(..., TERMS): the arithmetic of the busiest worker, and its share of the weights to read."""
     n = np.asarray(n, np.float64)
     row_tiles = ceil_div(m, candidate.mr)
-    tiles = np.ceil(row_tiles * np.ceil(n / candidate.nr) * candidate.split_k / workers)
+    token_tiles = n / candidate.nr if candidate.overlaps else np.ceil(n / candidate.nr)
+    tiles = np.ceil(row_tiles * token_tiles * candidate.split_k / workers)
     weight_bytes = row_tiles * candidate.mr * TYPES[candidate.type].row_bytes(k) / workers
     passes = np.ceil(n / (candidate.token_block or candidate.nr))
     counts = np.ones((*n.shape, len(TERMS)))
@@ -87,7 +99,9 @@ class CostModel:
         for index, candidate in enumerate(candidates):
             if candidate.fits(k) and (guess or measured[index]):
                 costs = _guessed_costs(candidate) if guess else self.costs[candidate.key]
-                seconds[index] = terms(candidate, m, n, k, workers) @ np.array(costs)
+                parts = terms(candidate, m, n, k, workers) * costs
+                hidden = np.minimum(parts[..., ARITHMETIC].sum(-1), parts[..., READING].sum(-1))
+                seconds[index] = parts.sum(-1) - candidate.overlaps * hidden
         return seconds
 
     def handicapped(

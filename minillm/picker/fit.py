@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from minillm.picker.cost import CostModel, terms
+from minillm.picker.cost import ARITHMETIC, READING, Candidate, CostModel, terms
 from minillm.picker.measure import Measurement
 
 Array = NDArray[np.float64]
@@ -18,13 +18,13 @@ _RESTREAM_STEPS = 12
 def fit(measurements: Sequence[Measurement], workers: int) -> CostModel:
     """Least squares on relative error, with no cost below zero. The last term, restream, is one for the machine."""
     rows = defaultdict(list)
-    for (_, m, n, k), candidates, seconds in measurements:
+    for (_, m, n, k), candidates, seconds in sorted(measurements, key=lambda each: each.shape.n):
         for candidate, taken in zip(candidates, seconds, strict=True):
             # Relative to the time taken, the right prediction is 1. Being wrong about a hopeless candidate costs
             # little, so its row counts for less.
             weight = seconds.min() / taken
-            rows[candidate.key].append([*(terms(candidate, m, n, k, workers) / taken * weight), weight])
-    systems = {key: np.array(value) for key, value in rows.items()}
+            rows[candidate].append([*(terms(candidate, m, n, k, workers) / taken * weight), weight])
+    systems = {candidate.key: _limited(candidate, np.array(value)) for candidate, value in rows.items()}
 
     def solve(restream: float) -> tuple[float, dict[str, list[float]]]:
         solved = {key: _non_negative(a[:, :-2], a[:, -1] - restream * a[:, -2]) for key, a in systems.items()}
@@ -34,6 +34,19 @@ def fit(measurements: Sequence[Measurement], workers: int) -> CostModel:
     ceiling = 1 / max(1e-9, max((a[:, -2] / a[:, -1]).max() for a in systems.values()))
     restreams = [0.0, *np.geomspace(ceiling / 100, ceiling, _RESTREAM_STEPS)]
     return CostModel(min(map(solve, restreams), key=lambda solution: solution[0])[1])
+
+
+def _limited(candidate: Candidate, rows: Array) -> Array:
+    """Where reading and arithmetic overlap, each row keeps only the one that limits it. The rows are in order of n."""
+
+    def turning_at(knee: int) -> Array:
+        kept = rows.copy()
+        kept[:knee, ARITHMETIC] = kept[knee:, READING] = 0
+        return kept
+
+    if not candidate.overlaps or len(rows) < 2:
+        return rows
+    return min(map(turning_at, range(1, len(rows))), key=lambda a: _non_negative(a[:, :-2], a[:, -1])[0])
 
 
 def _non_negative(a: Array, target: Array) -> tuple[float, list[float]]:

@@ -111,7 +111,7 @@ def variant_checks(backend: KernelBackend, full: bool) -> Iterator[Check]:
             # Whole tiles and a part of one each way, and an odd number of blocks of k. Cache blocks are crossed too.
             unit = math.lcm(TYPES[type_name].block_size, variant.k_multiple)
             k = unit * max(3, (2400 if variant.token_block else 260) // unit | 1)
-            m, n = max(variant.mr, 64) + 5, max(variant.nr, variant.token_block) + 1
+            m, n = max(variant.mr, 64) + 5, max(variant.nr, variant.token_block) * (1 + variant.overlaps) + 1
             for shape in [(m, n, k), *(_MODEL_SHAPES if full else ())]:
                 name = "MATMUL {} {} m={} n={} k={}".format(label(type_name), variant.name, *shape)
                 yield Check(f"{name} split_k={variant.split_k}", partial(check, variant, shape))
@@ -146,7 +146,7 @@ def _check(backend: KernelBackend, candidate: Candidate, batch: Sequence[Sample]
         with closing(backend.bind_trial(program, n, candidate)) as engine:
             steps = [
                 (engine.step([span]), engine.partials() if candidate.split_k > 1 else None)
-                for span in spans(engine, [n])
+                for span in spans(engine, candidate.trial_steps(n))
             ]
             actual.append(np.vstack([output for output, _ in steps]))
             partials.append([slices for _, slices in steps if slices is not None])

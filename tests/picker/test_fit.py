@@ -42,6 +42,17 @@ def test_the_fit_beats_any_single_kernel_on_shapes_it_never_saw():
     assert regret(model, held_out, 2).geomean_regret < 1.01 < 1.05 < single_kernel_regret(held_out).geomean_regret
 
 
+def test_a_tile_that_reads_while_it_computes_is_priced_by_the_slower_of_the_two():
+    chunked = Candidate("Q4_0", "16x4-chunked", 16, 4, token_block=512, traits=("chunked",))
+    shapes = sample_shapes("Q4_0", 40, 1e9, np.random.default_rng(0))
+    timed = [
+        Measurement(shape, [chunked], np.array([shape.m * shape.k * max(6, shape.n) * 1e-11]))
+        for shape in reversed(shapes)
+    ]
+    predicted = fit(timed, 1).predict([chunked], 1024, [1, 5, 7, 9], 1024, 1)[0]
+    assert predicted / (2**20 * 1e-11) == pytest.approx([6, 6, 7, 9], rel=0.02)
+
+
 def test_regret():
     timed = [Measurement(Shape("Q4_0", 8, 1, 32), [NARROW, WIDE], np.array(x)) for x in ([1.0, 4.0], [9.0, 9.0])]
     assert Regret.of(timed, [4, 9]) == pytest.approx((2, 1.3, 4))

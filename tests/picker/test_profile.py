@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from minillm.backends.cpu.codegen.isa import ISAS
-from minillm.backends.cpu.matrices.choice import variants_of
+from minillm.backends.cpu.matrices.choice import Choice, variants_of
 from minillm.picker.profile import SHIPPED, load_cost_model, save_profile, shipped_cost_model, user_profile
 from minillm.quant.formats import FAST_TYPES, FLOAT_TYPES
 
@@ -17,19 +17,29 @@ def picked_for_one_token():
     return VARIANTS[load_cost_model("avx2", "chip").pick(VARIANTS, 2048, 1, 2048, 2)]
 
 
-@pytest.mark.parametrize("name", ISAS)
-def test_each_instruction_set_has_usable_costs(name):
-    model = shipped_cost_model(name)
+@pytest.mark.parametrize("family", [*ISAS, "avx512-intel"])
+def test_each_instruction_set_has_usable_costs(family):
+    model = shipped_cost_model(family)
     for type_name in FAST_TYPES:
-        variants = variants_of(ISAS[name], type_name)
+        variants = variants_of(ISAS[family.removesuffix("-intel")], type_name)
+        variants = [each for each in variants if not (each.overlaps and family == "avx512")]  # never timed on AMD's
         assert np.isfinite(model.predict(variants, 2048, 7, 2048, 4)).all()
         one, many = model.predict(variants, 2048, [1, 480], 2048, 4).T
         # Where memory is the limit, a tile of two tokens can tie with the mat-vec. For a prompt it is never near.
         assert variants[0].nr == 1 and one[0] < 1.15 * one.min() and many[0] > many.min()
-        narrow, wide = (variants[index].nr for index in model.pick(variants, 2048, [1, 480], 2048, 4))
+        choice = Choice.cheapest(variants, model.handicapped(variants, 2048, range(513), 2048, 4), 2048, 2048)
+        narrow, wide = (choice.variants[tile].nr for _, _, tile, *_ in choice.by_tokens[[1, 480]])
         assert wide >= 2
         if type_name not in FLOAT_TYPES:  # whose one token waits for memory so long that every tile ties
             assert narrow <= 2 and narrow < wide
+
+
+def test_one_token_takes_the_mat_vec_even_where_a_wider_tile_is_priced_lower():
+    variants = variants_of(ISAS["avx512"], "Q8_0")
+    seconds = np.array([[1 / variant.nr] * 33 if variant.mr == 64 else [2] * 33 for variant in variants])
+    choice = Choice.cheapest(variants, seconds, 2048, 2048)
+    names = [choice.variants[tile].name for _, _, tile, *_ in choice.by_tokens[1:5]]
+    assert names == ["64x1", "64x2", "64x3", "64x7-chunked"]
 
 
 def test_shipped_profiles_say_where_they_came_from():

@@ -11,7 +11,7 @@ from minillm.backends.cpu.codegen.flow import FloatPointer, Pointer, strips
 from minillm.backends.cpu.codegen.isa import choose_isa
 from minillm.backends.cpu.codegen.library import Library
 from minillm.backends.cpu.codegen.vector import Int
-from minillm.backends.cpu.matrices import blocking, tiles
+from minillm.backends.cpu.matrices import blocking, chunking, tiles
 from minillm.backends.cpu.matrices.blocking import Product
 from minillm.backends.cpu.matrices.choice import variants_of
 
@@ -35,6 +35,17 @@ def plant_unwritten_rows(monkeypatch, size):
     variant = next(variant for variant in variants_of(choose_isa(None), "F16") if size in variant.traits)
     half = Kernel(half_of_the_rows, variant.kernel.settings, direct=True)
     _swap(monkeypatch, variant.kernel.name, half)
+
+
+def plant_idle_width(monkeypatch, width):
+    """Q4_0's chunked kernel adds nothing in its tile of so many tokens."""
+    add_chunk = chunking.Task.add_chunk
+
+    def idle(isa, *, job: Product, first_row: Int, first: Int, stop: Int, thread: Int):
+        with patch.object(chunking.Task, "add_chunk", lambda *given: len(given[-1]) == width or add_chunk(*given)):
+            chunking.chunked(isa, "Q4_0", job=job, first_row=first_row, first=first, stop=stop, thread=thread)
+
+    _swap(monkeypatch, "chunking_chunked_Q4_0", Kernel(idle, direct=True))
 
 
 def plant_nan_dequantiser(monkeypatch, type_name):

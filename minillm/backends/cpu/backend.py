@@ -48,6 +48,8 @@ class CpuBackend(KernelBackend):
         self.isa = choose_isa(isa)
         self.threads = self.workers = threads or default_threads()
         self.family = self.isa.name.removesuffix("-exact")
+        if self.family == "avx512" and not llvm.get_host_cpu_name().startswith("znver"):
+            self.family += "-intel"  # whose cores read memory far more slowly than AMD's, beside their arithmetic
         self.hardware = f"{llvm.get_host_cpu_name()}-{self.isa.name}"
         self.description = f"CPU {llvm.get_host_cpu_name()} | isa: {self.isa.name} | threads: {self.threads}"
         self._library = open_library(self.isa)
@@ -125,7 +127,7 @@ class CpuBackend(KernelBackend):
     def _try(self, kernel: Kernel, probe: Op, force: Variant | None = None) -> None:
         engine = CpuTrial(Program(probe), _PROBE_LENGTH, self.team, self._chooser(force))
         assert kernel in engine.kernels
-        actual, expected = beside_reference(engine, [_PROBE_LENGTH])
+        actual, expected = beside_reference(engine, force.trial_steps(_PROBE_LENGTH) if force else [_PROBE_LENGTH])
         tolerance = getattr(OPERATIONS[type(probe)], "TOLERANCE", _TOLERANCE)
         if np.abs(actual - expected).max() <= tolerance * np.abs(expected).max():
             self._library.keep(engine.kernels)

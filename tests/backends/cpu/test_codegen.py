@@ -58,6 +58,11 @@ def test_a_wrong_field_is_refused(slip):
         Sample(**{name: value for name, value in (FIELDS | slip).items() if value is not None})
 
 
+def is_tile(kernel):
+    """Each instruction set has its own."""
+    return kernel.function.__name__ in ("direct", "staged", "chunked")
+
+
 def unresolved(isa, kernel):
     """The symbols that a kernel's object code needs from elsewhere. Its IR need not name them."""
     code = target_machine(isa).emit_object(kernel.module(isa))
@@ -78,12 +83,8 @@ def test_the_walker_needs_nothing_from_numba_or_python():
 def test_no_kernel_needs_a_library(tmp_path, name):
     models = [("gemma2", "F16"), ("qwen35", "Q4_K"), ("lfm2", "IQ4_NL"), ("llama", "BF16")]
     engines = [CpuBackend(1).bind(program_of(tiny_model(tmp_path, *model)), CONTEXT) for model in models]
-    kernels = {
-        k
-        for engine in engines
-        for k in engine.kernels
-        if k is not WALKER and k.function.__name__ not in ("direct", "staged")
-    }
+    kernels = {k for engine in engines for k in engine.kernels if k is not WALKER and not is_tile(k)}
+    kernels |= {variant.kernel for variant in variants_of(ISAS[name], "Q4_K") if variant.overlaps}
     kernels |= {variants_of(ISAS[name], type_name)[end].kernel for _, type_name in models for end in (0, -1)}
     assert len(kernels) > 25 and [symbol for kernel in kernels for symbol in unresolved(ISAS[name], kernel)] == []
 

@@ -39,6 +39,7 @@ class Emulated:
     cpu, native_floats = "x86-64-v3" if "avx2" in supported() else "generic", choose_isa().native_floats
     dot_halves, add_halves, look_up = Isa.dot_halves, Isa.add_halves, Isa.look_up
     block_tiles, staged_tiles = ((1, 1), (2, 2)), ((2, 2),)
+    chunked_tiles = ((2, 1), (1, 2))
 
     def dot(self, running, codes, activations):
         words, signed = codes.view(U32), activations.view(I32)
@@ -148,11 +149,7 @@ def test_every_variant_gives_the_same_bits(backend, type_name):
     variants = backend.candidates(type_name)  # which proves them, so that no other process compiles them again
     assert variants == backend.variants(type_name)
     program = ops.Program(probe_of_type(type_name, Samples()))
-    tokens = [index % Samples.TOKENS for index in range(141)]
-    results = []
-    for variant in variants:
-        engine = backend.bind_trial(program, len(tokens), force=variant)
-        results.append(engine.step([Span(engine.new_state(), 0, tokens, len(tokens))]))
+    results = [run(backend.bind_trial(program, 141, force=each), each.trial_steps(141)) for each in variants]
     assert np.isfinite(results[0]).all() and results[0].any()
     assert all(np.array_equal(result, results[0]) for result in results[1:])
 

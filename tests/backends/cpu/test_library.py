@@ -17,7 +17,7 @@ from minillm.errors import BackendError
 from minillm.picker.profile import save_profile, user_profile
 from minillm.program import Program
 from tests.models import tiny_model
-from tests.selftest.cpu_faults import plant_nan_dequantiser, plant_unwritten_rows
+from tests.selftest.cpu_faults import plant_idle_width, plant_nan_dequantiser, plant_unwritten_rows
 
 SCRIPT = """
 import hashlib, sys, minillm
@@ -79,6 +79,13 @@ def test_a_tile_that_leaves_rows_unwritten_is_never_picked_or_kept(monkeypatch, 
         engine = backend.bind(Program(probe_of_type("F16", Samples())), 512)
     np.testing.assert_allclose(*beside_reference(engine, [1, 18]), atol=0.01)
     assert kept and wrong not in kept | engine.kernels.keys()
+
+
+@pytest.mark.skipif(not choose_isa().chunked_tiles, reason="this CPU has no chunked tile")
+def test_a_chunked_kernel_is_checked_at_a_width_that_long_steps_never_take(monkeypatch, kept):
+    plant_idle_width(monkeypatch, 2)
+    with pytest.warns(UserWarning, match="chunking_chunked_Q4_0 failed its check"):
+        assert not any(variant.overlaps for variant in CpuBackend(2).candidates("Q4_0"))
 
 
 def test_a_dequantiser_that_gives_nan_stops_the_model(monkeypatch, kept, tmp_path):

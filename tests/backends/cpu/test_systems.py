@@ -16,6 +16,7 @@ from minillm.backends.cpu.native.team import WALKER
 from minillm.files.gguf import read_gguf
 from minillm.quant.weights import Weights
 from tests.arch.cases import program_of
+from tests.backends.cpu.test_codegen import is_tile
 from tests.models import tiny_model
 from tests.sweeps import sweep
 
@@ -91,7 +92,7 @@ def test_kernels_compile_for_macos_with_no_unresolved_symbol(tmp_path, name, tri
     models = [("gemma4", "F16"), ("qwen35moe", "Q4_K"), ("lfm2", "IQ2_XS"), ("gpt-oss", "MXFP4"), ("bert", "Q8_0")]
     engines = [CpuBackend(1).bind(program_of(tiny_model(tmp_path, *model)), 32) for model in models]
     isa = sets.ISAS[name]
-    kernels = {k for engine in engines for k in engine.kernels if k is not WALKER and "blocking" not in k.name}
+    kernels = {k for engine in engines for k in engine.kernels if k is not WALKER and not is_tile(k)}
     kernels |= {variants_of(isa, type_name)[end].kernel for _, type_name in models for end in (0, -1)}
     options = {"opt": 1, "jit": True, "codemodel": "large"}  # the default, but unless it is named Windows emits ELF
     machine = llvm.Target.from_triple(triple).create_target_machine(isa.cpu, isa.features, **options)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from minillm.backends.cpu.codegen.vector import F32, I8, I32, I64, Int, Kind, Vector, constant, emitter, intrinsic
+from minillm.rounding import ceil_div
 
 
 class Strip(NamedTuple):
@@ -147,3 +148,12 @@ def strips(count: Int, lanes: int) -> Iterator[Strip]:
         yield Strip(start, lanes)
     for start in loop(count, start=whole):
         yield Strip(start, 1)
+
+
+def even_runs(count: Int, most: int) -> Iterator[tuple[Int, Int]]:
+    """A loop over the start and length of each of the fewest runs that cover `count`. A narrow tile would be slow."""
+    runs, done = ceil_div(count, most), Variable(count & 0)
+    for run in loop(runs):
+        first = done.get()
+        done.set(first + (length := ceil_div(count - first, runs - run)))
+        yield first, length

@@ -5,7 +5,6 @@ A tile may run past the last row, into padding. Past the last token, it repeats 
 
 from collections.abc import Iterator
 from itertools import product
-from typing import NamedTuple
 
 from minillm.backends.cpu.codegen import Isa, Record
 from minillm.backends.cpu.codegen.flow import Pointer, Variable, call_words, loop, strips, when
@@ -13,14 +12,14 @@ from minillm.backends.cpu.codegen.vector import F32, Int, Vector, constant, mini
 from minillm.backends.cpu.matrices import tiles
 from minillm.backends.cpu.matrices.layout import STREAMS, Layout, PackedBlock, layout_of
 from minillm.backends.cpu.matrices.staging import Staged, staging_of
-from minillm.backends.cpu.matrices.tiles import Packed, Totals
+from minillm.backends.cpu.matrices.tiles import InMemory, Packed, Totals
 from minillm.backends.cpu.memory import LINE
 from minillm.backends.cpu.step import TILE_SCRATCH_BYTES
 from minillm.backends.cpu.work import Extent, Place
 from minillm.rounding import ceil_div, round_up
 
 _STAGED_BYTES = 20 << 10  # leaves room in a 32 KiB L1 cache for the activations that go past
-_FACTOR_BYTES = 2 << 10  # what `unpack_block` makes of one block of a panel
+FACTOR_BYTES = 2 << 10  # what `unpack_block` makes of a panel's block of 256
 
 
 class Tiling(Record):
@@ -141,22 +140,11 @@ def sums(layout: Layout, job: Product, w: list[Pointer], x: list[Pointer], scrat
 def _slices(layout: Layout, w: list[Pointer], block: Int, scratch: Pointer) -> Iterator[tuple[Int | int, list[Packed]]]:
     """A loop over one block's slices, in each of the panels."""
     start = block * layout.panel_block_bytes
-    blocks = {PackedBlock(layout, at + start): scratch + p * _FACTOR_BYTES for p, at in enumerate(w)}
+    blocks = {PackedBlock(layout, at + start): scratch + p * FACTOR_BYTES for p, at in enumerate(w)}
     for each, factors in blocks.items():
         tiles.unpack_block(each, factors)
     for index in loop(layout.slices) if layout.slices > 1 else [0]:
         yield index, [Packed(each, index, factors) for each, factors in blocks.items()]
-
-
-class _InMemory(NamedTuple):
-    address: Pointer
-    lanes: int
-
-    def get(self) -> Vector:
-        return self.address.load(F32, self.lanes)
-
-    def set(self, x: Vector) -> None:
-        self.address.store(x)
 
 
 def staged(
@@ -180,16 +168,16 @@ def staged(
     kind = staging_of(layout)
     size, mr, factors = kind.size(layout), panels * isa.lanes, job.scratch + thread * TILE_SCRATCH_BYTES
     piece = max(1, _STAGED_BYTES // (panels * size * layout.slices))  # blocks
-    stage = factors + panels * _FACTOR_BYTES
+    stage = factors + panels * FACTOR_BYTES
     results = stage + piece * layout.slices * panels * size
-    used = panels * (_FACTOR_BYTES + piece * layout.slices * size) + isa.row_multiple * most_tokens * F32.size
+    used = panels * (FACTOR_BYTES + piece * layout.slices * size) + isa.row_multiple * most_tokens * F32.size
     assert used <= TILE_SCRATCH_BYTES
     in_registers = 2 * panels * tokens + panels + 2 <= isa.registers  # with the sums, codes and activations
 
     def totals_at(row: Int, token: Int, count: int) -> Totals:
         start = results + ((row - first_row) * most_tokens + (token - first) * mr) * F32.size
         cells = product(range(panels), range(count))
-        return {(p, t): _InMemory(start + (t * panels + p) * isa.vector_bytes, isa.lanes) for p, t in cells}
+        return {(p, t): InMemory(start + (t * panels + p) * isa.vector_bytes, isa.lanes) for p, t in cells}
 
     def staged_at(index: Int) -> list[Staged]:
         return [kind(layout, stage + (index * panels + p) * size) for p in range(panels)]

@@ -10,7 +10,7 @@ import numpy as np
 
 from minillm.backends.cpu.codegen import Isa, Kernel
 from minillm.backends.cpu.codegen.isa.portable import Tiles
-from minillm.backends.cpu.matrices import blocking
+from minillm.backends.cpu.matrices import blocking, chunking
 from minillm.picker.cost import Candidate
 from minillm.quant.formats import FLOAT_TYPES
 from minillm.rounding import ceil_div
@@ -23,6 +23,8 @@ class Variant(Candidate):
 
     @cached_property  # since a schedule looks each object up once
     def kernel(self) -> Kernel:
+        if self.overlaps:
+            return Kernel(chunking.chunked, (self.type,), direct=True)
         function = blocking.staged if "staged" in self.traits else blocking.direct
         return Kernel(function, (self.type, self.panels, self.nr), direct=True)
 
@@ -39,6 +41,10 @@ def variants_of(isa: Isa, type_name: str) -> list[Variant]:
         name, tokens = f"{mr}x{nr}{'-staged' * staged}", blocking.task_tokens(nr, staged)
         rows = isa.row_multiple
         variants += [Variant(type_name, name, mr, nr, token_block=tokens, traits=traits, panels=panels, task_rows=rows)]
+    if isa.chunked_tiles and type_name not in FLOAT_TYPES:
+        nr, rows = isa.chunked_tiles[-1][1], isa.row_multiple
+        sizes = {"token_block": chunking.TASK_TURNS * nr, "task_rows": rows}
+        variants.insert(len(shapes), Variant(type_name, f"{rows}x{nr}-chunked", rows, nr, traits=("chunked",), **sizes))
     return variants
 
 
@@ -63,12 +69,13 @@ class Choice(NamedTuple):
     def cheapest(cls, variants: Sequence[Variant], seconds: np.ndarray, m: int, k: int) -> "Choice":
         """`seconds` has each variant's for every n from 0. A tail finds the weights in the cache."""
         n, widths = np.arange(seconds.shape[1]), np.array([variant.nr for variant in variants])[:, None]
-        each, tails = np.arange(len(variants))[:, None], n % widths * (n > widths)
+        seconds, pads = _never_too_wide(variants, seconds), np.array([[not each.overlaps] for each in variants])
+        each, tails = np.arange(len(variants))[:, None], n % widths * (n > widths) * pads
         # What some more tokens cost a tile that has already made one pass.
         with np.errstate(invalid="ignore"):
             first_pass = np.minimum(widths, n[-1])
             warm = seconds[each, np.minimum(first_pass + n[: widths.max()], n[-1])] - seconds[each, first_pass]
-        warm[np.isnan(warm) | [["staged" in variant.traits] for variant in variants]] = np.inf
+        warm[np.isnan(warm) | ~pads | [["staged" in variant.traits] for variant in variants]] = np.inf
         apart = np.where(tails > 0, seconds[each, n - tails] + warm.min(axis=0)[tails], np.inf)
         tails *= apart < seconds
         tile = np.minimum(apart, seconds).argmin(axis=0)
@@ -79,6 +86,16 @@ class Choice(NamedTuple):
         by_tokens = np.stack([ceil_div(m, rows) * ceil_div(n, tokens), tokens, tile, tail, tail_tile], axis=1)
         slices = max(variants[0].split_k, k_slices(m, k))
         return cls([variants[index] for index in used], by_tokens, slices, np.minimum(apart, seconds).min(axis=0))
+
+
+def _never_too_wide(variants: Sequence[Variant], seconds: np.ndarray) -> np.ndarray:
+    """A direct tile that covers the tokens beats a wider one of the same rows, even where the fit says otherwise."""
+    seconds = seconds.copy()
+    for (narrow, own), (wide, other) in product(zip(variants, seconds, strict=True), repeat=2):
+        if narrow.kernel.function is blocking.direct and narrow.mr == wide.mr and narrow.nr < wide.nr:
+            covered = slice(narrow.nr + 1)
+            other[covered][np.isfinite(own[covered])] = np.inf
+    return seconds
 
 
 TileChooser = Callable[[str, int, int, int], Choice]  # of a type, m, k and the largest n

@@ -9,7 +9,7 @@ with an exact integer sum and fused multiply-adds. So the choice of tile never c
 
 from collections.abc import Callable, Sequence
 from itertools import chain, product
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from minillm.backends.cpu.codegen import Isa
 from minillm.backends.cpu.codegen.flow import Pointer, Variable
@@ -27,6 +27,17 @@ class Total(Protocol):
 
 
 Totals = dict[tuple[int, int], Total]  # by (panel, token)
+
+
+class InMemory(NamedTuple):
+    address: Pointer
+    lanes: int
+
+    def get(self) -> Vector:
+        return self.address.load(F32, self.lanes)
+
+    def set(self, x: Vector) -> None:
+        self.address.store(x)
 
 
 class Packed:

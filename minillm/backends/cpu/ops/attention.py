@@ -11,7 +11,7 @@ from itertools import pairwise, product
 
 from minillm import program as ops
 from minillm.backends.cpu.codegen import Isa, Record, maths
-from minillm.backends.cpu.codegen.flow import FloatPointer, Pointer, Strip, Variable, loop, strips, when
+from minillm.backends.cpu.codegen.flow import FloatPointer, Pointer, Strip, Variable, even_runs, loop, strips, when
 from minillm.backends.cpu.codegen.vector import F32, I16, I32, Float, Int, Vector, constant, maximum, minimum, select
 from minillm.backends.cpu.memory import LINE
 from minillm.backends.cpu.native.stages import SHARE_BYTES
@@ -152,14 +152,6 @@ class Head:
         """How many of a page's slots are computed for a tile that ends with this query."""
         return maximum(self._visible(query, page)[1], 0) + (LANES - 1) & -LANES
 
-    def _tiles(self) -> Iterator[tuple[Int, Int]]:
-        """A loop over each tile's first query and count. They are of equal size, since a narrow tile is slow."""
-        turns, done = ceil_div(self.count, MOST_QUERIES), Variable(self.count & 0)
-        for turn in loop(turns):
-            first = done.get()
-            done.set(first + (taken := ceil_div(self.count - first, turns - turn)))
-            yield first, taken
-
     def attend(self, page: Int, partials: FloatPointer) -> None:
         """Each query's partial result for one page, a tile of queries at a time."""
         isa, cache, last = self.isa, self.cache, page + 1 >= self.stop_page
@@ -174,7 +166,7 @@ class Head:
         keys, values = (
             partial(kv_cache.pairs, isa, self.cache_type, cache, here[side], side) for side in (KEYS, VALUES)
         )
-        for first, taken in self._tiles():
+        for first, taken in even_runs(self.count, MOST_QUERIES):
             seen, codes = self._seen(first + taken - 1, page), self.codes + first * self.size * I16.size
             products(isa, keys, seen, self.size, taken, (codes, self.size), (self.scores, PAGE), ahead)
             for row in loop(taken):

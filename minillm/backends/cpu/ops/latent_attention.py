@@ -8,7 +8,7 @@ from functools import partial
 
 from minillm import program as ops
 from minillm.backends.cpu.codegen import Isa, Record
-from minillm.backends.cpu.codegen.flow import FloatPointer, Strip, loop, when
+from minillm.backends.cpu.codegen.flow import FloatPointer, Strip, even_runs, loop, when
 from minillm.backends.cpu.codegen.vector import F32, I16, I32, I64, Int, Vector, constant, minimum, select
 from minillm.backends.cpu.ops import attention, kv_cache
 from minillm.backends.cpu.ops.attention import MOST_QUERIES, PANELS, STEP, SUMMARY, Head, Heads, products
@@ -91,7 +91,7 @@ class _LatentHead(Head):
         ahead = self._prefetches(following.steps, self.keys.half_bytes + self.cache.half_bytes)
         read_keys = partial(kv_cache.pairs, isa, self.cache_type, self.keys, keys, KEYS)
         read_values = partial(kv_cache.pairs, isa, self.cache_type, self.cache, values, KEYS)
-        for first, taken in self._tiles():
+        for first, taken in even_runs(self.count, MOST_QUERIES):
             seen = self._seen(first + taken - 1, page)
             codes, size = self.codes + first * self.size * I16.size, self.keys.padded_size
             products(isa, read_values, seen, self.size, taken, (codes, self.size), (self.scores, PAGE), ahead)
@@ -111,7 +111,7 @@ class _LatentHead(Head):
                     target = self.strip + (panel * PAGE + position * isa.lanes) * I16.size
                     for index, vector in enumerate(_transposed([*pairs])):
                         (target + index * isa.vector_bytes).store(vector)
-            for first, taken in self._tiles():
+            for first, taken in even_runs(self.count, MOST_QUERIES):
                 weights, out = self.weights + first * PAGE * I16.size, partials.after(first * self.floats + column)
                 seen = self._seen(first + taken - 1, page)
                 products(isa, read_strip, width, seen, taken, (weights, PAGE), (out, self.floats), ahead)

@@ -31,6 +31,7 @@ class Isa:
     # Register tiles, as (panels of `lanes` rows, tokens). Panels are 1, 2 or 4.
     block_tiles: Tiles = ((2, 1), (1, 2), (1, 4))
     staged_tiles: Tiles = ((2, 4),)
+    chunked_tiles: Tiles = ()  # one for each number of tokens up to the widest. Together they are one variant.
     float_tiles: Tiles = ((4, 1), (4, 2), (2, 4))
 
     @property

@@ -92,6 +92,7 @@ class Avx512(AvxVnni):
     register_class = "v"
     block_tiles: Tiles = ((4, 1), (4, 2), (4, 3), (2, 4), (2, 6))
     staged_tiles: Tiles = ((4, 3), (4, 6))
+    chunked_tiles: Tiles = ((4, 1), (4, 2), (4, 3), (2, 4), (2, 5), (2, 6), (2, 7))
     float_tiles: Tiles = ((4, 1), (4, 2), (4, 3), (4, 4), (4, 6))
     _multiply_halves = "llvm.x86.avx512.pmaddw.d.512"
     _shuffle_bytes = "llvm.x86.avx512.pshuf.b.512"
