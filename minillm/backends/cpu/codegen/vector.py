@@ -166,6 +166,11 @@ def select(condition: Vector, chosen: Vector, otherwise: Value) -> Vector:
     return Vector(emitter.get().select(condition.value, left.value, right.value), chosen.kind)
 
 
+def any_lane(condition: Vector) -> Vector:
+    bits = Kind(ir.IntType(condition.lanes), 0, signed=False)
+    return Vector(emitter.get().bitcast(condition.value, bits.llvm), bits) > 0
+
+
 def maximum(x: Vector, floor: Value) -> Vector:
     """NaN in x survives."""
     x, floor = matched(x, floor)
@@ -176,6 +181,21 @@ def minimum(x: Vector, ceiling: Value) -> Vector:
     """NaN in x survives."""
     x, ceiling = matched(x, ceiling)
     return select(ceiling < x, ceiling, x)
+
+
+def fold_each(vectors: Sequence[Vector], combine: Any) -> Vector:
+    """Lane i is `vectors[i].fold(combine)`, in far fewer instructions, for a `combine` whose order does not matter."""
+    count = len(vectors)
+    level = [x.fold(combine, count) for x in vectors]
+    while half := len(level) // 2:
+        # Two vectors become one, with each run of 2 * half lanes holding half that many from either.
+        low = [count * bool(lane & half) + (lane & ~half) for lane in range(count)]
+        orders = [I32.times(count)([lane + shift for lane in low]) for shift in (0, half)]
+        level = [
+            combine(*(Vector(emitter.get().shuffle_vector(x.value, y.value, order), x.kind) for order in orders))
+            for x, y in zip(level[:half], level[half:], strict=True)
+        ]
+    return level[0]
 
 
 def intrinsic(name: str, result: Any, values: list[ir.Value]) -> ir.Value:

@@ -9,7 +9,7 @@ import numpy as np
 from minillm import program as ops
 from minillm.backends.cpu.codegen import Isa, Kernel, maths
 from minillm.backends.cpu.codegen.flow import FloatPointer, Pointer, Strip, Variable, loop
-from minillm.backends.cpu.codegen.vector import F32, I8, I32, Int, constant, maximum, select
+from minillm.backends.cpu.codegen.vector import F32, I8, I32, Int, Vector, constant, fold_each, maximum, minimum, select
 from minillm.backends.cpu.matrices.blocking import Product
 from minillm.backends.cpu.matrices.choice import Choice, k_slices
 from minillm.backends.cpu.matrices.layout import MOST_MULTIPLIER, SLICE, STREAMS, Layout, layout_of
@@ -49,25 +49,34 @@ def quantise(isa: Isa, type_name: str, *, out: Pointer, x: FloatPointer, width: 
 
 def _quantise(isa: Isa, layout: Layout, out: Pointer, x: FloatPointer, width: Int) -> None:
     """Round a row of activations to int8 slices, laid out for one type's tiles."""
-    size = layout.form.group_size
     peaks = Variable(constant(0, I32, SLICE))
     for start in loop(width, SLICE):
         peaks.set(maximum(peaks.get(), layout.sizes(x[Strip(start, SLICE)])))
     peak = peaks.get().fold(maximum).view(F32)
     out.store(peak / (127 * MOST_MULTIPLIER))
     per_step = select(peak > 1e-30, 127 * MOST_MULTIPLIER / peak, 0)
-    for index in loop(width // SLICE):
-        values, target = x[Strip(index * SLICE, SLICE)] * per_step, out + layout.input_at(index)
-        multiplier = maths.multiplier_for(layout.sizes(values).fold(maximum).view(F32))
-        codes = maths.nearest(values * (1 / multiplier.to(F32)))
-        target.store(codes.to(I8))
-        (target + layout.multiplier_at).store(multiplier * 0x10001 if layout.multiplies_early else multiplier.to(F32))
-        for group in range(layout.slice_groups):
-            own, sums = codes.pick(range(group * size, (group + 1) * size)), target + (layout.sums_at + 4 * group)
-            if layout.zero:
-                sums.store(isa.start_sums(own, layout.zero))
-            elif layout.has_mins:
-                sums.store((own.fold() * multiplier).to(F32))
+    # One slice's arithmetic is a long chain, so `lanes` of them go through each part of it together.
+    multipliers, inverses, last = Pointer.to_stack(isa.vector_bytes), Pointer.to_stack(isa.vector_bytes), width - SLICE
+    for first in loop(width, isa.lanes * SLICE):
+        run = (x[Strip(minimum(first + lane * SLICE, last), SLICE)] * per_step for lane in range(isa.lanes))
+        needed = maths.multiplier_for(fold_each([layout.sizes(values) for values in run], maximum).view(F32))
+        multipliers.store(needed)
+        inverses.store(1 / needed.to(F32))
+        for lane in loop(minimum((width - first) // SLICE, isa.lanes)):
+            codes = maths.nearest(x[Strip(first + lane * SLICE, SLICE)] * per_step * inverses.element(F32, lane))
+            _write_slice(layout, out + layout.input_at(first // SLICE + lane), codes, multipliers.element(I32, lane))
+
+
+def _write_slice(layout: Layout, target: Pointer, codes: Vector, multiplier: Vector) -> None:
+    size = layout.form.group_size
+    target.store(codes.to(I8))
+    (target + layout.multiplier_at).store(multiplier * 0x10001 if layout.multiplies_early else multiplier.to(F32))
+    for group in range(layout.slice_groups):
+        own, sums = codes.pick(range(group * size, (group + 1) * size)), target + (layout.sums_at + 4 * group)
+        if layout.zero:
+            sums.store(layout.isa.start_sums(own, layout.zero))
+        elif layout.has_mins:
+            sums.store((own.fold() * multiplier).to(F32))
 
 
 def product_work(
