@@ -36,9 +36,9 @@ def record_steps(model):
     """A list that gets the spans of each step from now on."""
     steps, step = [], engine_of(model).step
 
-    def recording(spans):
+    def recording(spans, keep=True):
         steps.append(spans)
-        return step(spans)
+        return step(spans, keep)
 
     engine_of(model).step = recording
     return steps

@@ -112,8 +112,8 @@ def test_another_thread_s_interrupt_loses_nothing(model, monkeypatch):
     monkeypatch.setattr(runtime.scheduler, "batch", 5)
     found, step, count = Chooser(runtime, LABELS).request(user("Hello")), runtime.runner.step, iter(range(1000))
 
-    def interrupted(work):
-        logits = step(work)
+    def interrupted(work, keep):
+        logits = step(work, keep)
         if next(count) in (3, 7):
             raise KeyboardInterrupt
         return logits

@@ -35,8 +35,8 @@ def test_an_interrupted_call_appends_nothing(model, monkeypatch):
     session, step = model.session(), engine_of(model).step
     session.eval(IDS[:10])
 
-    def interrupted(spans):
-        step(spans)
+    def interrupted(spans, keep):
+        step(spans, keep)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

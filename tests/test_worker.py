@@ -32,10 +32,10 @@ def test_threads_share_steps_and_keep_their_texts(model, monkeypatch):
     alone = [finish(model.generate(prompt, **OPTIONS)).logprobs for prompt in prompts]
     steps, step = record_steps(model), engine_of(model).step
 
-    def first_step_waits_for_all(spans):
+    def first_step_waits_for_all(spans, keep):
         while len(steps) == 0 and len(vars(runtime_of(model).worker)["_calls"]) < 3:  # the first is not listed
             threading.Event().wait(0.001)
-        return step(spans)
+        return step(spans, keep)
 
     def answer(prompt):
         together.wait()
@@ -49,7 +49,7 @@ def test_threads_share_steps_and_keep_their_texts(model, monkeypatch):
 
 def test_a_generation_computes_only_as_it_is_read_and_on_its_readers_thread(model):
     threads, step = [], engine_of(model).step
-    engine_of(model).step = lambda spans: threads.append(threading.current_thread()) or step(spans)
+    engine_of(model).step = lambda spans, keep: threads.append(threading.current_thread()) or step(spans, keep)
     unread, idle = model.generate(A, **OPTIONS), model.generate(B, **OPTIONS)
     next(idle)
     finish(model.generate([1, 300], **OPTIONS))
@@ -63,8 +63,8 @@ def test_ctrl_c_in_a_shared_step_spares_another_threads_answer(model):
     next(theirs)
     step = engine_of(model).step
 
-    def interrupted(spans):
-        step(spans)
+    def interrupted(spans, keep):
+        step(spans, keep)
         raise KeyboardInterrupt
 
     engine_of(model).step = interrupted

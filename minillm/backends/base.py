@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
 
+from minillm.backends.ranking import Ranker, largest
 from minillm.backends.spans import Span, StepInputs
 from minillm.errors import BackendError, ContextError, InputError
 from minillm.picker.cost import Candidate, Shape
@@ -45,6 +46,7 @@ class Engine(ABC):
     """A program bound to buffers and kernels. One thread at a time may use it."""
 
     reuses_buffers = True  # for several results in turn
+    reuses_outputs = False  # what `_run` returns is its own memory
     most_guesses = 0  # in one step
 
     def __init__(self, program: Program, context: int, batch: int) -> None:
@@ -57,10 +59,14 @@ class Engine(ABC):
         self.capacity = max(self.batch, WHOLE_SPAN)  # and that it holds, for a span that cannot be cut
         self.inputs = StepInputs(program)
 
-    def run(self, spans: Sequence[Span]) -> Outputs:
-        """Run spans of different sequences together. Each output is a new array of their rows, in order."""
+    def run(self, spans: Sequence[Span], keep: bool = True) -> Outputs:
+        """Run spans of different sequences together. Each output is an array of their rows, in order.
+
+        Without `keep`, the next step may write over it.
+        """
         self._check(spans)
-        return self._run(spans)
+        outputs = self._run(spans)
+        return {name: rows.copy() for name, rows in outputs.items()} if keep and self.reuses_outputs else outputs
 
     def run_gradually(self, spans: Sequence[Span]) -> Generator[float, None, Outputs]:
         """The same, with pauses at which it yields the share that is done. Meanwhile only other engines may run."""
@@ -81,9 +87,9 @@ class Engine(ABC):
             self.inputs.check(span)
         assert 0 < tokens <= self.capacity and len(states) == len(spans)
 
-    def step(self, spans: Sequence[Span]) -> Floats:
+    def step(self, spans: Sequence[Span], keep: bool = True) -> Floats:
         """The same, for a caller that wants only the first output."""
-        return next(iter(self.run(spans).values()))
+        return next(iter(self.run(spans, keep).values()))
 
     @abstractmethod
     def _run(self, spans: Sequence[Span]) -> Outputs: ...
@@ -145,6 +151,10 @@ class Backend(ABC):
     def replacement(self, failed: Engine, error: BackendError) -> Engine | None:
         """An engine to go on with, where there is a fallback."""
         return None
+
+    def ranker(self) -> Ranker:
+        """The quickest way to a row's largest logits."""
+        return largest
 
     def measure_limits(self) -> Limits | None:
         return None

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from typing import TYPE_CHECKING, Literal
 
+from minillm.backends.ranking import Ranker, largest
 from minillm.errors import MinillmError
 from minillm.quant.weights import Floats
 from minillm.runtime.prompt import Chunk, Prompt
@@ -28,6 +29,7 @@ class Request:
         tokenizer: Tokenizer,
         constraint: "Constraint | None",
         chunks: tuple[Chunk, ...] = (),
+        ranker: Ranker = largest,
     ) -> None:
         self.prompt_tokens = len(prompt)
         self.cached_tokens = 0  # of the prompt, reused from earlier work
@@ -50,7 +52,7 @@ class Request:
         self._stream = TextStream(tokenizer, settings.stop)
         self._constraint = constraint
         self._mask_due: float | None = None  # while the grammar works on the last token, or on the whole answer
-        self.sampler = Sampler(settings, len(tokenizer))
+        self.sampler = Sampler(settings, len(tokenizer), ranker)
         self._pieces: list[str] = []
         self.unread: deque[str] = deque()  # pieces of text that nobody has taken yet
         self.error: Exception | None = None
@@ -106,9 +108,9 @@ class Request:
 
     def choose(self, logits: Floats) -> int:
         """Take the next token from its logits."""
-        check_finite(logits)
         logits = logits[: len(self.tokenizer)]  # an output matrix may be padded
         if self._constraint:
+            check_finite(logits)  # which a mask could hide from the sampler
             token = self._constraint.choose(logits, lambda row: self.sampler.sample(row, self.history))
         else:
             token = self.sampler.sample(logits, self.history)

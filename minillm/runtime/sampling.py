@@ -1,6 +1,5 @@
 """From a row of logits to a token: bias, penalties, top-k, top-p, min-p, temperature, then one random draw."""
 
-import math
 import random
 from bisect import bisect_left, bisect_right
 from collections import Counter, deque
@@ -11,9 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from minillm.backends.ranking import Ranker, largest
 from minillm.errors import InputError
 from minillm.quant.maths import exps, few_exps, log
 from minillm.quant.weights import Floats
+from minillm.runtime.sequence import check_finite
 from minillm.runtime.settings import Settings
 
 _BLOCK = 1024
@@ -27,22 +28,6 @@ class Logprob(NamedTuple):
     token: int
     logprob: float
     top: dict[int, float]  # the likeliest tokens at this position, likeliest first
-
-
-def largest(logits: Floats, count: int) -> tuple[list[int], list[float]]:
-    """The ids of the largest logits and those logits, largest first. Ties go to the lower id."""
-    if 4 * count <= _BLOCK <= len(logits):
-        # Folded into columns, the count-th largest column maximum has at least `count` logits at or above it, and
-        # few more. Two vector passes then replace a partition of the whole vocabulary.
-        bounds = np.maximum.reduce(logits[: len(logits) // _BLOCK * _BLOCK].reshape(-1, _BLOCK))
-    else:
-        bounds = logits.copy()
-    bounds.partition(rank := max(len(bounds) - count, 0))
-    floor = bounds.item(rank)
-    (ids,) = (logits >= floor if floor > -math.inf else logits > floor).nonzero()
-    values, found = logits.take(ids).tolist(), ids.tolist()
-    order = sorted(range(len(values)), key=values.__getitem__, reverse=True)[:count]
-    return [found[at] for at in order], [values[at] for at in order]
 
 
 def _block_sums(weights: Floats) -> NDArray[np.int64]:
@@ -64,10 +49,10 @@ def logprob(logits: Floats, token: int, alternatives: int) -> Logprob:
 class Sampler:
     """Draws one random number a token, so that a seed fixes the text however the logits were batched."""
 
-    def __init__(self, settings: Settings, vocabulary: int) -> None:
+    def __init__(self, settings: Settings, vocabulary: int, ranker: Ranker = largest) -> None:
         if not all(isinstance(token, int | np.integer) and 0 <= token < vocabulary for token in settings.logit_bias):
             raise InputError(f"logit_bias takes token ids from 0 to {vocabulary - 1}")
-        self._settings, self._vocabulary = settings, vocabulary
+        self._settings, self._vocabulary, self._largest = settings, vocabulary, ranker
         self.random = random.Random(None if settings.seed == -1 else int(settings.seed) % 2**64)
         self._upcoming: deque[float] = deque()  # draws that a guess has looked at
         self._biased = np.array(list(settings.logit_bias), np.intp)
@@ -78,16 +63,20 @@ class Sampler:
     def sample(self, logits: Floats, history: Sequence[int]) -> int:
         settings = self._settings
         if self._penalising or settings.logit_bias:
+            check_finite(logits)
             logits = self.adjust(logits, history)
-        if settings.temperature < 1e-6:
-            token = int(logits.argmax())
-        elif 0 < settings.top_k < len(logits):
-            token = self._draw_among_few(*largest(logits, settings.top_k))
-        else:
-            token = self._draw_among_all(logits)
-        if logits.item(token) == -math.inf:
+        greedy = settings.temperature < 1e-6
+        by_rank = greedy or 0 < settings.top_k < len(logits)
+        ids, values = self._largest(logits, settings.top_k if by_rank and not greedy else 1)
+        if not ids:
+            check_finite(logits)
             raise InputError("logit_bias forbids every token that could come next")
-        return token
+        if greedy:
+            return ids[0]
+        if not by_rank:
+            return self._draw_among_all(logits, values[0])
+        ends = self._ends(values)
+        return ids[bisect_right(ends, self._uniform() * ends[-1])]
 
     def guess(self, logits: Floats, history: Sequence[int], ahead: int) -> tuple[int, float]:
         """A draft's likeliest token `ahead` tokens from now, and how firmly the draw there will choose it, up to 1.
@@ -98,7 +87,7 @@ class Sampler:
         if self._penalising or settings.logit_bias:
             logits = self.adjust(np.pad(logits, (0, self._vocabulary - len(logits)), constant_values=-np.inf), history)
         by_rank = settings.temperature >= 1e-6 and 0 < settings.top_k < self._vocabulary
-        ids, values = largest(logits, min(settings.top_k, _RIVALS) if by_rank else _RIVALS)
+        ids, values = self._largest(logits, min(settings.top_k, _RIVALS) if by_rank else _RIVALS)
         if not ids:
             return 0, 0.0
         if not by_rank:
@@ -124,12 +113,6 @@ class Sampler:
             logits[ids] = seen - times * settings.frequency_penalty - settings.presence_penalty
         return logits
 
-    def _draw_among_few(self, ids: list[int], values: list[float]) -> int:
-        if not ids:
-            return 0  # forbidden, like all the rest
-        ends = self._ends(values)
-        return ids[bisect_right(ends, self._uniform() * ends[-1])]
-
     def _ends(self, values: list[float]) -> list[float]:
         """Where each token's share of the draws ends, for logits in falling order.
 
@@ -139,14 +122,11 @@ class Sampler:
         weights = few_exps([value - values[0] for value in values])  # the likeliest has weight 1
         mass = list(accumulate(weights))
         floor = max(settings.min_p, weights[bisect_left(mass, settings.top_p * mass[-1])])
-        kept = values[: sum(weight >= floor for weight in weights)]
+        kept = values[: len([weight for weight in weights if weight >= floor])]
         return list(accumulate(few_exps([(value - values[0]) / settings.temperature for value in kept])))
 
-    def _draw_among_all(self, logits: Floats) -> int:
-        settings, peak = self._settings, logits.max()
-        if peak == -np.inf:
-            return 0  # forbidden, like all the rest
-        shifted, ids = logits - peak, None
+    def _draw_among_all(self, logits: Floats, peak: float) -> int:
+        settings, shifted, ids = self._settings, logits - np.float32(peak), None
         if settings.top_p < 1 or settings.min_p:
             weights, floor = exps(shifted), settings.min_p
             if settings.top_p < 1:

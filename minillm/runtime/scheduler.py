@@ -93,7 +93,7 @@ class Scheduler:
         if not (parts := self._plan(running, share)):
             return [], np.empty(0, np.float32), 0
         self.failure, began = None, time.perf_counter()
-        logits = self.runner.step([(part.sequence, part.span) for part in parts])
+        logits = self.runner.step([(part.sequence, part.span) for part in parts], keep=False)
         return parts, logits, time.perf_counter() - began + 1e-6
 
     def _past_images(

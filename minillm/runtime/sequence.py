@@ -51,21 +51,21 @@ class Runner:
             self._engine, self.fell_back = spare, True
             return work()
 
-    def step(self, work: list[tuple["Sequence", Span]]) -> Floats:
-        """Run each sequence's span in one step, and return their output rows."""
+    def step(self, work: list[tuple["Sequence", Span]], keep: bool = True) -> Floats:
+        """Run each sequence's span in one step, and return their output rows. `keep` is as for `Engine.run`."""
         spans, hidden_rows = [], 0
         for sequence, span in work:
             sequence.begin(span)
             spans.append(span)
             hidden_rows += span.hidden
         if hidden_rows:
-            logits, hidden = self.engine.run(spans).values()
+            logits, hidden = self.engine.run(spans, keep).values()
             for sequence, span in work:
                 count = max(span.hidden, span.outputs)
                 sequence.keep_hidden(span.stop, hidden[count - span.hidden : count])
                 hidden = hidden[count:]
         else:
-            logits = self.engine.step(spans)
+            logits = self.engine.step(spans, keep)
         for sequence, span in work:
             sequence.commit(span)
         return logits

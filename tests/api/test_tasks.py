@@ -74,7 +74,7 @@ def test_tasks_share_steps_up_to_a_bound(model, monkeypatch, streaming):
     prompts = [f"question {number}" for number in range(15)]
     alone, answers = [str(model.chat(each, **OPTIONS)) for each in prompts], [model.chat(p, **OPTIONS) for p in prompts]
     steps, step, all_waiting = record_steps(model), engine_of(model).step, threading.Event()
-    engine_of(model).step = lambda spans: all_waiting.wait(60) and step(spans)
+    engine_of(model).step = lambda spans, keep: all_waiting.wait(60) and step(spans, keep)
 
     async def main():
         asyncio.get_running_loop().call_later(0.05, all_waiting.set)

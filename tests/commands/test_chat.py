@@ -179,10 +179,10 @@ def test_a_data_folder_that_cannot_be_written_leaves_save(chat, data_folder, tmp
 def test_ctrl_c_stops_the_answer_and_keeps_the_conversation(chat, monkeypatch):
     step, calls = chat.runtime.runner.engine.step, iter(range(100))
 
-    def interrupted(spans):
+    def interrupted(spans, keep):
         if next(calls) in (2, 3):  # in the first answer, and before the retry has a token
             raise KeyboardInterrupt
-        return step(spans)
+        return step(spans, keep)
 
     monkeypatch.setattr(chat.runtime.runner.engine, "step", interrupted)
     type_in(chat, "one\r/retry\rtwo\r")

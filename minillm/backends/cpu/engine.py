@@ -35,6 +35,8 @@ def guess_bytes(program: Program) -> float:
 
 
 class CpuEngine(Engine):
+    reuses_outputs = True
+
     def __init__(self, program: Program, context: int, team: Team, choose: TileChooser) -> None:
         program = program.with_hidden() if program.feeds_head else program
         affordable = team.threads * _MULTIPLY_ADDS_A_THREAD / max(1, sum(w.rows * w.columns for _, w in program.active))
@@ -63,7 +65,7 @@ class CpuEngine(Engine):
     def _run(self, spans: Sequence[Span]) -> Outputs:
         count = self._fill(spans)
         self._team.run(self._schedule.stages, len(self._schedule.labels))
-        outputs = {name: rows[:count].copy() for name, rows in self._outputs.items()}
+        outputs = {name: rows[:count] for name, rows in self._outputs.items()}
         if "hidden" in outputs and (hidden := self.plan.step.hidden_rows["stop"][0]) > count:
             outputs["hidden"] = self._outputs["hidden"][self.plan.step.output_sources[:hidden].argsort()]
         return outputs

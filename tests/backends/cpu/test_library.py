@@ -13,11 +13,13 @@ from minillm.backends.cpu.codegen.isa import choose_isa
 from minillm.backends.cpu.codegen.library import Library, open_library
 from minillm.backends.cpu.ops.matmul import probe_of_type
 from minillm.backends.harness import Samples, beside_reference
+from minillm.backends.ranking import largest
 from minillm.errors import BackendError
 from minillm.picker.profile import save_profile, user_profile
 from minillm.program import Program
+from minillm.selftest import checks
 from tests.models import tiny_model
-from tests.selftest.cpu_faults import plant_idle_width, plant_nan_dequantiser, plant_unwritten_rows
+from tests.selftest.cpu_faults import plant_idle_width, plant_nan_dequantiser, plant_short_ranking, plant_unwritten_rows
 
 SCRIPT = """
 import hashlib, sys, minillm
@@ -86,6 +88,14 @@ def test_a_chunked_kernel_is_checked_at_a_width_that_long_steps_never_take(monke
     plant_idle_width(monkeypatch, 2)
     with pytest.warns(UserWarning, match="chunking_chunked_Q4_0 failed its check"):
         assert not any(variant.overlaps for variant in CpuBackend(2).candidates("Q4_0"))
+
+
+def test_a_ranking_that_misses_logits_gives_way_to_numpy_and_fails_the_selftest(monkeypatch, kept):
+    plant_short_ranking(monkeypatch)
+    backend = CpuBackend(2)
+    with pytest.warns(UserWarning, match="ranking_rank failed its check"):
+        assert backend.ranker() is largest
+    assert not kept and not next(check for check in checks(backend) if check.name == "TOP_K").run().passed
 
 
 def test_a_dequantiser_that_gives_nan_stops_the_model(monkeypatch, kept, tmp_path):
