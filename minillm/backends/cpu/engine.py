@@ -24,7 +24,7 @@ from minillm.quant.weights import Floats
 from minillm.rounding import ceil_div
 
 # Ctrl-C and a server's other answers wait for the step, so it is kept to about a second of a thread's work.
-_MULTIPLY_ADDS_A_THREAD = 8e10
+_MULTIPLY_ADDS_A_THREAD = 8e10  # and twice that with 512-bit vectors
 _BATCHES = (32, 64, 128, 256, 512)
 # Each guess takes a recurrent memory. Together they may have this share of the weights' size, or else these bytes.
 _GUESS_SHARE, _GUESS_BYTES = 1 / 8, 256 << 20
@@ -39,7 +39,8 @@ class CpuEngine(Engine):
 
     def __init__(self, program: Program, context: int, team: Team, choose: TileChooser) -> None:
         program = program.with_hidden() if program.feeds_head else program
-        affordable = team.threads * _MULTIPLY_ADDS_A_THREAD / max(1, sum(w.rows * w.columns for _, w in program.active))
+        work = team.threads * _MULTIPLY_ADDS_A_THREAD * ceil_div(team.library.isa.lanes, 8)
+        affordable = work / max(1, sum(w.rows * w.columns for _, w in program.active))
         super().__init__(program, context, max(size for size in _BATCHES if size <= max(affordable, _BATCHES[0])))
         self._team = team
         # A file has one entry on disk, and that is the model's and not its prediction head's.
