@@ -39,6 +39,17 @@ def our_logits(runtime, data, question, answer):
     return turn.prompt, np.array(rows)
 
 
+def pooled(rows):
+    """Each token counts alike. The ratio's 95% interval is from resampling the images."""
+    tokens, sums = rows[:, 0].sum(), rows[:, :1] * rows[:, 1:]
+    (own, other), again = (
+        sums.sum(axis=0) / tokens,
+        np.random.default_rng(0).choice(sums, (2000, len(sums))).sum(axis=1),
+    )
+    low, high = np.quantile(again[:, 0] / again[:, 1], [0.025, 0.975])
+    return f"{tokens:.0f} | {own:.2e} | {other:.2e} | {own / other:.2f} ({low:.2f} to {high:.2f})"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("repository")
@@ -51,18 +62,20 @@ def main():
 
     question, oracle = options.question, Transformers(options.repository, options.threads)
     before, after = oracle.prompt(question).split(oracle.processor.image_token)
+    cases = [(file, *oracle.answer(file.read_bytes(), question, options.tokens)) for file in options.files]
     print("| Image | Type | Same prompt ids | Tokens | minillm | llama.cpp | Ratio |\n|---|---|---|--:|--:|--:|--:|")
-    for file in options.files:
-        prompt, answer, expected = oracle.answer(data := file.read_bytes(), question, options.tokens)
-        for type_name in options.types:
-            path = resolve(f"{options.repository}:{type_name}")
-            with closing(Runtime(path, LoadOptions("cpu", options.threads))) as runtime:
-                ids, ours = our_logits(runtime, data, question, answer)
-            peer = LlamaCpp(path, find_projector(path), options.threads)
-            theirs = np.array([peer.ask(before, data, after), *map(peer.then, answer[:-1])])
-            own, other = mean_divergence(expected, ours), mean_divergence(expected, theirs)
-            figures = f"{len(answer)} | {own:.2e} | {other:.2e} | {own / other:.2f}"
-            print(f"| {file.name} | {type_name} | {ids == prompt} | {figures} |", flush=True)
+    for type_name in options.types:
+        path, rows = resolve(f"{options.repository}:{type_name}"), []
+        peer = LlamaCpp(path, find_projector(path), options.threads)
+        with closing(Runtime(path, LoadOptions("cpu", options.threads))) as runtime:
+            for file, prompt, answer, expected in cases:
+                ids, ours = our_logits(runtime, data := file.read_bytes(), question, answer)
+                theirs = np.array([peer.ask(before, data, after), *map(peer.then, answer[:-1])])
+                own, other = mean_divergence(expected, ours), mean_divergence(expected, theirs)
+                rows.append((len(answer), own, other))
+                figures = f"{len(answer)} | {own:.2e} | {other:.2e} | {own / other:.2f}"
+                print(f"| {file.name} | {type_name} | {ids == prompt} | {figures} |", flush=True)
+        print(f"| All | {type_name} | | {pooled(np.array(rows))} |", flush=True)
 
 
 if __name__ == "__main__":
