@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from minillm import InputError
 from minillm.backends.cpu.backend import CpuBackend
-from minillm.backends.ranking import largest
+from minillm.backends.top_k import largest
 from minillm.errors import BackendError
 from minillm.runtime.sampling import Sampler, _draw, logprob
 from minillm.runtime.settings import Settings
@@ -25,8 +25,8 @@ def textbook(logits, temperature, top_k, top_p, min_p):
 
 
 @pytest.fixture(scope="module", params=["numpy", "kernel"])
-def ranker(request):
-    return largest if request.param == "numpy" else CpuBackend(1).trial_ranker()
+def finder(request):
+    return largest if request.param == "numpy" else CpuBackend(1).trial_finder()
 
 
 @given(
@@ -35,20 +35,20 @@ def ranker(request):
     st.integers(1, 66) | st.integers(1, 1500),
     st.sampled_from([0, 0.5, 0.999]),
 )
-def test_largest_equals_a_full_stable_sort(ranker, seed, size, count, masked):
+def test_largest_equals_a_full_stable_sort(finder, seed, size, count, masked):
     rng = np.random.default_rng(seed)
     logits = rng.standard_normal(size).round(1).astype(np.float32)
     logits[rng.random(size) < masked] = -np.inf
     expected = [token for token in np.argsort(-logits, kind="stable")[:count] if logits[token] > -np.inf]
-    assert ranker(logits, count) == (expected, logits[expected].tolist())
+    assert finder(logits, count) == (expected, logits[expected].tolist())
 
 
 @pytest.mark.parametrize("wrong", [np.nan, np.inf])
 @pytest.mark.parametrize("options", [{}, {"temperature": 0}, OPEN, {"top_k": 100}, {"logit_bias": {999: -np.inf}}])
-def test_a_damaged_logit_is_never_sampled_past(ranker, options, wrong):
+def test_a_damaged_logit_is_never_sampled_past(finder, options, wrong):
     logits = np.float32([*range(999, 0, -1), wrong])
     with pytest.raises(BackendError, match="NaN or infinite"):
-        Sampler(Settings(**options), len(logits), ranker).sample(logits, [])
+        Sampler(Settings(**options), len(logits), finder).sample(logits, [])
 
 
 @pytest.mark.parametrize(

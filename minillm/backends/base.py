@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
 
-from minillm.backends.ranking import Ranker, largest
 from minillm.backends.spans import Span, StepInputs
+from minillm.backends.top_k import Finder, largest
 from minillm.errors import BackendError, ContextError, InputError
 from minillm.picker.cost import Candidate, Shape
 from minillm.program import WHOLE_SPAN, Program
@@ -152,7 +152,7 @@ class Backend(ABC):
         """An engine to go on with, where there is a fallback."""
         return None
 
-    def ranker(self) -> Ranker:
+    def logit_finder(self) -> Finder:
         """The quickest way to a row's largest logits."""
         return largest
 

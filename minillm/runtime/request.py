@@ -4,7 +4,7 @@ import time
 from collections import deque
 from typing import TYPE_CHECKING, Literal
 
-from minillm.backends.ranking import Ranker, largest
+from minillm.backends.top_k import Finder, largest
 from minillm.errors import MinillmError
 from minillm.quant.weights import Floats
 from minillm.runtime.prompt import Chunk, Prompt
@@ -29,7 +29,7 @@ class Request:
         tokenizer: Tokenizer,
         constraint: "Constraint | None",
         chunks: tuple[Chunk, ...] = (),
-        ranker: Ranker = largest,
+        finder: Finder = largest,
     ) -> None:
         self.prompt_tokens = len(prompt)
         self.cached_tokens = 0  # of the prompt, reused from earlier work
@@ -52,7 +52,7 @@ class Request:
         self._stream = TextStream(tokenizer, settings.stop)
         self._constraint = constraint
         self._mask_due: float | None = None  # while the grammar works on the last token, or on the whole answer
-        self.sampler = Sampler(settings, len(tokenizer), ranker)
+        self.sampler = Sampler(settings, len(tokenizer), finder)
         self._pieces: list[str] = []
         self.unread: deque[str] = deque()  # pieces of text that nobody has taken yet
         self.error: Exception | None = None

@@ -107,7 +107,7 @@ class Runtime:
 
     def _schedule(self, runner: Runner) -> Scheduler:
         """Only on the CPU does a guess leave the logits as they were."""
-        speculator, self._ranker = None, (self.backend.only or self.backend).ranker()
+        speculator, self._finder = None, (self.backend.only or self.backend).logit_finder()
         if predicted := runner.engine.predicted_seconds(LARGEST_STEP):
             if isinstance(self._draft, Program):
                 self._drafter = PredictionHead(self._draft, self.backend, runner)
@@ -254,12 +254,11 @@ class Runtime:
         settings = replace(settings, max_tokens=max_tokens, logit_bias={**self.file.suppressed, **settings.logit_bias})
         if not settings.constrained:  # the model's own stop strings are not among `defaults`, as they could cut JSON
             settings = replace(settings, stop=settings.stop or self.modelfile.stop)
-            return Request(prompt, settings, self.tokenizer, None, chunks, self._ranker)
+            return Request(prompt, settings, self.tokenizer, None, chunks, self._finder)
         from minillm.runtime.grammar import Constraint
 
-        return Request(
-            prompt, settings, self.tokenizer, Constraint(self._guide, settings, prompt), chunks, self._ranker
-        )
+        constraint = Constraint(self._guide, settings, prompt)
+        return Request(prompt, settings, self.tokenizer, constraint, chunks, self._finder)
 
     def stream(self, request: Request) -> Iterator[str]:
         """A request's text, computed as it is asked for."""

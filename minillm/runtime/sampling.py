@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from minillm.backends.ranking import Ranker, largest
+from minillm.backends.top_k import Finder, largest
 from minillm.errors import InputError
 from minillm.quant.maths import exps, few_exps, log
 from minillm.quant.weights import Floats
@@ -49,10 +49,10 @@ def logprob(logits: Floats, token: int, alternatives: int) -> Logprob:
 class Sampler:
     """Draws one random number a token, so that a seed fixes the text however the logits were batched."""
 
-    def __init__(self, settings: Settings, vocabulary: int, ranker: Ranker = largest) -> None:
+    def __init__(self, settings: Settings, vocabulary: int, finder: Finder = largest) -> None:
         if not all(isinstance(token, int | np.integer) and 0 <= token < vocabulary for token in settings.logit_bias):
             raise InputError(f"logit_bias takes token ids from 0 to {vocabulary - 1}")
-        self._settings, self._vocabulary, self._largest = settings, vocabulary, ranker
+        self._settings, self._vocabulary, self._largest = settings, vocabulary, finder
         self.random = random.Random(None if settings.seed == -1 else int(settings.seed) % 2**64)
         self._upcoming: deque[float] = deque()  # draws that a guess has looked at
         self._biased = np.array(list(settings.logit_bias), np.intp)

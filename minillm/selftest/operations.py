@@ -12,7 +12,7 @@ import numpy as np
 from numpy.random import Generator
 
 from minillm import program as ops
-from minillm.backends import ranking
+from minillm.backends import top_k
 from minillm.backends.base import KernelBackend
 from minillm.backends.harness import Samples, evaluate, given, run_program, uniform
 from minillm.backends.reference import Array, ReferenceEngine
@@ -36,7 +36,7 @@ class Case(NamedTuple):
 
 def checks(backend: KernelBackend) -> Iterator[Check]:
     yield Check("EXP", partial(_exp if hasattr(backend, "exp") else _exp_through_sigmoid, backend))
-    if hasattr(backend, "trial_ranker"):
+    if hasattr(backend, "trial_finder"):
         yield Check("TOP_K", partial(_top_k, backend))
     for name, make in _cases(backend.attention_rounding).items():
         yield Check(name, partial(check_case, backend, make))
@@ -110,13 +110,13 @@ def _exp(backend: Any, rng: Generator) -> Result:
 
 
 def _top_k(backend: Any, rng: Generator) -> Result:
-    def table(largest: ranking.Ranker) -> Array:
+    def table(largest: top_k.Finder) -> Array:
         """A row for each trial: the ids, the logits, and then zeros."""
         rows = [np.concatenate(largest(*trial)) for trial in trials]
         return np.array([np.pad(row, (0, 2 * max(count for _, count in trials) - len(row))) for row in rows])
 
-    trials = list(ranking.trials(rng))
-    return compare(table(backend.trial_ranker()), table(ranking.largest), 0)
+    trials = list(top_k.trials(rng))
+    return compare(table(backend.trial_finder()), table(top_k.largest), 0)
 
 
 def _exp_through_sigmoid(backend: KernelBackend, rng: Generator) -> Result:

@@ -6,7 +6,7 @@ Each puts a wrong kernel's address where a right one's is asked for, so nothing 
 import math
 from unittest.mock import patch
 
-from minillm.backends.cpu import ranking
+from minillm.backends.cpu import top_k
 from minillm.backends.cpu.codegen import Kernel
 from minillm.backends.cpu.codegen.flow import FloatPointer, Pointer, strips
 from minillm.backends.cpu.codegen.isa import choose_isa
@@ -49,13 +49,13 @@ def plant_idle_width(monkeypatch, width):
     _swap(monkeypatch, "chunking_chunked_Q4_0", Kernel(idle, direct=True))
 
 
-def plant_short_ranking(monkeypatch):
+def plant_short_search(monkeypatch):
     """The search for the largest logits leaves out those past the last whole vector."""
 
     def short(isa, *, ids: Pointer, values: FloatPointer, logits: FloatPointer, width: Int, count: Int):
-        ranking.rank(isa, ids=ids, values=values, logits=logits, width=width & -32, count=count)
+        top_k.search(isa, ids=ids, values=values, logits=logits, width=width & -32, count=count)
 
-    _swap(monkeypatch, ranking.RANK.name, Kernel(short, direct=True))
+    _swap(monkeypatch, top_k.SEARCH.name, Kernel(short, direct=True))
 
 
 def plant_nan_dequantiser(monkeypatch, type_name):

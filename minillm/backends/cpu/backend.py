@@ -8,7 +8,7 @@ from functools import cache, cached_property
 import llvmlite.binding as llvm
 import numpy as np
 
-from minillm.backends import ranking
+from minillm.backends import top_k
 from minillm.backends.base import KernelBackend, Limits
 from minillm.backends.cpu.codegen import Kernel, maths, open_library
 from minillm.backends.cpu.codegen.isa import choose_isa
@@ -20,10 +20,10 @@ from minillm.backends.cpu.ops import OPERATIONS
 from minillm.backends.cpu.ops.attention import MOST_CODE
 from minillm.backends.cpu.ops.matmul import probe_of_type
 from minillm.backends.cpu.quotas import default_threads, require_memory
-from minillm.backends.cpu.ranking import RANK, ranker
 from minillm.backends.cpu.schedule import for_rows
 from minillm.backends.cpu.state import PAGE
 from minillm.backends.cpu.timing import MatmulTimer, Roofline
+from minillm.backends.cpu.top_k import SEARCH, finder
 from minillm.backends.harness import Samples, beside_reference
 from minillm.errors import BackendError, InputError
 from minillm.picker.cost import Candidate, Shape
@@ -140,18 +140,18 @@ class CpuBackend(KernelBackend):
         self._failed.add(kernel)
         warnings.warn(f"the kernel {kernel.name} failed its check and will not be used", stacklevel=1)
 
-    def ranker(self) -> ranking.Ranker:
-        untried, native = self._untried([RANK]), self.trial_ranker()
+    def logit_finder(self) -> top_k.Finder:
+        untried, native = self._untried([SEARCH]), self.trial_finder()
         if untried:
-            if all(native(*trial) == ranking.largest(*trial) for trial in ranking.trials(Samples().rng)):
+            if all(native(*trial) == top_k.largest(*trial) for trial in top_k.trials(Samples().rng)):
                 self._library.keep(untried)
             else:
-                self._reject(RANK)
-        return super().ranker() if RANK in self._failed else native
+                self._reject(SEARCH)
+        return super().logit_finder() if SEARCH in self._failed else native
 
-    def trial_ranker(self) -> ranking.Ranker:
+    def trial_finder(self) -> top_k.Finder:
         """Even if it failed its check."""
-        return ranker(self._library)
+        return finder(self._library)
 
     def time_matmul(self, shape: Shape, candidates: Sequence[Candidate], rounds: int) -> list[float]:
         return self._timer.time(shape, [self._own(candidate) for candidate in candidates], rounds)

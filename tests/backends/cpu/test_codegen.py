@@ -14,8 +14,8 @@ from minillm.backends.cpu.codegen.isa import ISAS, choose_isa
 from minillm.backends.cpu.codegen.vector import F32, Float, Int, float_function
 from minillm.backends.cpu.matrices.choice import variants_of
 from minillm.backends.cpu.native.team import WALKER
-from minillm.backends.cpu.ranking import RANK
 from minillm.backends.cpu.schedule import for_rows
+from minillm.backends.cpu.top_k import SEARCH
 from minillm.backends.cpu.work import Extent
 from tests.arch.cases import CONTEXT, program_of
 from tests.models import tiny_model
@@ -85,7 +85,7 @@ def test_no_kernel_needs_a_library(tmp_path, name):
     models = [("gemma2", "F16"), ("qwen35", "Q4_K"), ("lfm2", "IQ4_NL"), ("llama", "BF16")]
     engines = [CpuBackend(1).bind(program_of(tiny_model(tmp_path, *model)), CONTEXT) for model in models]
     kernels = {k for engine in engines for k in engine.kernels if k is not WALKER and not is_tile(k)}
-    kernels |= {RANK, *(variant.kernel for variant in variants_of(ISAS[name], "Q4_K") if variant.overlaps)}
+    kernels |= {SEARCH, *(variant.kernel for variant in variants_of(ISAS[name], "Q4_K") if variant.overlaps)}
     kernels |= {variants_of(ISAS[name], type_name)[end].kernel for _, type_name in models for end in (0, -1)}
     assert len(kernels) > 25 and [symbol for kernel in kernels for symbol in unresolved(ISAS[name], kernel)] == []
 

@@ -13,13 +13,13 @@ from minillm.backends.cpu.codegen.isa import choose_isa
 from minillm.backends.cpu.codegen.library import Library, open_library
 from minillm.backends.cpu.ops.matmul import probe_of_type
 from minillm.backends.harness import Samples, beside_reference
-from minillm.backends.ranking import largest
+from minillm.backends.top_k import largest
 from minillm.errors import BackendError
 from minillm.picker.profile import save_profile, user_profile
 from minillm.program import Program
 from minillm.selftest import checks
 from tests.models import tiny_model
-from tests.selftest.cpu_faults import plant_idle_width, plant_nan_dequantiser, plant_short_ranking, plant_unwritten_rows
+from tests.selftest.cpu_faults import plant_idle_width, plant_nan_dequantiser, plant_short_search, plant_unwritten_rows
 
 SCRIPT = """
 import hashlib, sys, minillm
@@ -90,11 +90,11 @@ def test_a_chunked_kernel_is_checked_at_a_width_that_long_steps_never_take(monke
         assert not any(variant.overlaps for variant in CpuBackend(2).candidates("Q4_0"))
 
 
-def test_a_ranking_that_misses_logits_gives_way_to_numpy_and_fails_the_selftest(monkeypatch, kept):
-    plant_short_ranking(monkeypatch)
+def test_a_search_that_misses_logits_gives_way_to_numpy_and_fails_the_selftest(monkeypatch, kept):
+    plant_short_search(monkeypatch)
     backend = CpuBackend(2)
-    with pytest.warns(UserWarning, match="ranking_rank failed its check"):
-        assert backend.ranker() is largest
+    with pytest.warns(UserWarning, match="top_k_search failed its check"):
+        assert backend.logit_finder() is largest
     assert not kept and not next(check for check in checks(backend) if check.name == "TOP_K").run().passed
 
 

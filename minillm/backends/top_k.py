@@ -7,12 +7,12 @@ import numpy as np
 
 from minillm.quant.weights import Floats
 
-Ranked = tuple[list[int], list[float]]
-Ranker = Callable[[Floats, int], Ranked]  # gives what `largest` does
+Largest = tuple[list[int], list[float]]
+Finder = Callable[[Floats, int], Largest]  # gives what `largest` does
 _COLUMNS = 1024
 
 
-def largest(logits: Floats, count: int) -> Ranked:
+def largest(logits: Floats, count: int) -> Largest:
     """The ids of the largest logits and those logits, largest first. Ties go to the lower id.
 
     Minus infinity is left out. A row with NaN or infinity gives nothing.
@@ -34,7 +34,7 @@ def largest(logits: Floats, count: int) -> Ranked:
 
 
 def trials(rng: "np.random.Generator") -> Iterator[tuple[Floats, int]]:
-    """Rows and counts to check a ranker on: with ties, in order, mostly forbidden, short, and damaged at either end."""
+    """Rows and counts to check a finder on: with ties, in order, mostly forbidden, short, and damaged at either end."""
     row = rng.standard_normal(5003, np.float32).round(1)
     rows = [row, np.sort(row), np.where(row > 2.6, row, -np.inf), np.full_like(row, -np.inf), row[:37]]
     rows += [np.insert(row, at, wrong) for at in (70, len(row)) for wrong in (np.nan, np.inf)]

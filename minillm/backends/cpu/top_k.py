@@ -3,7 +3,7 @@
 import ctypes
 import math
 
-from minillm.backends import ranking
+from minillm.backends import top_k
 from minillm.backends.cpu.codegen import Isa, Kernel, Library
 from minillm.backends.cpu.codegen.flow import FloatPointer, Pointer, Strip, Variable, loop, strips, when
 from minillm.backends.cpu.codegen.vector import F32, I32, Int, Vector, any_lane, constant, select
@@ -14,7 +14,7 @@ _Ids, _Values = ctypes.c_int32 * _KEPT, ctypes.c_float * _KEPT
 _SIGNATURE = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 2)
 
 
-def rank(isa: Isa, *, ids: Pointer, values: FloatPointer, logits: FloatPointer, width: Int, count: Int) -> None:
+def search(isa: Isa, *, ids: Pointer, values: FloatPointer, logits: FloatPointer, width: Int, count: Int) -> None:
     """Insertion into a sorted vector. Few logits beat the count-th so far, so nearly every run is passed over."""
     values[Strip(0, _KEPT)] = constant(-math.inf, F32)
     floor = Variable(constant(-math.inf, F32))
@@ -33,16 +33,16 @@ def _insert(ids: Pointer, values: FloatPointer, index: Vector, logit: Vector) ->
         target.store(select(moved, old.pick(previous), select(beaten, new, old)))
 
 
-RANK = Kernel(rank, direct=True)
+SEARCH = Kernel(search, direct=True)
 
 
-def ranker(library: Library) -> ranking.Ranker:
+def finder(library: Library) -> top_k.Finder:
     """Any thread may call it."""
-    kernel = _SIGNATURE(library.address(RANK))
+    kernel = _SIGNATURE(library.address(SEARCH))
 
-    def largest(logits: Floats, count: int) -> ranking.Ranked:
+    def largest(logits: Floats, count: int) -> top_k.Largest:
         if not (0 < count <= _KEPT and logits.strides == (F32.size,) and logits.dtype.char == "f"):
-            return ranking.largest(logits, count)
+            return top_k.largest(logits, count)
         ids, values = _Ids(), _Values()
         kernel(ids, values, ctypes.byref(ctypes.c_char.from_buffer(logits.data)), len(logits), count)
         best = values[:count]
