@@ -42,10 +42,8 @@ def our_logits(runtime, data, question, answer):
 def pooled(rows):
     """Each token counts alike. The ratio's 95% interval is from resampling the images."""
     tokens, sums = rows[:, 0].sum(), rows[:, :1] * rows[:, 1:]
-    (own, other), again = (
-        sums.sum(axis=0) / tokens,
-        np.random.default_rng(0).choice(sums, (2000, len(sums))).sum(axis=1),
-    )
+    own, other = sums.sum(axis=0) / tokens
+    again = np.random.default_rng(0).choice(sums, (2000, len(sums))).sum(axis=1)
     low, high = np.quantile(again[:, 0] / again[:, 1], [0.025, 0.975])
     return f"{tokens:.0f} | {own:.2e} | {other:.2e} | {own / other:.2f} ({low:.2f} to {high:.2f})"
 

@@ -17,8 +17,11 @@ def largest(logits: Floats, count: int) -> Largest:
 
     Minus infinity is left out. A row with NaN or infinity gives nothing.
     """
-    if not logits.max() < math.inf:
+    peak = logits.item(first := int(logits.argmax()))  # or the first NaN
+    if not math.isfinite(peak):
         return [], []
+    if count == 1:
+        return [first], [peak]
     if 4 * count <= _COLUMNS <= len(logits):
         # Folded into columns, the count-th largest column maximum has at least `count` logits at or above it, and
         # few more. Two vector passes then replace a partition of the whole vocabulary.

@@ -99,9 +99,10 @@ class CostModel:
         for index, candidate in enumerate(candidates):
             if candidate.fits(k) and (guess or measured[index]):
                 costs = _guessed_costs(candidate) if guess else self.costs[candidate.key]
-                parts = terms(candidate, m, n, k, workers) * costs
-                hidden = np.minimum(parts[..., ARITHMETIC].sum(-1), parts[..., READING].sum(-1))
-                seconds[index] = parts.sum(-1) - candidate.overlaps * hidden
+                counts, each = terms(candidate, m, n, k, workers), np.array(costs)
+                seconds[index] = counts @ each
+                if candidate.overlaps:
+                    seconds[index] -= np.minimum(*(counts[..., part] @ each[part] for part in (ARITHMETIC, READING)))
         return seconds
 
     def handicapped(

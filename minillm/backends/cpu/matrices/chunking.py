@@ -48,7 +48,10 @@ class Task:
         self._streams, size = job.panels(layout.isa, row, STREAMS), layout.panel_block_bytes
         self._blocks = max(1, min(_CHUNK_BYTES // (STREAMS * size), _CHUNK_COLUMNS // layout.block_size))
         self._factor_bytes = FACTOR_BYTES * layout.block_size // 256
-        self._factors, self._totals = scratch, scratch + self._blocks * STREAMS * self._factor_bytes
+        factors = self._blocks * STREAMS * self._factor_bytes
+        self._factors, self._totals = scratch, scratch + factors
+        most_tokens = TASK_TURNS * layout.isa.chunked_tiles[-1][1]
+        assert factors + most_tokens * STREAMS * layout.isa.vector_bytes <= TILE_SCRATCH_BYTES
         # A chunk's first pass reads all of its panels' part, while only its share of the next chunk is asked for.
         lead = self._blocks * size * (2 * turns - 1) // (2 * turns) + _LEAST_LEAD
         self._asked, self._due = (Variable(job.first_block * size + lead) for _ in range(2))
