@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from minillm import InputError
 from minillm.backends.cpu.backend import CpuBackend
-from minillm.backends.top_k import largest
+from minillm.backends.top_k import Cuts, likeliest
 from minillm.errors import BackendError
 from minillm.runtime.sampling import Sampler, _draw, logprob
 from minillm.runtime.settings import Settings
@@ -26,7 +26,7 @@ def textbook(logits, temperature, top_k, top_p, min_p):
 
 @pytest.fixture(scope="module", params=["numpy", "kernel"])
 def finder(request):
-    return largest if request.param == "numpy" else CpuBackend(1).trial_finder()
+    return likeliest if request.param == "numpy" else CpuBackend(1).trial_finder()
 
 
 @given(
@@ -40,7 +40,18 @@ def test_largest_equals_a_full_stable_sort(finder, seed, size, count, masked):
     logits = rng.standard_normal(size).round(1).astype(np.float32)
     logits[rng.random(size) < masked] = -np.inf
     expected = [token for token in np.argsort(-logits, kind="stable")[:count] if logits[token] > -np.inf]
-    assert finder(logits, count) == (expected, logits[expected].tolist())
+    assert finder(logits, count, None) == (expected, logits[expected].tolist())
+
+
+@given(
+    st.integers(0, 2**32),
+    st.integers(1, 64),
+    st.sampled_from([0, 0.1, 3, 300, 1e37]),
+    st.builds(Cuts, st.floats(0, 1), st.floats(0, 1), st.floats(1e-6, 1000)),
+)
+def test_every_finder_gives_the_same_shares_to_the_bit(finder, seed, count, spread, cuts):
+    logits = (np.random.default_rng(seed).standard_normal(200) * spread).astype(np.float32)
+    assert finder(logits, count, cuts) == likeliest(logits, count, cuts)
 
 
 @pytest.mark.parametrize("wrong", [np.nan, np.inf])

@@ -5,7 +5,7 @@ from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
 
 from minillm.backends.spans import Span, StepInputs
-from minillm.backends.top_k import Finder, largest
+from minillm.backends.top_k import Finder, likeliest
 from minillm.errors import BackendError, ContextError, InputError
 from minillm.picker.cost import Candidate, Shape
 from minillm.program import WHOLE_SPAN, Program
@@ -153,8 +153,8 @@ class Backend(ABC):
         return None
 
     def logit_finder(self) -> Finder:
-        """The quickest way to a row's largest logits."""
-        return largest
+        """The quickest way to a row's likeliest tokens."""
+        return likeliest
 
     def measure_limits(self) -> Limits | None:
         return None

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Doubles = NDArray[np.float64]
-_STEPS, _LOWEST = 64, -100  # exp's table has this many entries a unit, down to where exp counts as 0
+EXP_STEPS, EXP_LOWEST = 64, -100  # exp's table has this many entries a unit, down to where exp counts as 0
 _EXP_OF_A_STEP = 0.9844964370054085  # exp(-1 / 64)
 _HALF_PI = (1.5707963109016418, 1.5893254712295857e-08, 6.123233995736766e-17)  # the first two have 26 bits each
 
@@ -55,24 +55,24 @@ def _polynomial(x: Any, coefficients: list[float]) -> Any:
 
 
 @cache
-def _table() -> tuple[list[float], NDArray[np.float32]]:
-    entries = [*accumulate(repeat(_EXP_OF_A_STEP, -_LOWEST * _STEPS - 1), mul, initial=1.0), 0.0]
+def exp_table() -> tuple[list[float], NDArray[np.float32]]:
+    entries = [*accumulate(repeat(_EXP_OF_A_STEP, -EXP_LOWEST * EXP_STEPS - 1), mul, initial=1.0), 0.0]
     return entries, np.array(entries, np.float32)
 
 
 def few_exps(values: Iterable[float]) -> list[float]:
     """Of numbers up to 0, within 3e-9. In plain Python, which beats NumPy on a few."""
-    table, results = _table()[0], []
+    table, results = exp_table()[0], []
     for x in values:
-        steps = x * -_STEPS if x > _LOWEST else -_LOWEST * _STEPS
-        r = ((index := int(steps)) - steps) / _STEPS
+        steps = x * -EXP_STEPS if x > EXP_LOWEST else -EXP_LOWEST * EXP_STEPS
+        r = ((index := int(steps)) - steps) / EXP_STEPS
         results.append(table[index] * (1 + r * (1 + r * (0.5 + r / 6))))
     return results
 
 
 def exps(values: NDArray[np.float32]) -> NDArray[np.float32]:
     """Of numbers up to 0, within 3e-7."""
-    steps = np.maximum(values, _LOWEST) * -_STEPS
+    steps = np.maximum(values, EXP_LOWEST) * -EXP_STEPS
     whole = np.rint(steps)
-    r = (whole - steps) * np.float32(1 / _STEPS)
-    return _table()[1][whole.astype(np.intp)] * (1 + r * (1 + r * np.float32(0.5)))
+    r = (whole - steps) * np.float32(1 / EXP_STEPS)
+    return exp_table()[1][whole.astype(np.intp)] * (1 + r * (1 + r * np.float32(0.5)))

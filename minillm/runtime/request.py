@@ -4,7 +4,7 @@ import time
 from collections import deque
 from typing import TYPE_CHECKING, Literal
 
-from minillm.backends.top_k import Finder, largest
+from minillm.backends.top_k import Finder, likeliest
 from minillm.errors import MinillmError
 from minillm.quant.weights import Floats
 from minillm.runtime.prompt import Chunk, Prompt
@@ -29,7 +29,7 @@ class Request:
         tokenizer: Tokenizer,
         constraint: "Constraint | None",
         chunks: tuple[Chunk, ...] = (),
-        finder: Finder = largest,
+        finder: Finder = likeliest,
     ) -> None:
         self.prompt_tokens = len(prompt)
         self.cached_tokens = 0  # of the prompt, reused from earlier work

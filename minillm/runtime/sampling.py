@@ -1,24 +1,24 @@
 """From a row of logits to a token: bias, penalties, top-k, top-p, min-p, temperature, then one random draw."""
 
 import random
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections import Counter, deque
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from minillm.backends.top_k import Finder, largest
+from minillm.backends.top_k import Cuts, Finder, largest, likeliest
 from minillm.errors import InputError
-from minillm.quant.maths import exps, few_exps, log
+from minillm.quant.maths import exps, log
 from minillm.quant.weights import Floats
 from minillm.runtime.sequence import check_finite
 from minillm.runtime.settings import Settings
 
 _BLOCK = 1024
 _RIVALS = 40  # tokens that a guess weighs
+_UNCUT = Cuts(top_p=1, min_p=0, temperature=1)
 _UNIT = 2.0**40
 
 
@@ -49,10 +49,11 @@ def logprob(logits: Floats, token: int, alternatives: int) -> Logprob:
 class Sampler:
     """Draws one random number a token, so that a seed fixes the text however the logits were batched."""
 
-    def __init__(self, settings: Settings, vocabulary: int, finder: Finder = largest) -> None:
+    def __init__(self, settings: Settings, vocabulary: int, finder: Finder = likeliest) -> None:
         if not all(isinstance(token, int | np.integer) and 0 <= token < vocabulary for token in settings.logit_bias):
             raise InputError(f"logit_bias takes token ids from 0 to {vocabulary - 1}")
-        self._settings, self._vocabulary, self._largest = settings, vocabulary, finder
+        self._settings, self._vocabulary, self._likeliest = settings, vocabulary, finder
+        self._cuts = Cuts(float(settings.top_p), float(settings.min_p), float(settings.temperature))
         self.random = random.Random(None if settings.seed == -1 else int(settings.seed) % 2**64)
         self._upcoming: deque[float] = deque()  # draws that a guess has looked at
         self._biased = np.array(list(settings.logit_bias), np.intp)
@@ -66,17 +67,14 @@ class Sampler:
             check_finite(logits)
             logits = self.adjust(logits, history)
         greedy = settings.temperature < 1e-6
-        by_rank = greedy or 0 < settings.top_k < len(logits)
-        ids, values = self._largest(logits, settings.top_k if by_rank and not greedy else 1)
+        by_rank = not greedy and 0 < settings.top_k < len(logits)
+        ids, values = self._likeliest(logits, settings.top_k if by_rank else 1, self._cuts if by_rank else None)
         if not ids:
             check_finite(logits)
             raise InputError("logit_bias forbids every token that could come next")
-        if greedy:
-            return ids[0]
-        if not by_rank:
-            return self._draw_among_all(logits, values[0])
-        ends = self._ends(values)
-        return ids[bisect_right(ends, self._uniform() * ends[-1])]
+        if by_rank:
+            return ids[bisect_right(values, self._uniform() * values[-1])]
+        return ids[0] if greedy else self._draw_among_all(logits, values[0])
 
     def guess(self, logits: Floats, history: Sequence[int], ahead: int) -> tuple[int, float]:
         """A draft's likeliest token `ahead` tokens from now, and how firmly the draw there will choose it, up to 1.
@@ -87,14 +85,14 @@ class Sampler:
         if self._penalising or settings.logit_bias:
             logits = self.adjust(np.pad(logits, (0, self._vocabulary - len(logits)), constant_values=-np.inf), history)
         by_rank = settings.temperature >= 1e-6 and 0 < settings.top_k < self._vocabulary
-        ids, values = self._largest(logits, min(settings.top_k, _RIVALS) if by_rank else _RIVALS)
+        count, cuts = (min(settings.top_k, _RIVALS), self._cuts) if by_rank else (_RIVALS, _UNCUT)
+        ids, ends = self._likeliest(logits, count, cuts)
         if not ids:
             return 0, 0.0
         if not by_rank:
-            return ids[0], 1 / sum(few_exps([value - values[0] for value in values]))
+            return ids[0], 1 / ends[-1]
         while len(self._upcoming) <= ahead:
             self._upcoming.append(self.random.random())
-        ends = self._ends(values)
         # The likeliest token's share of the draws starts at 0 in any model, so only its end is in doubt.
         return ids[0], max(0, ends[0] / ends[-1] - self._upcoming[ahead]) if len(ends) > 1 else 1
 
@@ -112,18 +110,6 @@ class Sampler:
             times = np.fromiter(counts.values(), np.float32)
             logits[ids] = seen - times * settings.frequency_penalty - settings.presence_penalty
         return logits
-
-    def _ends(self, values: list[float]) -> list[float]:
-        """Where each token's share of the draws ends, for logits in falling order.
-
-        In plain Python: a step leaves the processor's caches cold, and then each NumPy call costs more than this.
-        """
-        settings = self._settings
-        weights = few_exps([value - values[0] for value in values])  # the likeliest has weight 1
-        mass = list(accumulate(weights))
-        floor = max(settings.min_p, weights[bisect_left(mass, settings.top_p * mass[-1])])
-        kept = values[: len([weight for weight in weights if weight >= floor])]
-        return list(accumulate(few_exps([(value - values[0]) / settings.temperature for value in kept])))
 
     def _draw_among_all(self, logits: Floats, peak: float) -> int:
         settings, shifted, ids = self._settings, logits - np.float32(peak), None

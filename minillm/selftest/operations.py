@@ -110,13 +110,13 @@ def _exp(backend: Any, rng: Generator) -> Result:
 
 
 def _top_k(backend: Any, rng: Generator) -> Result:
-    def table(largest: top_k.Finder) -> Array:
-        """A row for each trial: the ids, the logits, and then zeros."""
-        rows = [np.concatenate(largest(*trial)) for trial in trials]
-        return np.array([np.pad(row, (0, 2 * max(count for _, count in trials) - len(row))) for row in rows])
+    def table(finder: top_k.Finder) -> Array:
+        """A row for each trial: the ids, their logits or shares, and then zeros."""
+        rows = [np.concatenate(finder(*trial)) for trial in trials]
+        return np.array([np.pad(row, (0, 2 * max(count for _, count, _ in trials) - len(row))) for row in rows])
 
     trials = list(top_k.trials(rng))
-    return compare(table(backend.trial_finder()), table(top_k.largest), 0)
+    return compare(table(backend.trial_finder()), table(top_k.likeliest), 0)
 
 
 def _exp_through_sigmoid(backend: KernelBackend, rng: Generator) -> Result:

@@ -52,8 +52,8 @@ def plant_idle_width(monkeypatch, width):
 def plant_short_search(monkeypatch):
     """The search for the largest logits leaves out those past the last whole vector."""
 
-    def short(isa, *, ids: Pointer, values: FloatPointer, logits: FloatPointer, width: Int, count: Int):
-        top_k.search(isa, ids=ids, values=values, logits=logits, width=width & -32, count=count)
+    def short(isa, *, call: Pointer, logits: FloatPointer, width: Int, count: Int):
+        return top_k.search(isa, call=call, logits=logits, width=width & -32, count=count)
 
     _swap(monkeypatch, top_k.SEARCH.name, Kernel(short, direct=True))
 

@@ -143,7 +143,7 @@ class CpuBackend(KernelBackend):
     def logit_finder(self) -> top_k.Finder:
         untried, native = self._untried([SEARCH]), self.trial_finder()
         if untried:
-            if all(native(*trial) == top_k.largest(*trial) for trial in top_k.trials(Samples().rng)):
+            if all(native(*trial) == top_k.likeliest(*trial) for trial in top_k.trials(Samples().rng)):
                 self._library.keep(untried)
             else:
                 self._reject(SEARCH)

@@ -13,7 +13,7 @@ from minillm.backends.cpu.codegen.isa import choose_isa
 from minillm.backends.cpu.codegen.library import Library, open_library
 from minillm.backends.cpu.ops.matmul import probe_of_type
 from minillm.backends.harness import Samples, beside_reference
-from minillm.backends.top_k import largest
+from minillm.backends.top_k import likeliest
 from minillm.errors import BackendError
 from minillm.picker.profile import save_profile, user_profile
 from minillm.program import Program
@@ -94,7 +94,7 @@ def test_a_search_that_misses_logits_gives_way_to_numpy_and_fails_the_selftest(m
     plant_short_search(monkeypatch)
     backend = CpuBackend(2)
     with pytest.warns(UserWarning, match="top_k_search failed its check"):
-        assert backend.logit_finder() is largest
+        assert backend.logit_finder() is likeliest
     assert not kept and not next(check for check in checks(backend) if check.name == "TOP_K").run().passed
 
 

@@ -101,10 +101,12 @@ class Vector:
         return Vector(emitter.get().bitcast(self.value, kind.times(self.lanes * self.kind.size // kind.size)), kind)
 
     def to(self, kind: Kind) -> "Vector":
-        """The same values as another kind. A narrower integer keeps the low bits."""
+        """The same values as another kind. A narrower integer keeps the low bits, and a float loses its fraction."""
         wider = kind.size > self.kind.size
         if kind.floating:
             name = "sitofp" if not self.kind.floating else "fpext" if wider else "fptrunc"
+        elif self.kind.floating:
+            name = "fptosi"
         else:
             name = "trunc" if not wider else "sext" if self.kind.signed else "zext"
         return Vector(getattr(emitter.get(), name)(self.value, kind.times(self.lanes)), kind)
