@@ -62,6 +62,8 @@ class Step:
         self._kept: dict[tuple[int, int], np.ndarray] = {}  # those before the guesses, by the state's id and position
         self.output_sources, self.first_rows = np.zeros((2, batch), np.int64)  # each output row's last and first
         self._runs, self._finished = np.zeros(batch, Run.dtype()), allocate(2 * threads * SHARE_BYTES)
+        self._run_positions, self._run_stops = self._runs["position"], self._runs["stop"]
+        self._home: tuple[int, ...] | None = None  # of the last step's token, if it was alone
         self.workspace = np.zeros(1, Workspace.dtype())
         self.workspace[["runs", "finished"]] = address(self._runs), address(self._finished)
         self.workspace["partials_count"] = 2 * threads
@@ -80,7 +82,25 @@ class Step:
         self._page_floats = max(self._page_floats, page_floats)
 
     def fill(self, spans: Sequence[Span], pooled: bool, run: int = 0) -> int:
-        """Describe a step to the kernels. Returns the number of output rows."""
+        """Describe a step to the kernels. Returns the number of output rows.
+
+        Most steps are a lone token in the last one's page, where only the position is new. That is worth a short cut,
+        since a step leaves the caches cold.
+        """
+        last, self._home = self._home, None  # unknown if this is interrupted
+        if (home := _home_of_lone_token(spans)) and home == last:
+            start = spans[0].start
+            self.slots[0], self._run_positions[0], self._run_stops[0] = start % PAGE, start, start + 1
+            count = rows = 1
+        else:
+            count, rows = self._describe(spans, pooled, run)
+        for read in self.readers:
+            read(rows)
+        self._home = home
+        return count
+
+    def _describe(self, spans: Sequence[Span], pooled: bool, run: int) -> tuple[int, int]:
+        """Returns the numbers of output rows, and of all."""
         rows: list[tuple[int, ...]] = []
         outputs, only_hidden = list[int](), list[int]()
         runs: list[tuple[int, ...]] = []
@@ -113,8 +133,6 @@ class Step:
             edges = pairwise([*range(start, first_output, RUN_TOKENS), *range(first_output, stop, RUN_TOKENS), stop])
             runs += [(first_row + at - start, end - at, at, stop, causal, table, entry_bytes) for at, end in edges]
             page_count = max(page_count, ceil_div(stop, PAGE))
-        for read in self.readers:
-            read(len(rows))
         self._table.T[: len(rows)] = rows
         sources = outputs + only_hidden
         self.output_sources[: len(sources)] = sources
@@ -126,7 +144,7 @@ class Step:
         self._page_count[0] = page_count
         if page_count > self._page_room:
             self._grow_working_memory(2 * page_count)
-        return len(outputs)
+        return len(outputs), len(rows)
 
     def narrow(self, part: int, tokens: int, outputs: int) -> None:
         """Leave the kernels only one part of a step that is one pooled span. The output rows go with the first."""
@@ -155,3 +173,12 @@ class Step:
             self._working_memory.append(allocate(count * stride * F32.size))
             self.workspace[name], self.workspace[f"{name}_stride"] = address(self._working_memory[-1]), stride
         self._page_room = pages
+
+
+def _home_of_lone_token(spans: Sequence[Span]) -> tuple[int, ...] | None:
+    """All that the kernels are told of a step of one token and its output, but for its place in the page."""
+    state, start, tokens, outputs, _, causal = spans[0][:6]
+    if not (start and len(spans) == len(tokens) == outputs == 1):
+        return None
+    state.prepare(start, start + 1)
+    return state.table_address, start // PAGE, causal, len(state.memory) and address(state.memory)
