@@ -22,7 +22,8 @@ def test_each_instruction_set_has_usable_costs(family):
     model = shipped_cost_model(family)
     for type_name in FAST_TYPES:
         variants = variants_of(ISAS[family.removesuffix("-intel")], type_name)
-        variants = [each for each in variants if not (each.overlaps and family == "avx512")]  # never timed on AMD's
+        if family == "avx512":  # these were never timed on AMD's CPUs
+            variants = [each for each in variants if not {"chunked", "l2"} & {*each.traits}]
         assert np.isfinite(model.predict(variants, 2048, 7, 2048, 4)).all()
         one, many = model.predict(variants, 2048, [1, 480], 2048, 4).T
         # Where memory is the limit, a tile of two tokens can tie with the mat-vec. For a prompt it is never near.

@@ -98,6 +98,7 @@ def direct(
     type_name: str,
     panels: int,
     tokens: int,
+    level: int = 1,
     *,
     job: Product,
     first_row: Int,
@@ -105,26 +106,31 @@ def direct(
     stop: Int,
     thread: Int,
 ) -> None:
-    """Sums stay in registers along all of k. Best for few tokens, where reading the weights is most of the work."""
+    """Sums stay in registers along all of k. Best for few tokens, where reading the weights is most of the work.
+
+    They are prefetched into the cache of this `level`.
+    """
     layout, stop_row = layout_of(isa, type_name), minimum(first_row + isa.row_multiple, job.rows)
+    scratch = job.scratch + thread * TILE_SCRATCH_BYTES
     for row in loop(stop_row, panels * isa.lanes, first_row):
         for token in loop(stop, tokens, first):
             x = [job.input(token + t) for t in range(tokens)]
-            totals = sums(layout, job, job.panels(isa, row, panels), x, job.scratch + thread * TILE_SCRATCH_BYTES)
+            totals = sums(layout, job, job.panels(isa, row, panels), x, scratch, level)
             for t in range(tokens):
                 job.write(layout, token + t, row, [totals[p, t].get() for p in range(panels)])
 
 
-def sums(layout: Layout, job: Product, w: list[Pointer], x: list[Pointer], scratch: Pointer) -> Totals:
+def sums(layout: Layout, job: Product, w: list[Pointer], x: list[Pointer], scratch: Pointer, level: int) -> Totals:
     isa, totals = layout.isa, tiles.zeros(layout.isa, len(w), len(x))
-    lookahead, size = isa.bytes_in_flight[min(len(x), 3) - 1] // len(w), layout.panel_block_bytes
+    in_flight = isa.bytes_in_flight[min(len(x), 3) - 1] if level == 1 else isa.bytes_in_flight_to_l2
+    lookahead, size = in_flight // len(w), layout.panel_block_bytes
     if layout.block_size == 1:
         for strip in strips(job.stop_block - job.first_block, LINE // size):  # a cache line of each panel a turn
             first = job.first_block + strip.start
             w_here, x_here = [at + first * size for at in w], [at + first * F32.size for at in x]
             for column in range(strip.lanes):
                 for p in range(column, len(w), strip.lanes):
-                    (w_here[p] + lookahead).prefetch()
+                    (w_here[p] + lookahead).prefetch(level)
                 here = [at + column * size for at in w_here], [at + column * F32.size for at in x_here]
                 tiles.add_floats(isa, layout.type_name, totals, *here)
         return totals
@@ -133,7 +139,7 @@ def sums(layout: Layout, job: Product, w: list[Pointer], x: list[Pointer], scrat
             starts = [panel.block.address + lookahead + index * layout.panel_slice_bytes for panel in slices]
             ahead = [start + line for line in range(0, layout.panel_slice_bytes, LINE) for start in starts]
             inputs = [at + layout.input_at(block * layout.slices + index) for at in x]
-            tiles.add_slice(layout, totals, slices, inputs, ahead)
+            tiles.add_slice(layout, totals, slices, inputs, ahead, level)
     return totals
 
 

@@ -1,7 +1,7 @@
 """The matmul variants, one for each register tile, and the picker's choice among them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from typing import NamedTuple
@@ -26,7 +26,8 @@ class Variant(Candidate):
         if self.overlaps:
             return Kernel(chunking.chunked, (self.type,), direct=True)
         function = blocking.staged if "staged" in self.traits else blocking.direct
-        return Kernel(function, (self.type, self.panels, self.nr), direct=True)
+        level = (2,) if "l2" in self.traits else ()
+        return Kernel(function, (self.type, self.panels, self.nr, *level), direct=True)
 
 
 def variants_of(isa: Isa, type_name: str) -> list[Variant]:
@@ -45,6 +46,8 @@ def variants_of(isa: Isa, type_name: str) -> list[Variant]:
         nr, rows = isa.chunked_tiles[-1][1], isa.row_multiple
         sizes = {"token_block": chunking.TASK_TURNS * nr, "task_rows": rows}
         variants.insert(len(shapes), Variant(type_name, f"{rows}x{nr}-chunked", rows, nr, traits=("chunked",), **sizes))
+    if isa.bytes_in_flight_to_l2:
+        variants.insert(1, replace(variants[0], name=f"{variants[0].name}-l2", traits=("l2",)))
     return variants
 
 

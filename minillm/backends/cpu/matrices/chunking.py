@@ -85,7 +85,7 @@ class Task:
                 for index in loop(layout.slices) if layout.slices > 1 else [0]:
                     self._prefetch(share)
                     inputs = [at + layout.input_at(block * layout.slices + index) for at in x]
-                    tiles.add_slice(layout, totals, [Packed(each, index, at) for each, at in blocks], inputs, [])
+                    tiles.add_slice(layout, totals, [Packed(each, index, at) for each, at in blocks], inputs)
             for (p, t), total in totals.items():
                 self.total(panel + p, token + t).set(total.get())
 

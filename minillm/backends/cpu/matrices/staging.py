@@ -45,7 +45,7 @@ class Staged:
 
     @staticmethod
     def add_slice(layout: Layout, totals: Totals, w: Sequence[Any], x: list[Pointer]) -> None:
-        tiles.add_slice(layout, totals, w, x, [])
+        tiles.add_slice(layout, totals, w, x)
 
 
 class SplitSigns(Staged):

@@ -90,7 +90,9 @@ class Panel(Protocol):
     def factor(self, group: int, is_min: bool) -> Vector: ...
 
 
-def add_slice(layout: Layout, totals: Totals, w: Sequence[Panel], x: list[Pointer], ahead: list[Pointer]) -> None:
+def add_slice(
+    layout: Layout, totals: Totals, w: Sequence[Panel], x: list[Pointer], ahead: Sequence[Pointer] = (), level: int = 1
+) -> None:
     """The innermost loop: four codes of every row, times four activations of each token. `ahead` is prefetched."""
     isa, group_quads, quads, depth = layout.isa, layout.form.group_size // QUAD, SLICE // QUAD, layout.depth
     running: dict[tuple[int, int], Vector] = {}
@@ -105,7 +107,7 @@ def add_slice(layout: Layout, totals: Totals, w: Sequence[Panel], x: list[Pointe
     for quad in range(quads):
         # A tile of few tokens waits on memory, which is busiest if lines are asked for evenly.
         for line in ahead[quad * len(ahead) // quads : (quad + 1) * len(ahead) // quads]:
-            line.prefetch()
+            line.prefetch(level)
         group, codes = quad // group_quads, [panel.codes(quad) for panel in w]
         sums = [inputs + (layout.sums_at + group * I32.size) for inputs in x]
         for t, inputs in enumerate(x):

@@ -28,6 +28,7 @@ class Isa:
     looks_up_low_nibble = True  # `look_up` ignores bits 4 to 6 of a code
     # A direct tile's prefetches over all its panels, for one token, two, and more. With more, Zen 3's mat-vec slows.
     bytes_in_flight = (1792, 3584, 5376)
+    bytes_in_flight_to_l2 = 0  # if not 0, the mat-vec has a second variant, which prefetches only as far as L2
     # Register tiles, as (panels of `lanes` rows, tokens). Panels are 1, 2 or 4.
     block_tiles: Tiles = ((2, 1), (1, 2), (1, 4))
     staged_tiles: Tiles = ((2, 4),)

@@ -90,6 +90,7 @@ class Avx512(AvxVnni):
     lanes = 16
     registers = 32
     register_class = "v"
+    bytes_in_flight_to_l2 = 5120  # the best on Ice Lake
     block_tiles: Tiles = ((4, 1), (4, 2), (4, 3), (2, 4), (2, 6))
     staged_tiles: Tiles = ((4, 3), (4, 6))
     chunked_tiles: Tiles = ((4, 1), (4, 2), (4, 3), (2, 4), (2, 5), (2, 6), (2, 7))
