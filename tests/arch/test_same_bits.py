@@ -53,6 +53,19 @@ def test_thread_count(program, whole, threads):
     assert_array_equal(run(engine, 1, LONG[single:], state, start=single), whole[single:])
 
 
+def test_lone_tokens_of_two_sequences_in_turn(engine, whole):
+    """A lone token's step reuses the last one's description, which must not be another sequence's or page's."""
+    states, starts = (engine.new_state(), engine.new_state()), [PAGE - 4, PAGE - 6]
+    run(engine, PAGE, LONG[: PAGE + 9], states[0])  # so that its next page is already there
+    for state, start in zip(states, starts, strict=True):
+        run(engine, PAGE, LONG[:start], state)
+    for turn in [0, 0, 1, 1, 0, 1] * 3:
+        at, starts[turn] = starts[turn], starts[turn] + 1
+        assert_array_equal(engine.step([Span(states[turn], at, [LONG[at]], 1)])[0], whole[at])
+        for key in states[turn].pages if turn and at % 2 else ():
+            states[turn].lend(key)  # so that the next step writes to a copy
+
+
 def test_rows_with_no_output(engine, whole):
     state, edge = engine.new_state(), PAGE - 20
     assert engine.step([Span(state, 0, LONG[:edge], 0)]).shape == (0, whole.shape[1])
