@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -36,6 +37,7 @@ MAX_CHARACTERS = 100_000
 _PATIENCE = 0.1  # seconds that one grammar may hold a process, before the others move to a new one
 _MOST_RANGES = matching.CLASS_IDS // 2 - 1  # each can make two more classes
 _BEGUN_ESCAPE = re.compile(r"(?<!\\)\\u0{0,2}[017]?\|[0-9a-fA-F]\Z")  # with a bar before the digit that would follow
+_OUT_OF_TIME = 1 if sys.platform == "win32" else -signal.SIGPROF  # the status of a process that its timer ended
 _keys = count()
 
 
@@ -78,6 +80,7 @@ class _Process:
         self._busy_since = None
         if kind == "mask":
             return value
+        self._require_no_crash()
         slow = f"it takes over {matching.SECONDS:g} s to compile, or to find the tokens that may come next; simplify it"
         reason = value.splitlines()[0].rpartition("failed to compile JSON schema: ")[2] if value else slow
         raise InputError(f"the schema or grammar cannot be used: {reason[:300]}")
@@ -90,10 +93,16 @@ class _Process:
         )
         self._busy_since = None
         if kind != "misses":
+            self._require_no_crash()
             raise AnswerError(f"the answer cannot be checked against its schema in {matching.SECONDS:g} s; simplify it")
         for value, miss in zip(values, misses, strict=True):
             if miss:
                 raise AnswerError(f"{value.what} does not fit its schema: {miss}")
+
+    def _require_no_crash(self) -> None:
+        """A process that was killed or failed says nothing about how slow the schema is."""
+        if (status := self._child.returncode) not in (None, _OUT_OF_TIME):
+            raise BackendError(f"the process that follows schemas and grammars ended unexpectedly (status {status})")
 
     def _exchange(self, message: bytes) -> tuple[str, Any]:
         assert self._child.stdin and self._child.stdout

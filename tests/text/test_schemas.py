@@ -8,6 +8,7 @@ import ipaddress
 import json
 import multiprocessing
 import random
+import sys
 import uuid
 from pathlib import Path
 from typing import Annotated, Literal
@@ -17,8 +18,8 @@ import numpy as np
 import pydantic
 import pytest
 
-from minillm.errors import InputError
-from minillm.runtime.grammar import Constraint, Guide
+from minillm.errors import BackendError, InputError
+from minillm.runtime.grammar import Constraint, Grammar, Guide
 from minillm.runtime.settings import Settings
 from minillm.text.chat.dialects import CALL_STYLES
 from minillm.text.chat.structure import Structure
@@ -326,4 +327,16 @@ def test_after_a_fork_the_child_is_refused_and_the_parent_goes_on(guide):
     child.join(30)
     child.kill()
     assert child.exitcode == 0
+    assert allows(guide, "answer", NAMED, {"name": "Ann"})
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="there a kill and the timer give the same status")
+@pytest.mark.parametrize("use", [lambda p: p.check([]), lambda p: p.follow(0, Grammar('start: "a"', []), [])])
+def test_a_process_that_is_killed_is_not_called_a_slow_schema(guide, use):
+    process = guide.acquire(None)
+    vars(process)["_child"].kill()
+    vars(process)["_child"].wait()
+    process.lock.release()
+    with pytest.raises(BackendError, match="ended unexpectedly"):
+        use(process)
     assert allows(guide, "answer", NAMED, {"name": "Ann"})
