@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from minillm import program as ops
 from minillm.backends.cpu.codegen import Isa, Operand, Record, maths
 from minillm.backends.cpu.codegen.flow import FloatPointer, Pointer, Strip, Variable, loop
-from minillm.backends.cpu.codegen.vector import F32, I8, I16, I32, Int, Vector, constant, maximum, minimum, select
+from minillm.backends.cpu.codegen.vector import F32, I8, I16, I32, I64, Int, Vector, constant, maximum, minimum, select
+from minillm.backends.cpu.memory import LINE
 from minillm.backends.cpu.plan import Plan, as_floats
 from minillm.backends.cpu.state import PAGE
 from minillm.backends.cpu.work import Buffer
@@ -103,9 +104,13 @@ def store(
     values: FloatPointer,
 ) -> None:
     for head in loop(cache.heads):
-        for side, x in enumerate((keys, values)):
-            half = cache.half(entry, head, side, cache_type)
-            _store_head(isa, cache_type, cache, half, side, slot, x.after(head * cache.head_size), side)
+        halves, size = [cache.half(entry, head, side, cache_type) for side in (KEYS, VALUES)], CODE_BYTES[cache_type]
+        # A key is spread over many lines, which are cold. They arrive while the value is stored.
+        first = halves[KEYS].codes + cache.place(isa, KEYS, slot, constant(0, I64)) * size
+        for line in loop(cache.padded_size * isa.lanes * size, LINE):
+            (first + line).prefetch()
+        for side, x in ((VALUES, values), (KEYS, keys)):
+            _store_head(isa, cache_type, cache, halves[side], side, slot, x.after(head * cache.head_size), side)
 
 
 def store_latent(

@@ -27,7 +27,7 @@ def activate(isa: Isa, activation: str, *, out: FloatPointer, x: FloatPointer, w
 
 
 def gate(isa: Isa, activation: str, *, out: FloatPointer, gates: FloatPointer, x: FloatPointer, width: Int) -> None:
-    for at in strips(width, isa.lanes):
+    for at in strips(width, 2 * isa.lanes):
         out[at] = maths.activate(isa, activation, gates[at]) * x[at]
 
 
