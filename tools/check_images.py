@@ -56,9 +56,10 @@ def main():
     parser.add_argument("--types", nargs="+", default=["Q8_0"])
     parser.add_argument("-n", "--tokens", type=int, default=96, help="the most of each answer")
     parser.add_argument("-t", "--threads", type=int, default=1)
+    parser.add_argument("--resizer", choices=["torchvision", "pil"], default="torchvision", help="for transformers")
     options = parser.parse_args()
 
-    question, oracle = options.question, Transformers(options.repository, options.threads)
+    question, oracle = options.question, Transformers(options.repository, options.threads, options.resizer)
     before, after = oracle.prompt(question).split(oracle.processor.image_token)
     cases = [(file, *oracle.answer(file.read_bytes(), question, options.tokens)) for file in options.files]
     print("| Image | Type | Same prompt ids | Tokens | minillm | llama.cpp | Ratio |\n|---|---|---|--:|--:|--:|--:|")

@@ -47,12 +47,12 @@ class LlamaCpp:
 
 
 class Transformers:
-    def __init__(self, repository, threads):
+    def __init__(self, repository, threads, resizer="torchvision"):
         import torch
         from transformers import AutoModelForImageTextToText, AutoProcessor
 
         torch.set_num_threads(threads)
-        self.processor = AutoProcessor.from_pretrained(repository)
+        self.processor = AutoProcessor.from_pretrained(repository, backend=resizer)
         self.model = AutoModelForImageTextToText.from_pretrained(repository, dtype=torch.float32)
 
     def prompt(self, question):
