@@ -108,7 +108,7 @@ def direct(
 ) -> None:
     """Sums stay in registers along all of k. Best for few tokens, where reading the weights is most of the work.
 
-    They are prefetched into the cache of this `level`.
+    The weights are prefetched into the cache of this `level`.
     """
     layout, stop_row = layout_of(isa, type_name), minimum(first_row + isa.row_multiple, job.rows)
     scratch = job.scratch + thread * TILE_SCRATCH_BYTES
